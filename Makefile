@@ -1,0 +1,68 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+CXX_SOURCES := $(wildcard kernels/*/*.cpp kernels/*/*.h)
+PROTOS := $(wildcard protos/headway/v1/*.proto)
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard */CMakeLists.txt */*/CMakeLists.txt)
+
+.PHONY: install serve test test-model test-interop lint format bench wheel lock clean
+.NOTPARALLEL:
+
+install: .venv/.installed
+
+serve: install
+	$(BIN)/headway serve --ranks 2 $(ARGS)
+
+test: .venv/.extra-test
+	$(BIN)/pytest $(ARGS)
+
+test-model: .venv/.extra-test
+	$(BIN)/pytest -m model $(ARGS)
+
+test-interop: .venv/.extra-test
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m interop $(ARGS)
+
+lint: .venv/.extra-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(BIN)/buf lint
+	$(BIN)/buf format --diff --exit-code
+
+format: .venv/.extra-lint
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+	$(BIN)/buf format --write
+
+bench: install
+	$(BIN)/python -m headway.bench $(ARGS)
+
+wheel: .venv/pyvenv.cfg
+	$(BIN)/python -m pip wheel --no-deps --wheel-dir dist .
+
+# Keeps the versions already in constraints.txt where it can; ARGS=--upgrade moves them all.
+lock: .venv/pyvenv.cfg
+	$(PIP) uv
+	$(BIN)/uv pip compile --quiet --universal --all-extras --no-header --no-annotate \
+		--python-version 3.11 --output-file constraints.txt pyproject.toml $(ARGS)
+
+clean:
+	rm -rf .venv .tools build dist services/headway/v1
+
+.venv/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headway needs Python 3.11 or newer: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: .venv/pyvenv.cfg $(BUILD_INPUTS) $(CXX_SOURCES) $(PROTOS)
+	@echo "Installing dependencies and compiling the kernels; the first time takes a few minutes."
+	$(PIP) --constraint constraints.txt --editable .
+	@touch $@
+
+# Installs only an extra's own packages: naming the project again would compile it again.
+.venv/.extra-%: .venv/.installed
+	$(PIP) --constraint constraints.txt $$($(BIN)/python -c 'import tomllib; \
+		print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"])')
+	@touch $@

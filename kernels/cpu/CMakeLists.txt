@@ -1,0 +1,35 @@
+# One module per instruction set, from the same sources. Separate modules keep the linker from
+# handing an AVX-512 copy of some inline function to a processor that lacks it.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB headers CONFIGURE_DEPENDS *.h)
+
+# Ranks compare this digest before they exchange activations.
+set(digest "")
+foreach(path IN LISTS sources headers)
+  file(SHA256 ${path} one)
+  string(SHA256 digest "${digest}${one}")
+endforeach()
+string(SUBSTRING ${digest} 0 12 digest)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources} ${headers})
+set_source_files_properties(bindings.cpp PROPERTIES COMPILE_DEFINITIONS HEADWAY_SOURCE_DIGEST="${digest}")
+
+find_package(Threads REQUIRED)
+
+function(add_cpu_module isa)
+  set(module _cpu_${isa})
+  string(TOUPPER ${isa} upper)
+  nanobind_add_module(${module} NOMINSIZE ${sources})
+  target_compile_definitions(${module} PRIVATE HEADWAY_${upper} HEADWAY_MODULE=${module})
+  # Contraction would let the compiler choose where to round, and choose differently per tile.
+  target_compile_options(${module} PRIVATE -O2 -ffp-contract=off -Wall -Wextra ${ARGN})
+  target_link_libraries(${module} PRIVATE Threads::Threads)
+  install(TARGETS ${module} LIBRARY DESTINATION headway/ops)
+endfunction()
+
+add_cpu_module(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_module(avx2 -mavx2 -mfma)
+  add_cpu_module(avx512 -mavx512f -mavx2 -mfma)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_cpu_module(neon)
+endif()

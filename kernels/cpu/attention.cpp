@@ -1,0 +1,168 @@
+#include "attention.h"
+
+#include <limits>
+#include <vector>
+
+namespace headway {
+namespace {
+
+constexpr int kQueryRows = std::min(kTileRows, kAccumulators / kSpanVecs);
+
+// Queries that share one KV head. With g query heads to a KV head, query q of a batch is member
+// q % g of that group, in row q / g.
+struct QueryTile {
+  int64_t sequence, kv_head, first;
+  int queries;
+};
+
+// sums[r] += the sum over i < count, in order, of a[i][r] * b[i], where b[i] is one span.
+template <int Rows, class T>
+inline void accumulate_spans(Vec (&sums)[Rows][kSpanVecs], const float* a, int64_t a_row_stride,
+                             int64_t a_step, const T* b, int64_t b_step, int64_t count) {
+  for (int64_t i = 0; i < count; ++i, a += a_step, b += b_step) {
+    Vec span[kSpanVecs];
+  UNROLL for (int v = 0; v < kSpanVecs; ++v) span[v] = load(b + v * kLanes);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vec value = splat(a[r * a_row_stride]);
+      UNROLL for (int v = 0; v < kSpanVecs; ++v) sums[r][v] = fma(value, span[v], sums[r][v]);
+    }
+  }
+}
+
+template <class T>
+void prefetch_head(const T* head, int64_t elements) {
+  for (int64_t i = 0; i < elements; i += 64 / sizeof(T)) __builtin_prefetch(head + i, 0, 2);
+}
+
+// Turns the first `seen` of `length` scores into softmax numerators and the rest into zeros.
+// Returns the denominator.
+float exponentiate(float* scores, int64_t seen, int64_t length, float scale) {
+  const float best = max_of(scores, seen);
+  std::fill(scores + seen, scores + round_up(length, kSpan), -std::numeric_limits<float>::infinity());
+  return sum_in_order(length, [&](int64_t i) {
+    const Vec numerators = exp((load(scores + i) - best) * scale);
+    store(scores + i, numerators);
+    return numerators;
+  });
+}
+
+template <int Rows, class T>
+void attend_tile(const QueryTile& tile, const float* qkv, int64_t heads, float scale,
+                 const Sequences& sequences, const KvCache<T>& cache, float* out) {
+  const int64_t size = cache.head_size, block_size = cache.block_size, group = heads / cache.kv_heads;
+  const int32_t* blocks = sequences.block_ids + sequences.block_starts[tile.sequence];
+  const auto row_of = [&](int r) { return (tile.first + r) / group; };
+  const auto head_of = [&](int r) { return tile.kv_head * group + (tile.first + r) % group; };
+  const int64_t length = sequences.positions[row_of(Rows - 1)] + 1;
+  const int64_t stride = (ceil_div(length, kSpan) + 1) | 1;  // In spans; odd, to spread over cache sets.
+
+  thread_local Scratch scratch;
+  float* scores = scratch.floats(Rows * (stride * kSpan + size));  // [Rows, stride * kSpan]
+  float* queries = scores + Rows * stride * kSpan;                 // [size, Rows]
+  for (int r = 0; r < Rows; ++r) {
+    const float* query = qkv + (row_of(r) * (heads + 2 * cache.kv_heads) + head_of(r)) * size;
+    for (int64_t d = 0; d < size; ++d) queries[d * Rows + r] = query[d];
+  }
+
+  // Lanes past the end of a block hold rubbish, which the next block's scores or the mask replace.
+  for (int64_t block = 0, start = 0; start < length; ++block, start += block_size) {
+    if (start + block_size < length) prefetch_head(cache.keys(blocks[block + 1], tile.kv_head), size * block_size);
+    const T* keys = cache.keys(blocks[block], tile.kv_head);
+    for (int64_t key = 0; key < std::min(block_size, length - start); key += kSpan) {
+      Vec sums[Rows][kSpanVecs] = {};
+      accumulate_spans(sums, queries, 1, Rows, keys + key, block_size, size);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        UNROLL for (int v = 0; v < kSpanVecs; ++v) {
+          store(scores + r * stride * kSpan + start + key + v * kLanes, sums[r][v]);
+        }
+      }
+    }
+  }
+
+  float totals[Rows];
+  for (int r = 0; r < Rows; ++r) {
+    totals[r] = exponentiate(scores + r * stride * kSpan, sequences.positions[row_of(r)] + 1, length, scale);
+  }
+
+  for (int64_t d = 0; d < size; d += kSpan) {
+    Vec sums[Rows][kSpanVecs] = {};
+    for (int64_t block = 0, start = 0; start < length; ++block, start += block_size) {
+      if (d == 0 && start + block_size < length) {
+        prefetch_head(cache.values(blocks[block + 1], tile.kv_head), size * block_size);
+      }
+      accumulate_spans(sums, scores + start, stride * kSpan, 1, cache.values(blocks[block], tile.kv_head) + d,
+                       size, std::min(block_size, length - start));
+    }
+    float span[Rows][kSpan];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < kSpanVecs; ++v) store(span[r] + v * kLanes, sums[r][v] / totals[r]);
+    }
+    for (int r = 0; r < Rows; ++r) {
+      std::copy_n(span[r], std::min<int64_t>(kSpan, size - d), out + (row_of(r) * heads + head_of(r)) * size + d);
+    }
+  }
+}
+
+void rotate(float* head, const float* cosines, int64_t half) {
+  for (int64_t i = 0; i < half; i += kLanes) {
+    const int64_t left = half - i;
+    const Vec a = load(head + i, left), b = load(head + half + i, left);
+    const Vec cosine = load(cosines + i, left), sine = load(cosines + half + i, left);
+    store(head + i, a * cosine - b * sine, left);
+    store(head + half + i, b * cosine + a * sine, left);
+  }
+}
+
+}  // namespace
+
+template <class T>
+void rotate_and_cache(Pool& pool, float* qkv, int64_t heads, const float* rotation,
+                      const Sequences& sequences, KvCache<T> cache) {
+  const int64_t size = cache.head_size, width = (heads + 2 * cache.kv_heads) * size;
+  const int32_t* ends = sequences.row_starts + 1;
+  const int64_t rows = sequences.row_starts[sequences.count];
+  pool.for_each(rows, rows * width * 8, [&](int64_t row) {
+    const int64_t sequence = std::upper_bound(ends, ends + sequences.count, row) - ends;
+    const int64_t position = sequences.positions[row], offset = position % cache.block_size;
+    const int64_t block = sequences.block_ids[sequences.block_starts[sequence] + position / cache.block_size];
+    float* own = qkv + row * width;
+    for (int64_t head = 0; head < heads + cache.kv_heads; ++head) {
+      rotate(own + head * size, rotation + position * size, size / 2);
+    }
+    for (int64_t head = 0; head < cache.kv_heads; ++head) {
+      const float *key = own + (heads + head) * size, *value = key + cache.kv_heads * size;
+      T *keys = cache.keys(block, head) + offset, *values = cache.values(block, head) + offset * size;
+      for (int64_t d = 0; d < size; ++d) assign(keys[d * cache.block_size], key[d]);
+      for (int64_t d = 0; d < size; ++d) assign(values[d], value[d]);
+    }
+  });
+}
+
+template <class T>
+void attend(Pool& pool, const float* qkv, int64_t heads, float scale, const Sequences& sequences,
+            KvCache<T> cache, float* out) {
+  const int64_t group = heads / cache.kv_heads;
+  std::vector<QueryTile> tiles;
+  int64_t work = 0;
+  for (int64_t head = 0; head < cache.kv_heads; ++head) {
+    for (int64_t s = 0; s < sequences.count; ++s) {
+      const int64_t end = sequences.row_starts[s + 1] * group;
+      for (int64_t first = sequences.row_starts[s] * group; first < end; first += kQueryRows) {
+        tiles.push_back({s, head, first, int(std::min<int64_t>(kQueryRows, end - first))});
+        work += (sequences.positions[first / group] + 1) * cache.head_size * 2 * kQueryRows;
+      }
+    }
+  }
+  pool.for_each(tiles.size(), work, [&](int64_t i) {
+    with_constant<kQueryRows>(tiles[i].queries, [&](auto rows) {
+      attend_tile<rows.value>(tiles[i], qkv, heads, scale, sequences, cache, out);
+    });
+  });
+}
+
+template void rotate_and_cache(Pool&, float*, int64_t, const float*, const Sequences&, KvCache<float>);
+template void rotate_and_cache(Pool&, float*, int64_t, const float*, const Sequences&, KvCache<Bf16>);
+template void attend(Pool&, const float*, int64_t, float, const Sequences&, KvCache<float>, float*);
+template void attend(Pool&, const float*, int64_t, float, const Sequences&, KvCache<Bf16>, float*);
+
+}  // namespace headway

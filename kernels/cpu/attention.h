@@ -1,0 +1,42 @@
+// Rotary embedding, the KV cache write, and causal attention over a paged cache.
+#pragma once
+
+#include "pool.h"
+#include "vec.h"
+
+namespace headway {
+
+// One layer's cache, [blocks, 2, kv_heads, block_size * head_size]. A head's keys are stored as
+// [head_size, block_size] and its values as [block_size, head_size]. Vector loads run up to one
+// span past a row, so that much readable memory must follow the last block in use.
+template <class T>
+struct KvCache {
+  T* data;
+  int64_t kv_heads, block_size, head_size;
+
+  T* keys(int64_t block, int64_t head) const {
+    return data + (block * 2 * kv_heads + head) * block_size * head_size;
+  }
+  T* values(int64_t block, int64_t head) const { return keys(block, kv_heads + head); }
+};
+
+// The sequences of a batch. Sequence s owns rows [row_starts[s], row_starts[s + 1]), which have
+// consecutive positions; its blocks are listed from block_ids[block_starts[s]] on.
+struct Sequences {
+  int64_t count;
+  const int32_t *row_starts, *positions, *block_starts, *block_ids;
+};
+
+// qkv is [rows, heads + 2 * kv_heads, head_size]; rotation is [positions, 2, head_size / 2], the
+// cosines and then the sines. Rotates queries and keys in place, and stores keys and values.
+template <class T>
+void rotate_and_cache(Pool& pool, float* qkv, int64_t heads, const float* rotation,
+                      const Sequences& sequences, KvCache<T> cache);
+
+// out is [rows, heads, head_size]. Keys and values always come from the cache, and every sum runs
+// over absolute positions, so neither chunks nor the block size show in a result.
+template <class T>
+void attend(Pool& pool, const float* qkv, int64_t heads, float scale, const Sequences& sequences,
+            KvCache<T> cache, float* out);
+
+}  // namespace headway

@@ -1,0 +1,70 @@
+#include "moe.h"
+
+#include <numeric>
+
+namespace headway {
+
+void route(Pool& pool, const float* scores, int64_t tokens, int64_t experts, int64_t top_k,
+           int32_t* ids, float* shares) {
+  pool.for_each(tokens, tokens * experts * top_k * 4, [&](int64_t token) {
+    const float* score = scores + token * experts;
+    int32_t* id = ids + token * top_k;
+    float* share = shares + token * top_k;
+    top_indices(score, experts, top_k, id);
+    for (int64_t i = 0; i < top_k; ++i) share[i] = score[id[i]] - score[id[0]];
+    for (int64_t i = 0; i < top_k; i += kLanes)
+      store(share + i, exp(load(share + i, top_k - i)), top_k - i);
+    const float total = std::accumulate(share, share + top_k, 0.0f);
+    for (int64_t i = 0; i < top_k; ++i) share[i] /= total;
+  });
+}
+
+void run_experts(Pool& pool, const Experts& experts, const float* x, const int32_t* ids,
+                 int64_t tokens, int64_t top_k, float* out) {
+  const auto for_each_own_slot = [&](auto visit) {
+    for (int64_t slot = 0; slot < tokens * top_k; ++slot) {
+      const int64_t expert = ids[slot] - experts.first;
+      if (expert >= 0 && expert < experts.count) visit(slot, expert);
+    }
+  };
+  std::vector<int64_t> starts(experts.count + 1);
+  for_each_own_slot([&](int64_t, int64_t expert) { ++starts[expert + 1]; });
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  std::vector<int32_t> slots(starts.back()), sources(starts.back());
+  std::vector<int64_t> next = starts;
+  for_each_own_slot([&](int64_t slot, int64_t expert) {
+    sources[next[expert]] = slot / top_k;
+    slots[next[expert]++] = slot;
+  });
+
+  thread_local Scratch scratch;
+  const int64_t inner_width = experts.down.depth;
+  float* inner = scratch.floats(starts.back() * inner_width);
+  std::vector<Product> rising, falling;
+  for (int64_t expert = 0; expert < experts.count; ++expert) {
+    const int64_t start = starts[expert], rows = starts[expert + 1] - start;
+    if (rows == 0) continue;
+    float* own_inner = inner + start * inner_width;
+    rising.push_back({experts.gate_up.at(expert), x, own_inner, rows, &sources[start], nullptr});
+    falling.push_back({experts.down.at(expert), own_inner, out, rows, nullptr, &slots[start]});
+  }
+  multiply(pool, rising);
+  multiply(pool, falling);
+}
+
+void combine(Pool& pool, const float* outputs, const float* shares, float scale, int64_t tokens,
+             int64_t top_k, int64_t width, float* hidden) {
+  pool.for_each(tokens, tokens * top_k * width, [&](int64_t token) {
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const int64_t left = width - i;
+      Vec sum{};
+      for (int64_t slot = token * top_k; slot < (token + 1) * top_k; ++slot) {
+        sum = fma(splat(shares[slot]), load(outputs + slot * width + i, left), sum);
+      }
+      float* to = hidden + token * width + i;
+      store(to, load(to, left) + sum * scale, left);
+    }
+  });
+}
+
+}  // namespace headway

@@ -1,0 +1,27 @@
+// The expert layer. A slot is one (token, choice) pair: slot = token * top_k + choice.
+#pragma once
+
+#include "matmul.h"
+
+namespace headway {
+
+// For each row of scores [tokens, experts]: the top_k experts, best first (ties to the lower id),
+// and the softmax of their scores.
+void route(Pool& pool, const float* scores, int64_t tokens, int64_t experts, int64_t top_k,
+           int32_t* ids, float* shares);
+
+// The experts that one rank holds: ids first, first + 1, ..., as stacks of matrices.
+struct Experts {
+  Weights gate_up, down;
+  int64_t first, count;
+};
+
+// out[slot] = the MLP of expert ids[slot] on x[token]. Slots of other ranks' experts are untouched.
+void run_experts(Pool& pool, const Experts& experts, const float* x, const int32_t* ids,
+                 int64_t tokens, int64_t top_k, float* out);
+
+// hidden[token] += scale * sum of shares[slot] * outputs[slot], always in the order of choice.
+void combine(Pool& pool, const float* outputs, const float* shares, float scale, int64_t tokens,
+             int64_t top_k, int64_t width, float* hidden);
+
+}  // namespace headway

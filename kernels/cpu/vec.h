@@ -1,0 +1,165 @@
+// The only file that knows an instruction set. Every kernel is written once over `Vec`.
+//
+// The build turns off floating-point contraction, so the only fused operations are calls to
+// `fma`, and every instruction set that has one gives the same bits.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#if defined(HEADWAY_AVX512) || defined(HEADWAY_AVX2)
+#include <immintrin.h>
+#elif defined(HEADWAY_NEON)
+#include <arm_neon.h>
+#endif
+
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace headway {
+
+// kTileRows: the most rows in a register tile. kAccumulators: the registers a tile may fill.
+#if defined(HEADWAY_AVX512)
+constexpr int kLanes = 16, kTileRows = 12, kAccumulators = 24;
+#elif defined(HEADWAY_AVX2)
+constexpr int kLanes = 8, kTileRows = 5, kAccumulators = 10;
+#elif defined(HEADWAY_NEON)
+constexpr int kLanes = 4, kTileRows = 6, kAccumulators = 24;
+#else
+constexpr int kLanes = 4, kTileRows = 4, kAccumulators = 8;
+#endif
+
+// A span is 16 floats (one cache line) on every instruction set.
+constexpr int kSpan = 16, kSpanVecs = kSpan / kLanes;
+
+using Vec = float __attribute__((vector_size(kLanes * 4)));
+using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+
+struct Bf16 {
+  uint16_t bits;
+};
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class To>
+inline To read_as(const void* from) {
+  To value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+inline Vec splat(float x) { return x - Vec{}; }
+inline Vec load(const float* p) { return read_as<Vec>(p); }
+inline void store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
+
+// Partial vectors, for the end of a row. Lanes from `n` up read as `fill` and are not written.
+inline Vec load(const float* p, int64_t n, float fill = 0) {
+  if (n >= kLanes) return load(p);
+  Vec v = splat(fill);
+  for (int i = 0; i < n; ++i) v[i] = p[i];
+  return v;
+}
+
+inline void store(float* p, Vec v, int64_t n) {
+  if (n >= kLanes) return store(p, v);
+  for (int i = 0; i < n; ++i) p[i] = v[i];
+}
+
+#if defined(HEADWAY_AVX512)
+constexpr bool kFused = true;
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Vec load(const Bf16* p) {
+  return Vec(Bits(_mm512_maskz_cvtepu16_epi32(0xffff, read_as<__m256i>(p))) << 16);
+}
+#elif defined(HEADWAY_AVX2)
+constexpr bool kFused = true;
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+inline Vec load(const Bf16* p) {
+  return Vec(Bits(_mm256_cvtepu16_epi32(read_as<__m128i>(p))) << 16);
+}
+#elif defined(HEADWAY_NEON)
+constexpr bool kFused = true;
+inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+inline Vec load(const Bf16* p) { return Vec(vshll_n_u16(read_as<uint16x4_t>(p), 16)); }
+#else
+constexpr bool kFused = false;
+inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+inline Vec load(const Bf16* p) {
+  return Vec(Bits{p[0].bits, p[1].bits, p[2].bits, p[3].bits} << 16);
+}
+#endif
+
+inline float widen(Bf16 x) {
+  const uint32_t bits = uint32_t{x.bits} << 16;
+  return read_as<float>(&bits);
+}
+
+inline void assign(float& to, float x) { to = x; }
+inline void assign(Bf16& to, float x) {  // Rounds to nearest, ties to even.
+  const auto bits = read_as<uint32_t>(&x);
+  to.bits = x != x ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+
+// e^x to about one part in 10^7. Below e^-64 it gives 0, which keeps slow denormals away.
+inline Vec exp(Vec x) {
+  const Vec clamped = x > 88.0f ? splat(88.0f) : x;
+  const Vec magic = splat(12582912.0f);  // 1.5 * 2^23: adding it leaves an integer in the low bits.
+  const Vec shifted = fma(clamped, splat(1.44269504f), magic);
+  const Vec n = shifted - magic;
+  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));  // x - n ln 2
+  Vec series = splat(1.0f / 5040);
+  UNROLL for (float c : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = fma(series, r, splat(c));
+  }
+  const Vec result = series * Vec((Bits(shifted) + 127) << 23);
+  return x < -64.0f ? Vec{} : result;
+}
+
+// Sums `term(i)`, the vector of terms i, i + 1, ..., over [0, n). Terms from n up must be zero.
+// Term i always lands in partial sum i % 16, so the order depends on nothing but positions.
+template <class Term>
+inline float sum_in_order(int64_t n, Term term) {
+  Vec partial[kSpanVecs] = {};
+  for (int64_t i = 0; i < n; i += kSpan) {
+    UNROLL for (int v = 0; v < kSpanVecs; ++v) partial[v] += term(i + v * kLanes);
+  }
+  float total = 0;
+  UNROLL for (int i = 0; i < kSpan; ++i) total += partial[i / kLanes][i % kLanes];
+  return total;
+}
+
+// The largest of n > 0 values. NaNs after the first value are passed over.
+inline float max_of(const float* x, int64_t n) {
+  Vec best = splat(x[0]);
+  for (int64_t i = 0; i < n; i += kLanes) {
+    const Vec v = load(x + i, n - i, x[0]);
+    best = v > best ? v : best;
+  }
+  float result = best[0];
+  UNROLL for (int i = 1; i < kLanes; ++i) result = std::max(result, best[i]);
+  return result;
+}
+
+// The indices of the k <= n largest values, largest first, ties to the lower index. They are valid
+// and distinct even among NaNs.
+inline void top_indices(const float* x, int64_t n, int64_t k, int32_t* top) {
+  for (int64_t i = 0; k > 0 && i < n; ++i) {
+    int64_t at = std::min(i, k);
+    for (; at > 0 && x[i] > x[top[at - 1]]; --at) {
+      if (at < k) top[at] = top[at - 1];
+    }
+    if (at < k) top[at] = i;
+  }
+}
+
+// Calls f(std::integral_constant<int, n>) for 1 <= n <= Most: a run-time size picks a tile shape.
+template <int Most, class F>
+inline void with_constant(int n, F f) {
+  if constexpr (Most > 1) {
+    if (n < Most) return with_constant<Most - 1>(n, f);
+  }
+  f(std::integral_constant<int, Most>{});
+}
+
+}  // namespace headway
