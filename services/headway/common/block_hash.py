@@ -1,0 +1,16 @@
+"""Names a block of tokens by everything that its keys and values depend on."""
+
+import hashlib
+from array import array
+
+
+def extend_hashes(hashes: list[bytes], tokens: list[int], block_size: int, salt: str) -> None:
+    """Adds the hashes of the full blocks of `tokens` that `hashes` lacks.
+
+    Each covers the one before it, and the chain starts from the salt. SHA-256 keeps one tenant
+    from making a prompt that collides with another's.
+    """
+    for start in range(len(hashes) * block_size, len(tokens) - block_size + 1, block_size):
+        before = hashes[-1] if hashes else hashlib.sha256(b"salt" + salt.encode()).digest()
+        block = array("i", tokens[start : start + block_size]).tobytes()
+        hashes.append(hashlib.sha256(b"link" + before + block).digest())

@@ -1,0 +1,37 @@
+"""The dialling end of a long-lived two-way stream, for asyncio."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+import grpc
+
+Sent = TypeVar("Sent")
+Received = TypeVar("Received")
+
+
+async def converse(
+    call: "grpc.aio.StreamStreamCall[Sent, Received]",
+    outbox: asyncio.Queue[Sent],
+    on_message: Callable[[Received], None],
+) -> str:
+    """Writes `outbox` and reads replies until the stream ends. Returns why it did."""
+
+    async def write() -> None:
+        while True:
+            await call.write(await outbox.get())
+
+    writer = asyncio.create_task(write())
+    try:
+        async for message in call:
+            on_message(message)
+        return "it closed the stream"
+    except grpc.aio.AioRpcError as error:
+        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+            return "another kind of service answers there"
+        details = error.details() or error.code().name
+        return "nothing answers there" if "failed to connect" in details else details
+    finally:
+        writer.cancel()
+        call.cancel()
+        await asyncio.gather(writer, return_exceptions=True)

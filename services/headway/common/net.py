@@ -1,0 +1,50 @@
+"""Addresses and listening sockets."""
+
+import os
+import socket
+
+from headway.common.errors import HeadwayError
+
+LOOPBACK = "127.0.0.1"
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def check_address(address: str, flag: str) -> str:
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 65536):
+        raise HeadwayError(f"{flag}: {address!r} is not HOST:PORT")
+    return address
+
+
+def split_addresses(text: str, flag: str) -> list[str]:
+    """Reads a comma-separated list of distinct HOST:PORT addresses."""
+    addresses = [check_address(part.strip(), flag) for part in text.split(",") if part.strip()]
+    for address in addresses:
+        if addresses.count(address) > 1:
+            raise HeadwayError(f"{flag} names {address} twice")
+    return addresses
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Binds without listening; port 0 picks a free one.
+
+    While the socket is open the system hands the port to nobody else, but a server that asks for
+    it by number can still listen on it.
+    """
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise HeadwayError(f"cannot listen on {host!r}: no such host") from None
+    family, _, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first.
+    held = socket.socket(family)
+    try:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(address)
+    except OSError as error:
+        held.close()
+        cause = os.strerror(error.errno or 0).lower()
+        raise HeadwayError(f"cannot listen on {join_address(host, port)}: {cause}") from None
+    return held

@@ -1,0 +1,117 @@
+"""gRPC settings that every service shares."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from headway.common.errors import HeadwayError
+from headway.common.net import join_address, reserve
+
+PUBLIC_MESSAGE_BYTES = 4 << 20
+INTERNAL_MESSAGE_BYTES = 256 << 20
+REDIAL_SECONDS = 0.25
+
+# Pings are answered by gRPC's own threads: a busy process passes, a frozen one fails.
+_PING_EVERY_MS = 2_000
+_PING_TIMEOUT_MS = 8_000
+
+Options = list[tuple[str, int]]
+
+
+def _keepalive(every_ms: int, timeout_ms: int) -> Options:
+    return [
+        ("grpc.keepalive_time_ms", every_ms),
+        ("grpc.keepalive_timeout_ms", timeout_ms),
+        ("grpc.http2.ping_timeout_ms", timeout_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+_SERVER: Options = [
+    ("grpc.so_reuseport", 0),  # By default gRPC would share a taken port without a word.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.http2.max_ping_strikes", 0),
+]
+_INTERNAL: Options = [
+    *_keepalive(_PING_EVERY_MS, _PING_TIMEOUT_MS),
+    ("grpc.max_receive_message_length", INTERNAL_MESSAGE_BYTES),
+]
+PUBLIC_SERVER: Options = [
+    *_SERVER,
+    *_keepalive(60_000, 20_000),
+    ("grpc.max_receive_message_length", PUBLIC_MESSAGE_BYTES),
+]
+INTERNAL_SERVER: Options = [*_SERVER, *_INTERNAL]
+INTERNAL_CHANNEL: Options = [
+    *_INTERNAL,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+]
+
+
+def listen(server: grpc.Server | grpc.aio.Server, host: str, port: int) -> str:
+    """Adds the port and returns its address. Binding it first gives an error with the cause."""
+    with reserve(host, port) as held:
+        address = join_address(*held.getsockname()[:2])
+        try:
+            server.add_insecure_port(address)
+        except RuntimeError:
+            raise HeadwayError(f"cannot listen on {address}") from None
+    return address
+
+
+class Health:
+    """Adds health checking and reflection to a blocking server. It starts as NOT_SERVING."""
+
+    def __init__(self, server: grpc.Server, services: list[str]) -> None:
+        self._names = ["", *services]
+        self._servicer = health.HealthServicer()
+        _describe(server, self._servicer, services)
+        self.set(serving=False)
+
+    def set(self, *, serving: bool) -> None:
+        for name in self._names:
+            self._servicer.set(name, _status(serving))
+
+
+class AsyncHealth:
+    """The same for an asyncio server. Call `refresh` whenever `serving` may have changed."""
+
+    def __init__(
+        self, server: grpc.aio.Server, services: list[str], serving: Callable[[], bool]
+    ) -> None:
+        self._names, self._serving = ["", *services], serving
+        self._servicer = health.aio.HealthServicer()
+        _describe(server, self._servicer, services)
+        self._shown: bool | None = None
+        self._showing: asyncio.Task[None] | None = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        if self._serving() != self._shown and (self._showing is None or self._showing.done()):
+            self._showing = asyncio.create_task(self._show())
+
+    async def _show(self) -> None:
+        while (serving := self._serving()) != self._shown:
+            self._shown = serving
+            for name in self._names:
+                await self._servicer.set(name, _status(serving))
+
+
+def _status(serving: bool) -> Any:
+    response = health_pb2.HealthCheckResponse
+    return response.SERVING if serving else response.NOT_SERVING
+
+
+def _describe(server: grpc.Server | grpc.aio.Server, servicer: Any, services: list[str]) -> None:
+    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+    names = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)

@@ -1,0 +1,1 @@
+"""One decoder, and a small description of each model family."""

@@ -1,0 +1,122 @@
+"""Reads tensors, or some rows of them, from a folder of safetensors files."""
+
+import hashlib
+import json
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+from numpy.typing import NDArray
+
+from headway.common.errors import HeadwayError, first_line
+from headway.common.model_files import read_json
+from headway.ops import bfloat16
+from headway.ops.draws import Floats
+
+_DTYPES = {"BF16": "<i2", "F16": "<f2", "F32": "<f4"}
+_SAMPLE_BYTES = 1024
+
+
+class Entry(NamedTuple):
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+
+class Checkpoint:
+    """Bytes are read into private memory. Mapping the files would double a rank's resident size."""
+
+    def __init__(self, folder: Path) -> None:
+        self.entries: dict[str, Entry] = {}
+        for path in _shards(folder):
+            entries = _read_header(path)
+            for name in entries.keys() & self.entries.keys():
+                raise HeadwayError(f"{name} is in both {path} and {self.entries[name].path}")
+            self.entries |= entries
+
+    def check(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        """Requires these tensors and no others."""
+        for name, shape in shapes.items():
+            entry = self.entries.get(name)
+            if entry is None:
+                raise HeadwayError(f"the checkpoint lacks the tensor {name}")
+            if entry.shape != shape:
+                raise HeadwayError(
+                    f"{name} has shape {list(entry.shape)}, but config.json implies {list(shape)}"
+                )
+            if entry.dtype not in _DTYPES:
+                raise HeadwayError(f"{name} is {entry.dtype}; supported: {', '.join(_DTYPES)}")
+        for name in sorted(self.entries.keys() - shapes.keys()):
+            raise HeadwayError(f"the checkpoint has {name!r}, which this architecture does not use")
+
+    def matrix(self, name: str, rows: range | None = None) -> bfloat16.Bits:
+        """The tensor, or these rows along its first axis, as bfloat16."""
+        values = self._read(name, rows)
+        return values if self.entries[name].dtype == "BF16" else bfloat16.narrow(values)
+
+    def vector(self, name: str) -> Floats:
+        values = self._read(name, None)
+        bits = self.entries[name].dtype == "BF16"
+        return bfloat16.widen(values) if bits else values.astype(np.float32)
+
+    def digest(self) -> str:
+        """Tells checkpoints apart by a few samples of each tensor, however they are sharded."""
+        digest = hashlib.sha256()
+        for name, entry in sorted(self.entries.items()):
+            digest.update(json.dumps([name, entry.dtype, entry.shape]).encode())
+            length = min(_SAMPLE_BYTES, entry.end - entry.start)
+            with entry.path.open("rb", buffering=0) as file:
+                for quarter in range(5):
+                    file.seek(entry.start + (entry.end - length - entry.start) * quarter // 4)
+                    digest.update(file.read(length))
+        return digest.hexdigest()[:12]
+
+    def _read(self, name: str, rows: range | None) -> NDArray[Any]:
+        entry = self.entries[name]
+        rows = range(entry.shape[0]) if rows is None else rows
+        values = np.empty((len(rows), *entry.shape[1:]), _DTYPES[entry.dtype])
+        with entry.path.open("rb") as file:
+            file.seek(entry.start + rows.start * math.prod(entry.shape[1:]) * values.itemsize)
+            if file.readinto(values.data.cast("B")) != values.nbytes:
+                raise HeadwayError(f"{entry.path} is truncated inside {name}")
+        return values
+
+
+def _shards(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if not index.exists():
+        raise HeadwayError(f"{folder} has neither {single.name} nor {index.name}")
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(
+        isinstance(name, str) and Path(name).name == name for name in files.values()
+    ):
+        raise HeadwayError(f"{index}: weight_map must map tensors to files in the same folder")
+    return [folder / name for name in sorted(set(files.values()))]
+
+
+def _read_header(path: Path) -> dict[str, Entry]:
+    if not path.is_file():
+        raise HeadwayError(f"{path} is missing")
+    try:
+        # The library checks the header against the file, but does not tell where tensors lie.
+        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except (safetensors.SafetensorError, OSError) as error:
+        raise HeadwayError(f"{path} is truncated or damaged: {first_line(error)}") from None
+    header.pop("__metadata__", None)
+    return {
+        name: Entry(
+            path,
+            entry["dtype"],
+            tuple(entry["shape"]),
+            *(8 + length + at for at in entry["data_offsets"]),
+        )
+        for name, entry in header.items()
+    }

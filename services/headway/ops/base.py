@@ -1,0 +1,78 @@
+"""The operations that a back end provides.
+
+Activations are contiguous float32 tensors, and results go into tensors that the caller owns, so a
+step allocates little. Weights and KV caches are laid out as suits the back end that made them.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+from paddle import Tensor
+
+from headway.ops.bfloat16 import Bits
+from headway.ops.draws import Drawn, Draws, Ints
+
+
+class Sequences(NamedTuple):
+    """Where a batch's rows stand. Each sequence's rows are adjacent, at consecutive positions."""
+
+    row_starts: Ints  # [sequences + 1]
+    positions: Ints  # [rows]
+    block_starts: Ints  # [sequences + 1], into block_ids
+    block_ids: Ints
+    block_size: int
+
+
+class Ops(Protocol):
+    # Back ends with the same identity give the same bits.
+    identity: str
+
+    def pack(self, stack: Bits, *, gated: bool = False) -> Tensor:
+        """Weights from [count, out, in]; if gated, [count, 2 * out, in] gate rows first."""
+
+    def new_cache(
+        self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: str
+    ) -> Tensor:
+        """One layer's keys and values."""
+
+    def layout(self, sequences: Sequences) -> Any:
+        """Prepares `sequences` once for the `attention` of every layer."""
+
+    def embed(self, table: Tensor, vocab_size: int, ids: Ints, scale: float, out: Tensor) -> None:
+        """out[i] = scale * table[ids[i]]"""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
+        """out = weight * x / sqrt(mean(x^2) + epsilon), by rows."""
+
+    def linear(
+        self, x: Tensor, weight: Tensor, out: Tensor, scale: float = 1.0, accumulate: bool = False
+    ) -> None:
+        """out = scale * x @ weight.T, plus the old `out` if `accumulate`."""
+
+    def attention(
+        self, qkv: Tensor, rotation: Tensor, layout: Any, cache: Tensor, scale: float, out: Tensor
+    ) -> None:
+        """Rotary embedding, cache write and causal attention. It may overwrite `qkv`.
+
+        qkv: [rows, (heads + 2 * kv_heads) * head_size]. out: [rows, heads * head_size].
+        rotation: [positions, head_size], each row the cosines and then the sines.
+        """
+
+    def route(self, scores: Tensor, ids: Tensor, shares: Tensor) -> None:
+        """From [rows, experts]: each row's best experts, best first, and their softmax.
+
+        ids: int32 [rows, top_k]. shares: [rows, top_k].
+        """
+
+    def experts(
+        self, x: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, first: int, out: Tensor
+    ) -> None:
+        """out[row, choice] = the SwiGLU MLP of expert ids[row, choice] on x[row].
+
+        The weights are those of experts first, first + 1, ...; other slots are left as they are.
+        """
+
+    def combine(self, outputs: Tensor, shares: Tensor, scale: float, hidden: Tensor) -> None:
+        """hidden[row] += scale * the sum, in order of choice, of shares * outputs[row]."""
+
+    def sample(self, logits: Tensor, draws: Draws) -> Drawn:
+        """Chooses and scores one token for each row of [rows, vocab_size]."""

@@ -1,0 +1,81 @@
+"""The `cpu` back end: Paddle owns the memory, and the vector kernels in kernels/cpu compute."""
+
+import platform
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from headway.ops import native
+from headway.ops.base import Sequences
+from headway.ops.bfloat16 import Bits
+from headway.ops.draws import Drawn, Draws, Ints
+
+
+class CpuOps:
+    def __init__(self, threads: int, isa: str = "auto") -> None:
+        self._module = native.load(isa)
+        self._kernels = self._module.Kernels(threads)
+        self._buffer = self._module.Buffer
+        arithmetic = "fused" if self._module.FUSED else "unfused"
+        self.identity = f"cpu/{platform.machine()}/{arithmetic}/{self._module.SOURCE_DIGEST}"
+
+    def _of(self, tensor: Tensor) -> Any:
+        """The tensor's native buffer. DLPack costs microseconds, so it is kept on the tensor."""
+        kept = tensor.__dict__
+        buffer = kept.get(self._module.__name__)
+        if buffer is None:
+            buffer = kept[self._module.__name__] = self._buffer(tensor)
+        return buffer
+
+    def pack(self, stack: Bits, *, gated: bool = False) -> Tensor:
+        count, rows, depth = stack.shape
+        panel = self._module.PANEL
+        packed = paddle.empty([count, -(-rows // panel), depth, panel], "bfloat16")
+        self._kernels.pack(self._buffer(stack), gated, self._of(packed))
+        return packed
+
+    def new_cache(
+        self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: str
+    ) -> Tensor:
+        # Vector loads run up to 16 elements past the last block, into spare ones.
+        spare = -(-16 // (2 * kv_heads * block_size * head_size))
+        return paddle.empty([blocks + spare, 2, kv_heads, block_size * head_size], dtype)
+
+    def layout(self, sequences: Sequences) -> Any:
+        return self._module.Layout(*map(self._buffer, sequences[:-1]), sequences.block_size)
+
+    def embed(self, table: Tensor, vocab_size: int, ids: Ints, scale: float, out: Tensor) -> None:
+        self._kernels.embed(self._of(table), vocab_size, self._buffer(ids), scale, self._of(out))
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
+        self._kernels.rms_norm(self._of(x), self._of(weight), epsilon, self._of(out))
+
+    def linear(
+        self, x: Tensor, weight: Tensor, out: Tensor, scale: float = 1.0, accumulate: bool = False
+    ) -> None:
+        self._kernels.linear(self._of(x), self._of(weight), scale, accumulate, self._of(out))
+
+    def attention(
+        self, qkv: Tensor, rotation: Tensor, layout: Any, cache: Tensor, scale: float, out: Tensor
+    ) -> None:
+        of = self._of
+        self._kernels.attention(of(qkv), of(rotation), layout, of(cache), scale, of(out))
+
+    def route(self, scores: Tensor, ids: Tensor, shares: Tensor) -> None:
+        self._kernels.route(self._of(scores), self._of(ids), self._of(shares))
+
+    def experts(
+        self, x: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, first: int, out: Tensor
+    ) -> None:
+        of = self._of
+        self._kernels.experts(of(x), of(ids), of(gate_up), of(down), first, of(out))
+
+    def combine(self, outputs: Tensor, shares: Tensor, scale: float, hidden: Tensor) -> None:
+        self._kernels.combine(self._of(outputs), self._of(shares), scale, self._of(hidden))
+
+    def sample(self, logits: Tensor, draws: Draws) -> Drawn:
+        drawn = Drawn.blank(draws)
+        buffer = self._buffer
+        self._kernels.sample(self._of(logits), [*map(buffer, draws)], [*map(buffer, drawn)])
+        return drawn

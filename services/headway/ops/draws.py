@@ -1,0 +1,62 @@
+"""What the `sample` operation takes and gives."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+
+class Draws(NamedTuple):
+    """How to choose one token from each row of logits. The first seven fields are [rows].
+
+    Edits apply first, then temperature, top-k, top-p and min-p. The token is the one at fraction
+    `noise` of the remaining probability, counted in order of id.
+    """
+
+    temperature: Floats  # 0 is greedy.
+    top_p: Floats
+    min_p: Floats
+    noise: NDArray[np.float64]  # In [0, 1).
+    top_k: Ints  # 0 is off.
+    given: Ints  # A token to score in place of drawing one; -1 to draw.
+    alternatives: Ints  # How many top log-probabilities; -1 for no log-probability at all.
+    edit_starts: Ints  # [rows + 1]: row r has edits edit_starts[r]:edit_starts[r + 1].
+    edit_ids: Ints  # [edits], distinct within a row.
+    edit_penalties: Floats  # Divides a positive logit, multiplies a negative one.
+    edit_shifts: Floats  # Is then added.
+
+
+class Drawn(NamedTuple):
+    """Log-probabilities are those of the unedited logits, and are set only where asked for."""
+
+    ids: Ints  # [rows]; -1 where the logits were not finite.
+    logprobs: Floats  # [rows]
+    top_ids: Ints  # [rows, most alternatives]
+    top_logprobs: Floats
+
+    @staticmethod
+    def blank(draws: Draws) -> "Drawn":
+        rows, width = len(draws.given), int(draws.alternatives.max(initial=0))
+        return Drawn(
+            np.zeros(rows, np.int32),
+            np.zeros(rows, np.float32),
+            np.zeros((rows, width), np.int32),
+            np.zeros((rows, width), np.float32),
+        )
+
+
+def noise(seeds: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.float64]:
+    """A uniform number in [0, 1) that depends on nothing but (seed, position)."""
+    mixed = _mix(_mix(seeds.view(np.uint64)) ^ positions.view(np.uint64))
+    return (mixed >> np.uint64(11)) * 2.0**-53
+
+
+def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """One output of the SplitMix64 generator."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

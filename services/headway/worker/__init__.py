@@ -1,0 +1,1 @@
+"""One rank's weights, KV tensors, forward pass and sampling."""

@@ -1,0 +1,119 @@
+"""The `grpc` expert exchange.
+
+A token goes once to each rank that owns one of its experts, and one row comes back for each of
+those experts. Summing them at the owner would save traffic, but make the order of a token's sum
+depend on the size of the group.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from headway.models.exchange import OwnExperts
+from headway.models.spec import ModelSpec
+from headway.ops.workspace import Workspace, host_view
+from headway.v1.exchange_pb2 import PeerMessage, Rows
+from headway.worker.group import Mail
+from headway.worker.lockstep import ProtocolError, Step
+
+CHUNK_BYTES = 1 << 20
+
+Kind = Literal["tokens", "results"]
+Indices = NDArray[np.intp]
+
+
+class Dispatched(NamedTuple):
+    layer: int
+    slots: dict[int, Indices]  # By peer: the (row * top_k + choice) slots that it will fill.
+
+
+class GrpcExchange:
+    def __init__(self, spec: ModelSpec, rank: int, ranks: int) -> None:
+        self._spec, self._rank = spec, rank
+        self._peers = [peer for peer in range(ranks) if peer != rank]
+        self._owner = np.repeat(np.arange(ranks), [len(s) for s in spec.expert_shares(ranks)])
+        self._chunk_rows = max(1, CHUNK_BYTES // (4 * spec.hidden_size))
+        self._space = Workspace()
+
+    def begin(self, step: Step, mail: Mail) -> None:
+        self._mail, self._step = mail, step.batch.step
+        self._guests = [peer for peer in self._peers if step.token_counts[peer]]
+
+    def dispatch(self, layer: int, x: Tensor, ids: Tensor) -> Dispatched:
+        slots = {}
+        for peer in self._peers:
+            theirs = self._owner[host_view(ids)] == peer
+            rows = np.flatnonzero(theirs.any(axis=1))
+            self._send(peer, "tokens", layer, rows, host_view(x), host_view(ids))
+            if len(rows):
+                slots[peer] = np.flatnonzero(theirs)
+        return Dispatched(layer, slots)
+
+    def serve(self, layer: int, experts: OwnExperts) -> None:
+        width, top_k = self._spec.hidden_size, self._spec.top_k
+        arrived = {peer: self._receive(peer, "tokens", layer) for peer in self._guests}
+        ids = {
+            peer: np.frombuffer(b"".join(chunk.expert_ids for chunk in chunks), np.int32)
+            for peer, chunks in arrived.items()
+        }
+        rows = sum(map(len, ids.values())) // top_k
+        if not rows:
+            return
+        x = self._space.get("x", rows, width)
+        all_ids = self._space.get("ids", rows, top_k, dtype="int32")
+        out = self._space.get("out", rows, top_k, width)
+        values = [
+            np.frombuffer(c.values, np.float32) for chunks in arrived.values() for c in chunks
+        ]
+        np.concatenate(values, out=host_view(x).reshape(-1))
+        np.concatenate(list(ids.values()), out=host_view(all_ids).reshape(-1))
+        experts(x, all_ids, out)
+
+        first = 0
+        for peer, theirs in ids.items():
+            if len(theirs):
+                slots = first + np.flatnonzero(self._owner[theirs] == self._rank)
+                self._send(peer, "results", layer, slots, host_view(out).reshape(-1, width))
+                first += len(theirs)
+
+    def collect(self, handle: Dispatched, out: Tensor) -> None:
+        width = self._spec.hidden_size
+        for peer, slots in handle.slots.items():
+            for chunk in self._receive(peer, "results", handle.layer):
+                rows = np.frombuffer(chunk.values, np.float32).reshape(-1, width)
+                host_view(out).reshape(-1, width)[slots[: len(rows)]] = rows
+                slots = slots[len(rows) :]
+            if len(slots):
+                raise ProtocolError(f"rank {peer} left {len(slots)} expert results out")
+
+    def _send(
+        self,
+        peer: int,
+        kind: Kind,
+        layer: int,
+        rows: Indices,
+        values: NDArray[Any],
+        ids: NDArray[Any] | None = None,
+    ) -> None:
+        """Sends these rows of `values` and `ids`, in at least one chunk."""
+        for start in range(0, max(len(rows), 1), self._chunk_rows):
+            part = rows[start : start + self._chunk_rows]
+            message = PeerMessage()
+            chunk: Rows = getattr(message, kind)
+            chunk.epoch, chunk.step, chunk.layer = self._mail.epoch, self._step, layer
+            chunk.more = start + len(part) < len(rows)
+            chunk.values = values[part].tobytes()
+            if ids is not None:
+                chunk.expert_ids = ids[part].tobytes()
+            self._mail.send(peer, message)
+
+    def _receive(self, peer: int, kind: Kind, layer: int) -> list[Rows]:
+        chunks: list[Rows] = []
+        while not chunks or chunks[-1].more:
+            chunk: Rows = getattr(self._mail.receive(peer), kind)
+            if (chunk.step, chunk.layer) != (self._step, layer):
+                raise ProtocolError(f"rank {peer} sent no {kind} for layer {layer}")
+            chunks.append(chunk)
+        return chunks

@@ -1,0 +1,156 @@
+"""Lets the stream threads and the compute thread share one `Lockstep`."""
+
+import logging
+import secrets
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from queue import SimpleQueue
+
+from headway.common.process import DETAIL
+from headway.v1.exchange_pb2 import PeerMessage
+from headway.v1.worker_pb2 import AttachResponse, Batch, ForwardComplete
+from headway.worker.lockstep import Lockstep, Step
+
+log = logging.getLogger(__name__)
+
+# None ends the stream. Lockstep bounds these queues: they never hold more than one step's traffic.
+PeerOutbox = SimpleQueue[PeerMessage | None]
+SchedulerOutbox = SimpleQueue[AttachResponse | None]
+
+
+class GroupBrokenError(Exception):
+    """The epoch ended during a step."""
+
+
+class Mail:
+    """Expert traffic with the peers, for one epoch."""
+
+    def __init__(self, epoch: int, outboxes: dict[int, PeerOutbox]) -> None:
+        self.epoch = epoch
+        self._outboxes = dict(outboxes)
+        self._inboxes: dict[int, SimpleQueue[PeerMessage | str]] = {
+            peer: SimpleQueue() for peer in outboxes
+        }
+
+    def send(self, peer: int, message: PeerMessage) -> None:
+        self._outboxes[peer].put(message)
+
+    def receive(self, peer: int) -> PeerMessage:
+        """Waits for as long as every peer answers pings: a slow step is not a dead one."""
+        message = self._inboxes[peer].get()
+        if isinstance(message, str):
+            raise GroupBrokenError(message)
+        return message
+
+    def deliver(self, peer: int, message: PeerMessage) -> None:
+        self._inboxes[peer].put(message)
+
+    def close(self, cause: str) -> None:
+        for inbox in self._inboxes.values():
+            inbox.put(cause)
+
+
+class Group:
+    def __init__(self, rank: int, ranks: int, on_change: Callable[[bool], None]) -> None:
+        """`on_change` learns whether the group is whole."""
+        self._on_change = on_change
+        self._changed = threading.Condition()
+        self._peers: dict[int, PeerOutbox] = {}
+        self._scheduler: SchedulerOutbox | None = None
+        self._mail = Mail(0, {})
+        self._failure: BaseException | None = None
+        self.has_formed = False
+        self._lockstep = Lockstep(
+            rank,
+            ranks,
+            lambda peer, message: self._peers[peer].put(message),
+            self._to_scheduler,
+            lambda: secrets.randbits(64) or 1,
+        )
+
+    def link(self, peer: int, outbox: PeerOutbox) -> bool:
+        """Returns False if that peer is linked already."""
+        with self._event() as lockstep:
+            if peer in self._peers:
+                return False
+            self._peers[peer] = outbox
+            lockstep.peer_linked(peer)
+            return True
+
+    def unlink(self, peer: int, cause: str) -> None:
+        with self._event() as lockstep:
+            del self._peers[peer]
+            lockstep.peer_lost(peer, cause)
+
+    def attach(self, outbox: SchedulerOutbox) -> bool:
+        """Returns False if a scheduler is attached already."""
+        with self._event() as lockstep:
+            if self._scheduler is not None:
+                return False
+            self._scheduler = outbox
+            lockstep.scheduler_attached()
+            return True
+
+    def detach(self) -> None:
+        with self._event() as lockstep:
+            self._scheduler = None
+            lockstep.scheduler_lost()
+
+    def on_batch(self, batch: Batch) -> None:
+        with self._event() as lockstep:
+            lockstep.on_batch(batch)
+
+    def on_peer_message(self, peer: int, message: PeerMessage) -> None:
+        kind = message.WhichOneof("kind")
+        if kind in ("tokens", "results"):
+            mail = self._mail
+            if mail.epoch and getattr(message, kind).epoch == mail.epoch:
+                mail.deliver(peer, message)
+            return
+        with self._event() as lockstep:
+            if kind == "join":
+                lockstep.on_join(peer, message.join)
+            elif kind == "header":
+                lockstep.on_header(peer, message.header)
+
+    def fail(self, error: BaseException) -> None:
+        """Has the compute thread raise `error`, which ends the worker."""
+        with self._event():
+            self._failure = error
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def next_step(self) -> tuple[Step, Mail]:
+        """Sleeps until some rank has work."""
+        with self._changed:
+            while (step := self._lockstep.take_step()) is None:
+                self.check()
+                self._changed.wait()
+            return step, self._mail
+
+    def complete(self, result: ForwardComplete) -> None:
+        with self._event() as lockstep:
+            lockstep.complete(result)
+
+    def _to_scheduler(self, message: AttachResponse) -> None:
+        if self._scheduler is not None:
+            self._scheduler.put(message)
+
+    @contextmanager
+    def _event(self) -> Iterator[Lockstep]:
+        with self._changed:
+            yield self._lockstep
+            epoch, cause = self._lockstep.epoch, self._lockstep.cause
+            if epoch != self._mail.epoch:
+                self._mail.close(cause)
+                self._mail = Mail(epoch, self._peers)
+                self.has_formed = True
+                self._on_change(bool(epoch))
+                if epoch:
+                    log.log(DETAIL, "the group formed, in epoch %016x", epoch)
+                else:
+                    log.warning("the group fell apart: %s", cause)
+            self._changed.notify()

@@ -1,0 +1,79 @@
+"""Runs one step: applies the batch's changes, does the forward pass and samples."""
+
+import time
+from itertools import accumulate
+
+import numpy as np
+
+from headway.models.decoder import Decoder
+from headway.ops.base import Sequences
+from headway.ops.draws import Ints
+from headway.v1.worker_pb2 import Batch, ForwardComplete
+from headway.worker.exchange import GrpcExchange
+from headway.worker.group import Mail
+from headway.worker.lockstep import Step
+from headway.worker.sampler import sample
+from headway.worker.sequence import Sequence
+from headway.worker.settings import Compute
+
+
+class Runner:
+    def __init__(
+        self, model: Decoder, exchange: GrpcExchange, kv_blocks: int, compute: Compute
+    ) -> None:
+        self._model, self._exchange, self._block_size = model, exchange, compute.block_size
+        spec = model.spec
+        shape = (kv_blocks, compute.block_size, spec.kv_heads, spec.head_size)
+        self._caches = [model.ops.new_cache(*shape, compute.kv_dtype) for _ in range(spec.layers)]
+        self._sequences: dict[int, Sequence] = {}
+        self._ended = 0.0
+
+    def run(self, step: Step, mail: Mail) -> ForwardComplete:
+        batch = step.batch
+        result = ForwardComplete(
+            epoch=batch.epoch, step=batch.step, group_token_counts=step.token_counts
+        )
+        self._apply(batch)
+        self._exchange.begin(step, mail)
+        ran = [self._sequences[sequence_id] for sequence_id in batch.sequence_ids]
+        counts = list(batch.token_counts)
+        token_ids, sequences = self._advance(ran, counts)
+
+        started = time.perf_counter()
+        if ran:
+            hidden = self._model(token_ids, sequences, self._caches, self._exchange)
+            sample(self._model, hidden, ran, counts, result)
+        else:
+            self._model.forward_empty(self._exchange)
+        result.gap_seconds = started - self._ended if batch.step > 1 else 0.0
+        self._ended = time.perf_counter()
+        result.seconds = self._ended - started
+        return result
+
+    def _apply(self, batch: Batch) -> None:
+        if batch.step == 1:
+            self._sequences.clear()
+        for sequence_id in batch.released:
+            del self._sequences[sequence_id]
+        for admission in batch.admitted:
+            self._sequences[admission.id] = Sequence(admission)
+        for sequence_id, block in zip(batch.grown, batch.grown_block_ids, strict=True):
+            self._sequences[sequence_id].blocks.append(block)
+
+    def _advance(self, ran: list[Sequence], counts: list[int]) -> tuple[Ints, Sequences]:
+        """Takes each sequence's next tokens, and says where they stand."""
+        token_ids: list[int] = []
+        positions: list[int] = []
+        for sequence, count in zip(ran, counts, strict=True):
+            start = sequence.computed
+            sequence.computed = end = start + count
+            token_ids += sequence.tokens[start:end]
+            positions += range(start, end)
+        tables = [sequence.blocks for sequence in ran]
+        return np.array(token_ids, np.int32), Sequences(
+            row_starts=np.array([0, *accumulate(counts)], np.int32),
+            positions=np.array(positions, np.int32),
+            block_starts=np.array([0, *accumulate(map(len, tables))], np.int32),
+            block_ids=np.frombuffer(bytearray().join(tables), np.int32),
+            block_size=self._block_size,
+        )

@@ -1,0 +1,56 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from headway.common.net import LOOPBACK
+from headway.common.options import option
+
+MAX_RANKS = 256
+
+
+@dataclass(frozen=True)
+class WorkerPlace:
+    """Where a worker listens, and which member of which group it is."""
+
+    rank: int = option(0, "This worker's rank, from 0.", min=0, max=MAX_RANKS - 1)
+    peers: str = option(
+        "",
+        "Every worker of the group, this one included, in order of rank. Default: a group of one.",
+        metavar="HOST:PORT,...",
+    )
+    host: str = option(LOOPBACK, "The address to listen on.")
+    grpc_port: int | None = option(
+        None, "The port to listen on. Default: its own in --peers, or 50200.", min=1, max=65535
+    )
+
+
+@dataclass(frozen=True)
+class Compute:
+    """How a worker computes."""
+
+    threads: int | None = option(
+        None,
+        "Threads for each worker. Default: the CPU quota, shared among local workers.",
+        min=1,
+        max=1024,
+    )
+    memory_mib: int | None = option(
+        None,
+        "Memory for each worker, in MiB. Default: what is available, shared among local workers.",
+        min=1,
+    )
+    kv_blocks: int | None = option(
+        None,
+        "KV blocks for each rank. Default: half of the memory that the weights leave.",
+        min=1,
+        max=1 << 24,
+    )
+    block_size: int = option(16, "Tokens in a KV block.", min=1, max=1024)
+    kv_dtype: Literal["bfloat16", "float32"] = option("bfloat16", "How keys and values are stored.")
+    device: Literal["auto", "cpu"] = option("auto", "Where the model runs.")
+    kernels: Literal["native", "paddle"] = option(
+        "native", "Headway's kernels, or plain Paddle operations (slow, and not exact)."
+    )
+    cpu_isa: Literal["auto", "avx512", "avx2", "neon", "portable"] = option(
+        "auto", "The instruction set of the native CPU kernels."
+    )
+    exchange: Literal["grpc"] = option("grpc", "What carries tokens between ranks.")
