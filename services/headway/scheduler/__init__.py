@@ -1,0 +1,1 @@
+"""One rank's queue and KV blocks: decides what boards each step."""

@@ -1,0 +1,216 @@
+"""What boards a batch, and which blocks it gets. No I/O, clock or tensor."""
+
+from dataclasses import dataclass
+
+from headway.common.block_hash import extend_hashes
+from headway.scheduler import order
+from headway.scheduler.blocks import BlockPool
+from headway.scheduler.budget import StepBudget
+from headway.scheduler.request import Progress, Request
+from headway.scheduler.settings import Scheduling
+from headway.v1.common_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    FINISH_REASON_UNSPECIFIED,
+)
+from headway.v1.scheduler_pb2 import Boarding
+from headway.v1.worker_pb2 import Batch, ForwardComplete
+
+
+@dataclass
+class Counters:
+    """They outlive an epoch. RankStatus describes each."""
+
+    steps: int = 0
+    empty_steps: int = 0
+    prefill_tokens: int = 0
+    preemptions: int = 0
+    prefix_cache_hit_tokens: int = 0
+    step_token_budget: int = 0
+    step_gap_seconds: float = 0.0
+
+
+class Scheduler:
+    """One rank's requests during one epoch. `seal` and `complete` alternate."""
+
+    def __init__(
+        self, settings: Scheduling, kv_blocks: int, block_size: int, counters: Counters
+    ) -> None:
+        self.pool = BlockPool(kv_blocks)
+        self.waiting = order.WaitingQueue()
+        self.running: dict[int, Request] = {}
+        self._block_size, self._counters = block_size, counters
+        self._caching = not settings.no_prefix_cache
+        self._budget = StepBudget(settings.max_step_tokens, settings.target_step_ms / 1000)
+        # Under a pinned budget, every running request must still find a seat.
+        self._max_running = min(
+            settings.max_running, settings.max_step_tokens or settings.max_running
+        )
+        self._tokens_computed = 0
+        self._aboard: dict[Request, int] = {}  # The batch in flight, with token counts.
+        self._released: list[int] = []  # Sequences that the worker has yet to forget.
+
+    def add(self, request: Request) -> None:
+        """Hashing happens here, during the forward pass, and not in the gap after it."""
+        request.standing = order.standing(request.priority, self._tokens_computed)
+        self._enqueue(request)
+
+    def cancel(self, request_id: int) -> None:
+        self.waiting.discard(request_id)
+        if (request := self.running.get(request_id)) is not None:
+            self._stop(request)
+
+    def seal(self, step: int, now: float) -> Batch:
+        """Every request that is decoding boards; prefills share what is left of the budget."""
+        batch = Batch(step=step)
+        preempted = self._grow(batch)
+        prefilling = []
+        for request in self.running.values():
+            if len(request.tokens) - request.computed == 1:
+                self._aboard[request] = 1
+            else:
+                prefilling.append((order.place(request, request.remaining), request))
+        self._counters.step_token_budget = budget = self._budget.tokens(len(self._aboard))
+        budget -= len(self._aboard)
+
+        prefilling.sort(reverse=True)
+        # Nobody overtakes a request that waits for blocks, or it might wait for ever.
+        admitting = not preempted or not self.running
+        while budget > 0:
+            first = self.waiting.first() if admitting else None
+            if first is not None and (not prefilling or first < prefilling[-1][0]):
+                request = self.waiting.requests[first[1]]
+                if not (admitting := self._admit(request, batch, now)):
+                    continue
+            elif prefilling:
+                _, request = prefilling.pop()
+            else:
+                break
+            self._aboard[request] = count = min(request.remaining, budget)
+            budget -= count
+
+        batch.released.extend(self._released)
+        self._released.clear()
+        batch.sequence_ids.extend([request.id for request in self._aboard])
+        batch.token_counts.extend(self._aboard.values())
+        return batch
+
+    def complete(self, result: ForwardComplete) -> list[Progress]:
+        aboard, self._aboard = self._aboard, {}
+        self._count(aboard, result)
+        drawn = dict(zip(result.sequence_ids, result.token_ids, strict=True))
+        scores = dict(result.prompt_logprobs)
+        progress = []
+        for request, count in aboard.items():
+            start, token = request.computed, drawn.get(request.id)
+            request.computed = end = start + count
+            if start < request.prompt_length:
+                self._counters.prefill_tokens += min(end, request.prompt_length) - start
+            if self._caching and end % self._block_size < count:
+                self._publish(request, start)
+            if request.id not in self.running:  # Cancelled during the step.
+                self.pool.release(request.blocks)
+                continue
+            if request.id in scores:
+                request.scored += len(scores[request.id].tokens)
+            if token is not None:
+                progress.append(self._append(request, token))
+            elif request.id in scores:
+                progress.append(Progress(request, None, FINISH_REASON_UNSPECIFIED, False))
+        return progress
+
+    def _append(self, request: Request, token: int) -> Progress:
+        first = len(request.tokens) == request.prompt_length
+        request.tokens.append(token)
+        finish = FINISH_REASON_UNSPECIFIED
+        if token in request.stop_ids:
+            finish = FINISH_REASON_STOP
+        elif len(request.tokens) >= request.max_length:
+            finish = FINISH_REASON_LENGTH
+        if finish or token < 0:
+            self._stop(request)
+        return Progress(request, token, finish, first)
+
+    def _grow(self, batch: Batch) -> bool:
+        """Gives a block to each request that has filled its last. Returns whether it preempted."""
+        size, preempted = self._block_size, False
+        full = [r for r in self.running.values() if len(r.tokens) > len(r.blocks) * size]
+        if len(full) > self.pool.available:
+            by_standing = sorted(self.running.values(), key=lambda r: (r.standing, r.id))
+            while len(full) > self.pool.available:
+                victim, preempted = by_standing.pop(), True
+                if victim in full:
+                    full.remove(victim)
+                self._preempt(victim)
+        for request in full:
+            request.blocks.append(self.pool.take_one())
+            batch.grown.append(request.id)
+            batch.grown_block_ids.append(request.blocks[-1])
+        return preempted
+
+    def _preempt(self, request: Request) -> None:
+        self._counters.preemptions += 1
+        self._stop(request)
+        request.blocks, request.computed = [], 0
+        self._enqueue(request)
+
+    def _admit(self, request: Request, batch: Batch, now: float) -> bool:
+        """Takes blocks for all its tokens at once, so that half-done prefills never deadlock."""
+        if len(self.running) >= self._max_running:
+            return False
+        cached = self._cached(request)
+        blocks = self.pool.take(cached, -(-len(request.tokens) // self._block_size) - len(cached))
+        if blocks is None:
+            return False
+        self.waiting.pop_first()
+        self.running[request.id] = request
+        request.blocks, request.computed = blocks, len(cached) * self._block_size
+        if request.boarding is None:
+            self._counters.prefix_cache_hit_tokens += request.computed
+            request.boarding = Boarding(
+                queue_seconds=now - request.arrived,
+                step=batch.step,
+                steps_missed=batch.step - request.arrival_step - 1,
+                cached_tokens=request.computed,
+            )
+        batch.admitted.add(
+            id=request.id,
+            token_ids=request.tokens,
+            prompt_length=request.prompt_length,
+            computed=request.computed,
+            block_ids=blocks,
+            sampling=request.sampling,
+            scored=request.scored,
+        )
+        return True
+
+    def _enqueue(self, request: Request) -> None:
+        self.waiting.push(
+            request, len(request.tokens) - len(self._cached(request)) * self._block_size
+        )
+
+    def _stop(self, request: Request) -> None:
+        del self.running[request.id]
+        self._released.append(request.id)
+        if request not in self._aboard:  # Otherwise the worker is still writing to its blocks.
+            self.pool.release(request.blocks)
+
+    def _cached(self, request: Request) -> list[int]:
+        if not self._caching:
+            return []
+        extend_hashes(request.hashes, request.tokens, self._block_size, request.salt)
+        return self.pool.lookup(request.hashes[: request.skippable // self._block_size])
+
+    def _publish(self, request: Request, start: int) -> None:
+        """Publishes the blocks that the step just completed has filled."""
+        extend_hashes(request.hashes, request.tokens, self._block_size, request.salt)
+        for index in range(start // self._block_size, request.computed // self._block_size):
+            self.pool.publish(request.blocks[index], request.hashes[index])
+
+    def _count(self, aboard: dict[Request, int], result: ForwardComplete) -> None:
+        tokens = sum(aboard.values())
+        self._tokens_computed += tokens
+        self._budget.observe(tokens, result.group_token_counts, result.seconds)
+        self._counters.steps += 1
+        self._counters.empty_steps += not aboard
+        self._counters.step_gap_seconds = result.gap_seconds

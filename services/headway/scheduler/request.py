@@ -1,0 +1,67 @@
+"""A request as its scheduler sees it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from headway.v1.common_pb2 import FinishReason, Sampling
+from headway.v1.scheduler_pb2 import Boarding, Submission
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """There is no prefill or decode phase: `computed` catches up with `tokens`, and each time it
+    does, one more token is drawn. While it runs, `blocks` has room for what it computes."""
+
+    id: int
+    tokens: list[int]  # The prompt, then the output.
+    prompt_length: int
+    max_length: int
+    stop_ids: frozenset[int]
+    sampling: Sampling
+    priority: int
+    salt: str
+    arrived: float
+    arrival_step: int = 0  # The last step sealed before it came.
+    standing: float = 0.0  # See order.py.
+    computed: int = 0
+    scored: int = 0  # Prompt log-probabilities delivered.
+    blocks: list[int] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)  # Of its full blocks of tokens.
+    boarding: Boarding | None = None
+
+    @staticmethod
+    def of(id: int, submission: Submission, now: float) -> "Request":
+        prompt = list(submission.prompt_token_ids)
+        sampling = Sampling()
+        sampling.CopyFrom(submission.sampling)
+        return Request(
+            id=id,
+            tokens=prompt,
+            prompt_length=len(prompt),
+            max_length=len(prompt) + submission.max_tokens,
+            stop_ids=frozenset(submission.stop_token_ids),
+            sampling=sampling,
+            priority=submission.priority,
+            salt=submission.cache_salt,
+            arrived=now,
+        )
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def skippable(self) -> int:
+        """How many leading tokens may come from the cache: those whose logits nobody needs."""
+        if self.sampling.HasField("prompt_logprobs") and self.scored < self.prompt_length - 1:
+            return self.scored
+        return len(self.tokens) - 1
+
+
+class Progress(NamedTuple):
+    """What a step gave a request."""
+
+    request: Request
+    token: int | None  # None if only its prompt was scored; -1 if its logits were not finite.
+    finish: "FinishReason.ValueType"
+    first: bool  # Whether this is the first token that this rank drew for it.

@@ -1,0 +1,119 @@
+"""The scheduler's end of each router's stream."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import grpc
+
+from headway.common.errors import RequestError
+from headway.scheduler.rank import Rank
+from headway.scheduler.request import Progress
+from headway.v1.scheduler_pb2 import Failure, Output, ServeRequest, ServeResponse
+from headway.v1.scheduler_pb2_grpc import SchedulerServicer
+from headway.v1.worker_pb2 import ForwardComplete
+
+MAX_OUTPUTS_A_MESSAGE = 4096
+
+
+class RouterStream:
+    """One router's requests, and the news that it has not been sent yet.
+
+    News is only noted here. It becomes a message after the next batch has left for the worker.
+    """
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._ours: dict[int, int] = {}  # The router's id: the rank's.
+        self._theirs: dict[int, int] = {}
+        self._news: list[tuple[int, Progress, ForwardComplete] | Output] = []
+        self.changed = asyncio.Event()
+
+    def on_request(self, request: ServeRequest) -> None:
+        if request.HasField("cancel"):
+            if (ours := self._ours.get(request.cancel)) is not None:
+                self._forget(ours)
+                self._rank.cancel(ours)
+        elif request.submit.id not in self._ours:
+            try:
+                ours = self._rank.submit(request.submit, self)
+            except RequestError as error:
+                self._note(_failure(request.submit.id, error))
+            else:
+                self._ours[request.submit.id], self._theirs[ours] = ours, request.submit.id
+
+    def progress(self, progress: Progress, result: ForwardComplete) -> None:
+        ours = progress.request.id
+        if progress.token == -1:
+            cause = "the model gave logits that are not finite"
+            self.fail(ours, RequestError(grpc.StatusCode.INTERNAL, cause))
+        else:
+            self._news.append(
+                (self._forget(ours) if progress.finish else self._theirs[ours], progress, result)
+            )
+
+    def fail(self, request_id: int, error: RequestError) -> None:
+        self._note(_failure(self._forget(request_id), error))
+
+    def take(self) -> ServeResponse:
+        news, self._news = self._news[:MAX_OUTPUTS_A_MESSAGE], self._news[MAX_OUTPUTS_A_MESSAGE:]
+        if not self._news:
+            self.changed.clear()
+        outputs = [item if isinstance(item, Output) else _output(*item) for item in news]
+        return ServeResponse(outputs=outputs, status=self._rank.status())
+
+    def close(self) -> None:
+        for ours in self._theirs:
+            self._rank.cancel(ours)
+
+    def _note(self, output: Output) -> None:
+        self._news.append(output)
+        self.changed.set()
+
+    def _forget(self, ours: int) -> int:
+        theirs = self._theirs.pop(ours)
+        del self._ours[theirs]
+        return theirs
+
+
+class SchedulerService(SchedulerServicer):
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+
+    async def Serve(  # type: ignore[override]  # The stubs omit the `context.write` style.
+        self,
+        request_iterator: AsyncIterator[ServeRequest],
+        context: grpc.aio.ServicerContext[ServeRequest, ServeResponse],
+    ) -> None:
+        stream = RouterStream(self._rank)
+
+        async def write() -> None:
+            while True:
+                await context.write(stream.take())
+                await stream.changed.wait()
+
+        self._rank.watchers.add(stream.changed.set)
+        writer = asyncio.create_task(write())
+        try:
+            async for request in request_iterator:
+                stream.on_request(request)
+        finally:
+            self._rank.watchers.discard(stream.changed.set)
+            stream.close()
+            writer.cancel()
+            await asyncio.gather(writer, return_exceptions=True)
+
+
+def _failure(theirs: int, error: RequestError) -> Output:
+    return Output(id=theirs, failure=Failure(code=error.code.value[0], message=error.message))
+
+
+def _output(theirs: int, progress: Progress, result: ForwardComplete) -> Output:
+    request = progress.request
+    output = Output(id=theirs, token_id=progress.token, finish_reason=progress.finish)
+    if request.id in result.logprobs:
+        output.logprobs.CopyFrom(result.logprobs[request.id])
+    if request.id in result.prompt_logprobs:
+        output.prompt_logprobs.extend(result.prompt_logprobs[request.id].tokens)
+    if progress.first and request.boarding is not None:
+        output.boarding.CopyFrom(request.boarding)
+    return output

@@ -1,0 +1,47 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from headway.common.net import LOOPBACK
+from headway.common.options import option
+
+MAX_STEP_TOKENS = 16_384
+
+
+@dataclass(frozen=True)
+class SchedulerPlace:
+    """Where a scheduler listens, and where its worker is. It knows of no other rank."""
+
+    rank: int = option(0, "This rank's label in logs and metrics.", min=0, max=65535)
+    group: str = option("0", "Its group's label in logs and metrics.")
+    worker: str = option("127.0.0.1:50200", "This rank's worker.", metavar="HOST:PORT")
+    host: str = option(LOOPBACK, "The address to listen on.")
+    grpc_port: int = option(50100, "The port to listen on.", min=1, max=65535)
+
+
+@dataclass(frozen=True)
+class Scheduling:
+    """What boards a step."""
+
+    max_model_len: int | None = option(
+        None,
+        "The most tokens of one request, prompt and output together. "
+        "Default: the model's context, or the KV pool if that is smaller.",
+        min=2,
+    )
+    max_step_tokens: int | None = option(
+        None,
+        "Pins the token budget of a batch. Default: it follows --target-step-ms.",
+        min=1,
+        max=MAX_STEP_TOKENS,
+    )
+    target_step_ms: int = option(
+        1000, "How long a full step should take, unless the budget is pinned.", min=1
+    )
+    max_queue: int = option(1024, "The most requests waiting at one rank.", min=1)
+    max_running: int = option(
+        256, "The most requests holding KV blocks at one rank.", min=1, max=4096
+    )
+    no_prefix_cache: bool = option(False, "Compute every prompt in full.")
+    dispatch: Literal["forward-complete", "eager"] = option(
+        "forward-complete", "When a batch's new requests are chosen. eager is a baseline."
+    )
