@@ -1,0 +1,40 @@
+"""What a mesh costs while it does nothing, and how much memory it takes."""
+
+import random
+import time
+from pathlib import Path
+
+import psutil
+
+from headway.bench.report import show
+from headway.bench.served import random_prompt, served, token_times
+from headway.models.spec import ModelSpec
+
+IDLE_SECONDS = 20
+
+
+def footprint(model: str, spec: ModelSpec) -> None:
+    for ranks in (1, 2):
+        with served(model, "--ranks", str(ranks)) as mesh:
+            token_times(mesh.client, random_prompt(random.Random(0), 256, spec.vocab_size), 16)
+            processes = [mesh.launcher, *mesh.launcher.children()]
+            before = cpu_seconds(processes)
+            time.sleep(IDLE_SECONDS)
+            idle = (cpu_seconds(processes) - before) / IDLE_SECONDS
+            show(f"Idle mesh, --ranks {ranks}", [100 * idle], "% of a core", 2)
+            show(
+                "  peak memory of a worker",
+                [peak_bytes(w) / 1e9 for w in mesh.services("worker")],
+                "GB",
+                2,
+            )
+            show("  peak memory of all processes", [sum(map(peak_bytes, processes)) / 1e9], "GB", 2)
+
+
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def peak_bytes(process: psutil.Process) -> int:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024

@@ -1,0 +1,1 @@
+"""Starts and supervises the services of a mesh on one host."""
