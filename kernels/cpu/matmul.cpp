@@ -5,6 +5,7 @@
 namespace headway {
 namespace {
 
+constexpr int kRun = 8;                      // Units of depth in one unrolled stretch of a tile.
 constexpr int kTaskPanels = 4;               // Also the most weight streams a tile reads at once.
 constexpr int64_t kBandBytes = 384 << 10;    // The input rows of a task should stay in L2.
 constexpr int64_t kStreamAheadBytes = 1024;  // Prefetch distance when weights are read only once.
@@ -36,7 +37,7 @@ struct Prefetch {
   int64_t step;  // Bytes per unit of depth.
 };
 
-// x is [depth / 16, Rows, 16]. sums is [Rows, Panels, 2].
+// x is [depth / kRun, Rows, kRun]. sums is [Rows, Panels, 2].
 template <int Rows, int Panels>
 __attribute__((noinline)) void multiply_tile(const float* x, const Bf16* w, int64_t depth,
                                              Prefetch ahead, Vec* sums) {
@@ -45,21 +46,23 @@ __attribute__((noinline)) void multiply_tile(const float* x, const Bf16* w, int6
     UNROLL for (int p = 0; p < Panels; ++p) low[r][p] = high[r][p] = Vec{};
   }
   const int64_t stride = depth * kPanel;
-  for (int64_t left = depth; left > 0; left -= kSpan, x += (Rows - 1) * kSpan) {
-    const float* end = x + std::min<int64_t>(left, kSpan);
-    for (; x < end; ++x, w += kPanel, ahead.address += ahead.step) {
-      UNROLL for (int p = 0; p < Panels; ++p) {
-        __builtin_prefetch(reinterpret_cast<void*>(ahead.address + p * stride * sizeof(Bf16)), 0, 2);
-        const Bits pair = read_as<Bits>(w + p * stride);
-        const Vec w_low = Vec(pair << 16), w_high = Vec(pair & 0xffff0000u);
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          const Vec value = splat(x[r * kSpan]);
-          low[r][p] = fma(value, w_low, low[r][p]);
-          high[r][p] = fma(value, w_high, high[r][p]);
-        }
+  const auto advance = [&](int k) __attribute__((always_inline)) {
+    UNROLL for (int p = 0; p < Panels; ++p) {
+      __builtin_prefetch(reinterpret_cast<void*>(ahead.address + p * stride * sizeof(Bf16)), 0, 2);
+      const Bits pair = read_as<Bits>(w + p * stride + k * kPanel);
+      const Vec w_low = Vec(pair << 16), w_high = Vec(pair & 0xffff0000u);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Vec value = splat(x[r * kRun + k]);
+        low[r][p] = fma(value, w_low, low[r][p]);
+        high[r][p] = fma(value, w_high, high[r][p]);
       }
     }
+    ahead.address += ahead.step;
+  };
+  for (int64_t run = depth / kRun; run > 0; --run, x += Rows * kRun, w += kRun * kPanel) {
+    UNROLL for (int k = 0; k < kRun; ++k) advance(k);
   }
+  for (int k = 0; k < depth % kRun; ++k) advance(k);
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int p = 0; p < Panels; ++p) {
       *sums++ = low[r][p];
@@ -78,10 +81,10 @@ void gather_band(const Band& band, float* tiles) {
     for (int64_t r = 0; r < rows; ++r) {
       const int64_t row = band.first + first + r;
       const float* from = product.in + (product.in_rows ? product.in_rows[row] : row) * depth;
-      float* to = tiles + first * round_up(depth, kSpan) + r * kSpan;
-      for (int64_t k = 0; k < depth; k += kLanes) {
-        store(to + k / kSpan * rows * kSpan + k % kSpan, load(from + k, depth - k));
-      }
+      float* to = tiles + first * round_up(depth, kSpan) + r * kRun;
+      const int64_t whole = depth / kRun * kRun;
+      for (int64_t k = 0; k < whole; k += kRun) std::memcpy(to + k * rows, from + k, 4 * kRun);
+      std::copy(from + whole, from + depth, to + whole * rows);
     }
   }
 }

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ def fetch(model: str, *, weights: bool) -> Path:
     if model.startswith((".", "/", "~")) or Path(model).exists():
         raise HeadwayError(f"model {model!r} is not a folder")
 
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import huggingface_hub
     from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars

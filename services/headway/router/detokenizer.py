@@ -19,8 +19,8 @@ class Detokenizer:
         """The new text; none while it ends inside a character."""
         self._held.append(token)
         text = self.flush()
-        if text.endswith(UNFINISHED) and len(self._held) < MAX_HELD_TOKENS:
-            return ""
+        if text.endswith(UNFINISHED):
+            return self._give_up(text) if len(self._held) >= MAX_HELD_TOKENS else ""
         if text:
             self._follow(self._held)
         self._held = []
@@ -29,6 +29,16 @@ class Detokenizer:
     def flush(self) -> str:
         """Whatever is held, with U+FFFD for a character that was cut short."""
         return self._decode(self._context + self._held)[self._context_length :]
+
+    def _give_up(self, text: str) -> str:
+        """Releases a long run of invalid bytes, up to a token where no character is cut."""
+        for kept in range(1, len(self._held)):
+            head = self._decode(self._context + self._held[:-kept])[self._context_length :]
+            if head + self._decode(self._held[-kept:]) == text:
+                self._follow([])
+                self._held = self._held[-kept:]
+                return head
+        return ""
 
     def _follow(self, tokens: list[int]) -> None:
         text = self._decode(tokens)

@@ -91,8 +91,8 @@ class RankLink:
             self._outbox = asyncio.Queue()
             self._set_cause(cause)
             if self.status is not None:
-                for gauge in ("requests_waiting", "requests_running", "kv_blocks_in_use"):
-                    setattr(self.status, gauge, 0)
+                for gauge in ("requests_waiting", "requests_running", "kv_blocks_in_use", "ready"):
+                    self.status.ClearField(gauge)
             for ticket in list(self._tickets.values()):
                 self._retire(ticket)
                 lost = f"lost the scheduler at {self.address}: {cause}"
@@ -105,6 +105,7 @@ class RankLink:
             self._set_cause("it serves another model than this router: their config.json differ")
         else:
             self._set_cause("" if status.ready else status.cause or "it is not ready")
+        status.ready = self.ready
         for output in response.outputs:
             if (ticket := self._tickets.get(output.id)) is not None:
                 self._on_output(ticket, output)

@@ -21,10 +21,12 @@ _RANK_COUNTERS = {
     "prefix_cache_hit_tokens": "Prompt tokens that came from the prefix cache.",
 }
 _RANK_GAUGES = {
+    "ready": "1 while the rank takes requests from this router.",
     "kv_blocks_in_use": "KV blocks that requests hold, not merely cached ones.",
     "kv_blocks": "KV blocks in the pool.",
     "step_token_budget": "The token budget of the last batch.",
 }
+_RENAMED = {"ready": "rank_ready"}
 
 
 class RequestMetrics:
@@ -62,7 +64,9 @@ class RankCollector(Collector):
             (GaugeMetricFamily, _RANK_GAUGES),
         ):
             for field, help in fields.items():
-                family = kind(f"headway_{field}", help, labels=["group", "rank"])
+                family = kind(
+                    f"headway_{_RENAMED.get(field, field)}", help, labels=["group", "rank"]
+                )
                 for labels, same in by_label.items():
                     family.add_metric(labels, _total(same, field))
                 yield family

@@ -19,22 +19,19 @@ class StepBudget:
         self.pinned = pinned
         self._target = target_seconds
         self._group_tokens = float(_START)
-        self._ranks = 1
-        self._peer_tokens = 0
+        self._sharers = 1  # This rank, and the peers that had work in the last step.
 
     def tokens(self, decoding: int) -> int:
         if self.pinned:
             return self.pinned
-        # Take what the peers left last time, and at least an equal share, so that all can claim it.
-        share = max(self._group_tokens - self._peer_tokens, self._group_tokens / self._ranks)
-        return max(min(int(share), CEILING), decoding + FLOOR)
+        return max(min(round(self._group_tokens / self._sharers), CEILING), decoding + FLOOR)
 
     def observe(self, own: int, group: Sequence[int], seconds: float) -> None:
         total = sum(group)
-        self._ranks, self._peer_tokens = max(len(group), 1), total - own
+        self._sharers = 1 + max(0, sum(map(bool, group)) - bool(own))
         if total <= 0 or seconds <= 0:
             return
-        reach = min(total * self._target / seconds, CEILING * self._ranks)
+        reach = min(total * self._target / seconds, CEILING * len(group))
         # A small, quick step is mostly fixed cost: it can raise the estimate, but not lower it.
         if reach > self._group_tokens or 2 * total >= self._group_tokens or seconds > self._target:
             self._group_tokens += (reach - self._group_tokens) / 2

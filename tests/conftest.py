@@ -1,0 +1,45 @@
+import hypothesis
+import pytest
+
+from headway.worker import runtime
+from headway.worker.settings import Compute
+from tests.support import tiny
+from tests.support.cluster import Cluster
+from tests.support.workload import alone, random_requests
+
+runtime.start(Compute(), threads=1)  # Paddle, set up as a worker has it.
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.write(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("logs")) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory, tiny_model):
+    """One rank with no cache. A request sent to it alone gives the result to equal."""
+    with Cluster(tmp_path_factory.mktemp("reference")) as cluster:
+        flags = ("--ranks", 1, "--threads", 1, "--no-prefix-cache", "--max-step-tokens", 8192)
+        yield cluster.serve(tiny_model, *flags, "--kv-blocks", 1024).wait_ready()
+
+
+@pytest.fixture(scope="session")
+def workload(reference):
+    """Random requests and their reference results."""
+    requests = random_requests(21)
+    return requests, alone(reference.client, requests)

@@ -1,0 +1,58 @@
+"""Invariant 5, kernel by kernel."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from headway.ops import native
+from headway.ops.cpu import CpuOps
+from tests.support import ops as call
+from tests.support.ops import floats, ints, weights
+
+
+@pytest.fixture
+def other(ops):
+    """One thread of the best instruction set that claims to give the same bits as `ops`."""
+    candidates = (CpuOps(1, isa) for isa in native.instruction_sets())
+    return next(candidate for candidate in candidates if candidate.identity == ops.identity)
+
+
+def test_a_row_of_a_product_does_not_depend_on_its_batch(ops, other, rng):
+    x, weight = floats(rng, 130, 1001), weights(rng, 300, 1001)
+    whole = call.linear(other, x, weight)
+    for rows in [*range(1, 15), 25, 97, 130]:
+        assert_array_equal(call.linear(ops, x[-rows:], weight), whole[-rows:])
+
+
+def test_an_experts_output_does_not_depend_on_its_batch_or_its_rank(ops, other, rng):
+    x, ids = floats(rng, 60, 96), ints(rng.integers(0, 6, (60, 2)))
+    gate_up, down = weights(rng, 6, 2 * 70, 96), weights(rng, 6, 96, 70)
+    whole = call.experts(other, x, ids, gate_up, down)
+    for rows in (1, 9, 60):
+        part = call.experts(ops, x[:rows], ids[:rows], gate_up[2:], down[2:], first=2)
+        own = ids[:rows] >= 2
+        assert_array_equal(part[own], whole[:rows][own])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("block_size", "chunk"), [(16, 1), (1, 150), (7, 13), (64, 32)])
+def test_attention_does_not_depend_on_chunks_blocks_or_company(
+    ops, other, rng, dtype, block_size, chunk
+):
+    sequences = [floats(rng, length, 10 * 40) for length in (150, 31)]
+    ours = call.attention(ops, sequences, 6, 2, block_size, chunk, dtype)
+    for qkv, got in zip(sequences, ours, strict=True):
+        [expected] = call.attention(other, [qkv], 6, 2, 16, 150, dtype)
+        assert np.isfinite(expected).all()
+        assert_array_equal(got, expected)
+
+
+def test_sampling_does_not_depend_on_the_batch(ops, other, rng):
+    logits, noise = floats(rng, 20, 5003) * 3, rng.random(20)
+    whole = ops.sample(call.tensor(logits), call.draws(noise, top_p=0.9, alternatives=4))
+    for row in range(20):
+        draws = call.draws(noise[row : row + 1], top_p=0.9, alternatives=4)
+        for one, many in zip(
+            other.sample(call.tensor(logits[row : row + 1]), draws), whole, strict=True
+        ):
+            assert_array_equal(one[0], many[row])

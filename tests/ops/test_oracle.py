@@ -1,0 +1,123 @@
+"""Every instruction set that this machine runs, against plain Paddle."""
+
+import numpy as np
+import paddle
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from headway.ops.oracle import PaddleOps
+from tests.support import ops as call
+from tests.support.ops import floats, ints, tensor, weights
+
+oracle = PaddleOps()
+
+
+def close(ours, theirs, tolerance=2e-5):
+    assert np.isfinite(theirs).all()
+    assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth"),
+    [(1, 1, 1), (1, 300, 64), (2, 129, 17), (7, 33, 100), (13, 259, 72), (230, 140, 1030)],
+)
+def test_linear(ops, rng, rows, columns, depth):
+    x, weight, start = (
+        floats(rng, rows, depth),
+        weights(rng, columns, depth),
+        floats(rng, rows, columns),
+    )
+    close(call.linear(ops, x, weight), call.linear(oracle, x, weight))
+    close(call.linear(ops, x, weight, start, 0.22), call.linear(oracle, x, weight, start, 0.22))
+
+
+def test_embed_and_norm(ops, rng):
+    table, gain, ids = weights(rng, 1, 77, 50), floats(rng, 50), ints(rng.permutation(77))
+
+    def run(ops):
+        embedded, normed = paddle.zeros([77, 50]), paddle.zeros([77, 50])
+        ops.embed(ops.pack(table), 77, ids, 12.0, embedded)
+        ops.rms_norm(embedded, tensor(gain), 0.01, normed)
+        return np.stack([embedded.numpy(), normed.numpy()])
+
+    close(run(ops), run(oracle))
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(32, 8), (5, 5), (64, 1), (128, 20)])
+def test_route_and_combine(ops, rng, experts, top_k):
+    scores, outputs, hidden = (
+        floats(rng, 9, experts) * 5,
+        floats(rng, 9, top_k, 37),
+        floats(rng, 9, 37),
+    )
+
+    def run(ops):
+        ids, shares, out = (
+            paddle.zeros([9, top_k], "int32"),
+            paddle.zeros([9, top_k]),
+            tensor(hidden),
+        )
+        ops.route(tensor(scores), ids, shares)
+        ops.combine(tensor(outputs), shares, 0.22, out)
+        return np.hstack([ids.numpy(), shares.numpy(), out.numpy()])
+
+    close(run(ops), run(oracle))
+
+
+def test_routing_stays_in_range_among_nans_and_breaks_ties_by_id(ops):
+    ids = paddle.zeros([2, 3], "int32")
+    ops.route(tensor([[float("nan")] * 4, [1.0, 2.0, 2.0, 1.0]]), ids, paddle.zeros([2, 3]))
+    assert ids.tolist() == [[0, 1, 2], [1, 2, 0]]
+
+
+@pytest.mark.parametrize("choices", [range(10), [4], [0, 9]], ids=["spread", "one", "none own"])
+def test_experts_fill_only_their_own_slots(ops, rng, choices):
+    inputs = floats(rng, 40, 52) * 4, ints(rng.choice(choices, (40, 3)))
+    stacks = weights(rng, 4, 2 * 21, 52), weights(rng, 4, 52, 21)
+    ours = call.experts(ops, *inputs, *stacks, first=3)
+    close(ours, call.experts(oracle, *inputs, *stacks, first=3))
+    assert_array_equal((ours == 7).all(-1), (inputs[1] < 3) | (inputs[1] > 6))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.05)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "block_size"),
+    [(4, 2, 64, 16), (6, 2, 12, 5), (1, 1, 2, 1), (14, 1, 24, 40)],
+)
+def test_attention(ops, rng, dtype, tolerance, heads, kv_heads, size, block_size):
+    sequences = [floats(rng, length, (heads + 2 * kv_heads) * size) for length in (1, 47, 16)]
+    ours, theirs = (
+        np.vstack(call.attention(backend, sequences, heads, kv_heads, block_size, 23, dtype))
+        for backend in (ops, oracle)
+    )
+    close(ours, theirs, tolerance)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {"temperature": 0.6},
+        {"top_k": 9},
+        {"top_p": 0.7},
+        {"top_p": 1e-9},
+        {"min_p": 0.2},
+        {"temperature": 2, "top_k": 40, "top_p": 0.9, "min_p": 0.1},
+        {"given": 300},
+        {"temperature": 0, "edits": [(token, 1.5, -1.0) for token in range(0, 301, 2)]},
+    ],
+    ids=lambda options: ",".join(options),
+)
+def test_sample(ops, rng, options):
+    logits = tensor(floats(rng, 24, 301) * 3)
+    draws = call.draws([0.0, *rng.random(23)], alternatives=5, **options)
+    ours, theirs = ops.sample(logits, draws), oracle.sample(logits, draws)
+    for field, expected in zip(ours, theirs, strict=True):
+        close(field, expected)
+
+
+def test_a_row_that_is_not_finite_fails_alone(ops, rng):
+    logits = floats(rng, 3, 50)
+    logits[0, 49], logits[2, 0] = np.nan, np.inf
+    drawn = ops.sample(tensor(logits), call.draws([0.5] * 3, temperature=0))
+    assert drawn.ids.tolist() == [-1, logits[1].argmax(), -1]

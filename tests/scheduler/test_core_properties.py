@@ -1,0 +1,117 @@
+"""The scheduler core under random arrivals, cancellations and settings."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from headway.scheduler.core import Counters, Scheduler
+from headway.scheduler.dispatch import Dispatcher
+from headway.scheduler.settings import Scheduling
+from tests.support.fake_worker import FakeWorker, expected_output, request
+
+SEEN = Counter()
+
+
+class OneRank(RuleBasedStateMachine):
+    @initialize(
+        block_size=st.integers(1, 4),
+        pool_tokens=st.integers(24, 48),
+        budget=st.none() | st.integers(1, 12),
+        max_running=st.sampled_from([8, 2]),
+        caching=st.booleans(),
+        eager=st.booleans(),
+    )
+    def start(self, block_size, pool_tokens, budget, max_running, caching, eager):
+        self.limits = Scheduling(
+            max_step_tokens=budget, max_running=max_running, no_prefix_cache=not caching
+        )
+        self.counters = Counters()
+        self.core = Scheduler(self.limits, -(-pool_tokens // block_size), block_size, self.counters)
+        self.dispatcher = Dispatcher(self.core, 1, self.on_batch, eager=eager)
+        self.worker, self.batch, self.aboard = FakeWorker(block_size), None, []
+        self.live, self.ids = {}, iter(range(10**6))
+
+    def on_batch(self, batch):
+        assert self.batch is None, "two batches in flight"
+        assert batch.sequence_ids, "a step without work"
+        assert sum(batch.token_counts) <= (
+            self.limits.max_step_tokens or self.counters.step_token_budget
+        )
+        assert len(self.core.running) <= self.limits.max_running
+        decoding = {id for id, r in self.core.running.items() if r.remaining == 1}
+        assert decoding <= set(batch.sequence_ids), "a stream stalled"
+        self.batch, self.aboard = batch, [self.core.running[id] for id in batch.sequence_ids]
+
+    @rule(
+        stem=st.integers(0, 9),
+        tail=st.lists(st.integers(0, 1), min_size=1, max_size=3),
+        max_tokens=st.integers(1, 12),
+        priority=st.integers(-1, 1),
+        scored=st.booleans(),
+        copies=st.integers(1, 3),
+    )
+    def arrive(self, stem, tail, max_tokens, priority, scored, copies):
+        prompt = [2] * stem + tail
+        for _ in range(copies):
+            new = request(next(self.ids), prompt, max_tokens, priority=priority, scored=scored)
+            scores = list(range(1, len(prompt))) if scored else []
+            self.live[new.id] = (expected_output(prompt, max_tokens), scores)
+            self.dispatcher.submit(new, 0.0)
+
+    @precondition(lambda self: self.live)
+    @rule(data=st.data())
+    def cancel(self, data):
+        id = data.draw(st.sampled_from(sorted(self.live)))
+        del self.live[id]
+        self.dispatcher.cancel(id)
+
+    @precondition(lambda self: self.batch is not None)
+    @rule()
+    def step(self):
+        result = self.worker.run(self.batch)
+        self.batch, self.aboard = None, []
+        for progress in self.dispatcher.complete(result, 0.0):
+            id = progress.request.id
+            tokens, scores = self.live[id]
+            for score in result.prompt_logprobs[id].tokens:
+                assert score.token_id == scores.pop(0)
+            if progress.token is not None:
+                assert not scores
+                assert progress.token == tokens.pop(0)
+                assert bool(progress.finish) == (not tokens)
+            if progress.finish:
+                del self.live[id]
+
+    @invariant()
+    def blocks_in_use_are_those_that_requests_hold(self):
+        held = {block for r in [*self.core.running.values(), *self.aboard] for block in r.blocks}
+        assert self.core.pool.in_use == len(held)
+        assert held <= set(range(self.core.pool.size))
+
+    @invariant()
+    def every_request_is_somewhere_and_work_never_waits(self):
+        assert self.dispatcher.waiting + len(self.core.running) == len(self.live)
+        assert self.batch is not None or not self.live
+
+    def teardown(self):
+        if not hasattr(self, "core"):
+            return
+        for _ in range(20_000):
+            if self.batch is None:
+                break
+            self.step()
+        assert not self.live, "a request starved"
+        pool = self.core.pool
+        assert sorted(pool.take([], pool.size)) == list(range(pool.size)), "a block leaked"
+        SEEN.update(
+            preemptions=self.counters.preemptions, hits=self.counters.prefix_cache_hit_tokens
+        )
+
+
+def test_one_rank():
+    OneRank.TestCase.settings = settings(max_examples=120, stateful_step_count=40)
+    OneRank.TestCase().runTest()
+    assert SEEN["preemptions"] > 50
+    assert SEEN["hits"] > 50

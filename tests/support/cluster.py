@@ -1,0 +1,187 @@
+"""Starts real Headway processes on loopback, and watches them as an operator would."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from headway import Client
+from headway.launcher.plan import Ports
+
+PATIENCE = 120  # Seconds. Only a failing test waits this long.
+
+
+def wait_until(condition, what="the condition", patience=PATIENCE):
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Service:
+    def __init__(self, log, arguments, env=None, prefix=()):
+        self._log, self.arguments, self._env, self._prefix = (
+            log,
+            [*map(str, arguments)],
+            env,
+            prefix,
+        )
+        self.start()
+
+    def start(self):
+        with self._log.open("a") as output:
+            command = [*self._prefix, sys.executable, "-m", "headway", *self.arguments]
+            self.process = psutil.Popen(
+                command, stdout=output, stderr=output, stdin=subprocess.DEVNULL, env=self._env
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def flag(self, name):
+        return self.arguments[self.arguments.index(name) + 1]
+
+    def children(self, *words):
+        """The children whose command lines, as `ps` shows them, have all these words."""
+        found = []
+        for child in self.process.children():
+            with contextlib.suppress(psutil.Error):
+                if all(word in " ".join(child.cmdline()) for word in words):
+                    found.append(child)
+        return found
+
+    def exit_status(self):
+        return self.process.wait(PATIENCE)
+
+    def kill(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in [self.process, *self.process.children()]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.process.wait(PATIENCE)
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        wait_until(lambda: self.process.status() == psutil.STATUS_STOPPED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+
+class Front:
+    """A router, or a launcher with its router, seen from outside."""
+
+    def __init__(self, service, host="127.0.0.1"):
+        self.service = service
+        self.address = f"{host}:{service.flag('--grpc-port')}"
+        self._url = f"http://{host}:{service.flag('--http-port')}"
+        self.client = Client(self.address)
+
+    def get(self, path):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with opener.open(self._url + path, timeout=PATIENCE) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+        except OSError:
+            return None, ""
+
+    def series(self, name):
+        """The values of a metric, in order of group and rank."""
+        samples = [
+            (sample.labels.get("group"), int(sample.labels.get("rank", 0)), sample.value)
+            for family in text_string_to_metric_families(self.get("/metrics")[1])
+            for sample in family.samples
+            if sample.name == f"headway_{name}"
+        ]
+        return [value for _, _, value in sorted(samples)]
+
+    def total(self, name):
+        return sum(self.series(name))
+
+    def wait_ready(self, ranks=1):
+        def ready():
+            assert self.service.process.poll() is None, self.service.output
+            return self.total("rank_ready") >= ranks
+
+        wait_until(ready, f"{ranks} ready ranks")
+        return self
+
+    def wait_idle(self):
+        gauges = ("requests_waiting", "requests_running", "kv_blocks_in_use")
+        wait_until(lambda: not any(map(self.total, gauges)), "all blocks to return")
+
+
+class Cluster(contextlib.AbstractContextManager):
+    def __init__(self, folder):
+        self._folder, self._ports, self._services, self._fronts = folder, Ports(), [], []
+
+    def address(self):
+        return f"127.0.0.1:{self._ports.take()}"
+
+    def start(self, *arguments, **options):
+        log = self._folder / f"{len(self._services)}-{arguments[0]}.log"
+        self._services.append(Service(log, arguments, **options))
+        return self._services[-1]
+
+    def serve(self, model, *flags, **options):
+        return self._front("serve", model, *flags, **options)
+
+    def router(self, model, schedulers, *flags):
+        addresses = ",".join(f"127.0.0.1:{s.flag('--grpc-port')}" for s in schedulers)
+        return self._front("router", model, "--schedulers", addresses, *flags)
+
+    def workers(self, model, ranks, *flags):
+        peers = ",".join(self.address() for _ in range(ranks))
+        return [self.worker(model, rank, peers, *flags) for rank in range(ranks)]
+
+    def worker(self, model, rank, peers, *flags):
+        defaults = ("--threads", 1, "--kv-blocks", 512)  # Of two equal flags, the last counts.
+        return self.start("worker", model, "--rank", rank, "--peers", peers, *defaults, *flags)
+
+    def scheduler(self, worker, *flags):
+        rank = int(worker.flag("--rank"))
+        return self.scheduler_for(rank, worker.flag("--peers").split(",")[rank], *flags)
+
+    def scheduler_for(self, rank, address, *flags):
+        port = self._ports.take()
+        return self.start(
+            "scheduler", "--rank", rank, "--worker", address, "--grpc-port", port, *flags
+        )
+
+    def _front(self, *arguments, **options):
+        ports = ("--grpc-port", self._ports.take(), "--http-port", self._ports.take())
+        self._fronts.append(Front(self.start(*arguments, *ports, **options)))
+        return self._fronts[-1]
+
+    def __exit__(self, *exception):
+        for front in self._fronts:
+            front.client.close()
+        for service in self._services:
+            service.kill()
+            print(f"--- headway {' '.join(service.arguments)}\n{service.output}")
+        assert not [s.arguments for s in self._services if "Traceback" in s.output]
+
+
+def bits(response):
+    """Everything that invariant 5 covers. Serialised floats compare bit for bit."""
+    scores = [*response.prompt_logprobs, *response.logprobs]
+    return list(response.token_ids), response.text, [s.SerializeToString() for s in scores]

@@ -1,0 +1,111 @@
+"""Writes a tiny random Granite MoE checkpoint, with a byte-level tokenizer and a chat template."""
+
+import json
+
+import numpy as np
+
+from headway.models import granite
+from headway.models.config import Config
+from headway.ops import bfloat16
+
+SPECIAL = ["<|end|>", "<|role|>", "<|say|>"]
+END, ROLE, SAY = 256, 257, 258
+VOCAB = 259
+CONFIG = {
+    "architectures": ["GraniteMoeForCausalLM"],
+    "model_type": "granitemoe",
+    "vocab_size": VOCAB,
+    "max_position_embeddings": 8192,
+    "num_hidden_layers": 2,
+    "hidden_size": 72,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 5,
+    "intermediate_size": 20,
+    "attention_multiplier": 0.3,
+    "embedding_multiplier": 1.5,
+    "residual_multiplier": 0.9,
+    "logits_scaling": 0.5,
+    "rope_theta": 10000.0,
+    "rope_scaling": None,
+    "tie_word_embeddings": True,
+    "eos_token_id": END,
+}
+TEMPLATE = (
+    "{% for m in messages %}<|role|>{{ m.role }}<|say|>{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}<|role|>assistant<|say|>{% endif %}"
+)
+
+
+def tensors(seed=0, **changes):
+    """Float32 values that bfloat16 holds exactly."""
+    spec = granite.read_spec(Config(CONFIG | changes))
+    shapes = {
+        "model.embed_tokens.weight": (spec.vocab_size, spec.hidden_size),
+        "model.norm.weight": (spec.hidden_size,),
+    }
+    for layer in range(spec.layers):
+        shapes |= granite.layer_shapes(spec, layer)
+    rng, values = np.random.default_rng(seed), {}
+    for name, shape in shapes.items():
+        drawn = rng.normal(size=shape)
+        drawn = 1 + drawn / 10 if len(shape) == 1 else drawn / np.sqrt(shape[-1])
+        values[name] = bfloat16.widen(bfloat16.narrow(drawn))
+    return values
+
+
+def write(folder, *, seed=0, weights=None, shards=1, dtype="BF16", **changes):
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = tensors(seed, **changes) if weights is None else weights
+    (folder / "config.json").write_text(json.dumps(CONFIG | changes))
+    (folder / "tokenizer.json").write_text(json.dumps(_tokenizer()))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": TEMPLATE, "eos_token": SPECIAL[0]})
+    )
+    if shards == 1:
+        _save(folder / "model.safetensors", weights, dtype)
+        return folder
+    files = {name: f"model-{i % shards}.safetensors" for i, name in enumerate(weights)}
+    for file in set(files.values()):
+        _save(folder / file, {n: v for n, v in weights.items() if files[n] == file}, dtype)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
+
+
+def _save(path, weights, dtype):
+    header, body = {}, b""
+    for name, values in weights.items():
+        plain = {"F32": "<f4", "F16": "<f2", "I8": "i1"}
+        data = (
+            bfloat16.narrow(values) if dtype == "BF16" else values.astype(plain[dtype])
+        ).tobytes()
+        offsets = [len(body), len(body) + len(data)]
+        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": offsets}
+        body += data
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + body)
+
+
+def _tokenizer():
+    """Token i is byte i."""
+    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in shown]
+    vocab = {chr(b): b for b in shown} | {chr(256 + i): b for i, b in enumerate(hidden)}
+    level = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": True,
+        "use_regex": True,
+    }
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": 256 + i, "content": text, "special": True, **flags}
+            for i, text in enumerate(SPECIAL)
+        ],
+        "pre_tokenizer": level,
+        "decoder": level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
