@@ -52,9 +52,7 @@ __attribute__((noinline)) void multiply_tile(const float* x, const Bf16* w, int6
       const Bits pair = read_as<Bits>(w + p * stride + k * kPanel);
       const Vec w_low = Vec(pair << 16), w_high = Vec(pair & 0xffff0000u);
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const Vec value = splat(x[r * kRun + k]);
-        low[r][p] = fma(value, w_low, low[r][p]);
-        high[r][p] = fma(value, w_high, high[r][p]);
+        fma_pair(x[r * kRun + k], w_low, w_high, low[r][p], high[r][p], Panels == 1 && r % 4 < 2);
       }
     }
     ahead.address += ahead.step;

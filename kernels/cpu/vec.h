@@ -90,6 +90,22 @@ inline Vec load(const Bf16* p) {
 }
 #endif
 
+// sum_a += x * a and sum_b += x * b. With `fold`, AVX-512 reads x inside each multiply-add: one
+// instruction fewer for one more load. Folding half of a tile's rows balances the two, which pays
+// when another hyperthread shares the core.
+inline void fma_pair(const float& x, Vec a, Vec b, Vec& sum_a, Vec& sum_b,
+                     [[maybe_unused]] bool fold) {
+#if defined(HEADWAY_AVX512)
+  if (fold) {
+    asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum_a) : "v"(a), "m"(x));
+    asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum_b) : "v"(b), "m"(x));
+    return;
+  }
+#endif
+  sum_a = fma(splat(x), a, sum_a);
+  sum_b = fma(splat(x), b, sum_b);
+}
+
 inline float widen(Bf16 x) {
   const uint32_t bits = uint32_t{x.bits} << 16;
   return read_as<float>(&bits);

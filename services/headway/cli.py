@@ -6,6 +6,7 @@ import inspect
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated, Any
@@ -163,3 +164,6 @@ def main() -> None:
             print(f"headway: {error}", file=sys.stderr, flush=True)
         sys.stdout.flush()
         os._exit(1)  # gRPC's stream threads would keep the process alive.
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)

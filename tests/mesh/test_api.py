@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from headway import AsyncClient, RequestError
 from headway.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from headway.v1.inference_pb2 import GenerateRequest
 from headway.v1.inference_pb2_grpc import InferenceStub
-
-from headway import AsyncClient, RequestError
 from tests.support.cluster import bits
 from tests.support.tiny import END, VOCAB
 

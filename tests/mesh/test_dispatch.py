@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from headway.v1.inference_pb2 import GenerateRequest
-from headway.v1.inference_pb2_grpc import InferenceStub
 
 from headway import RequestError
 from headway.router.link import MAX_UNREAD_TOKENS
+from headway.v1.inference_pb2 import GenerateRequest
+from headway.v1.inference_pb2_grpc import InferenceStub
 from tests.support.cluster import wait_until
 
 

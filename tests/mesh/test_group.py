@@ -9,11 +9,11 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+
+from headway import RequestError
 from headway.v1.scheduler_pb2 import ServeRequest, Submission
 from headway.v1.scheduler_pb2_grpc import SchedulerStub
 from headway.v1.worker_pb2_grpc import WorkerStub
-
-from headway import RequestError
 from tests.support import tiny
 from tests.support.cluster import bits, wait_until
 from tests.support.workload import alone, together

@@ -2,7 +2,6 @@ import json
 
 import numpy as np
 import pytest
-from headway.v1.worker_pb2 import Batch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from headway.common.errors import HeadwayError
@@ -11,6 +10,7 @@ from headway.models.source import ModelConfig, ModelSource
 from headway.ops.base import Sequences
 from headway.ops.cpu import CpuOps
 from headway.ops.oracle import PaddleOps
+from headway.v1.worker_pb2 import Batch
 from headway.worker.exchange import GrpcExchange
 from headway.worker.group import Mail
 from headway.worker.lockstep import Step
@@ -29,7 +29,7 @@ def logits(folder, ops=None):
         ops.new_cache(2, 16, spec.kv_heads, spec.head_size, "float32") for _ in range(spec.layers)
     ]
     sequences = Sequences(ints([0, 20]), ints(range(20)), ints([0, 2]), ints([1, 0]), 16)
-    return model.logits(model(ints(range(100, 120)), sequences, caches, exchange), [3, 19]).numpy()
+    return model.logits(model(ints(range(100, 120)), sequences, caches, exchange, [3, 19])).numpy()
 
 
 def test_the_whole_pass_matches_the_oracle(tiny_model):

@@ -1,5 +1,4 @@
 from headway.v1.common_pb2 import Sampling
-
 from headway.worker.sequence import Edits
 
 

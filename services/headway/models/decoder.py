@@ -108,9 +108,14 @@ class Decoder(nn.Layer):
             on_layer(layer + 1)
 
     def forward(
-        self, token_ids: Ints, sequences: Sequences, caches: list[Tensor], exchange: Exchange
+        self,
+        token_ids: Ints,
+        sequences: Sequences,
+        caches: list[Tensor],
+        exchange: Exchange,
+        wanted: list[int],
     ) -> Tensor:
-        """The last hidden states, [rows, hidden_size], valid until the next pass."""
+        """The last hidden states of the `wanted` rows, which rise. Valid until the next pass."""
         spec, ops = self.spec, self.ops
         act = Activations.within(self.space, spec, len(token_ids))
         layout, rotation = ops.layout(sequences), self.rotation
@@ -119,6 +124,10 @@ class Decoder(nn.Layer):
             zip(self.attentions, self.mixtures, strict=True)
         ):
             attention(act, rotation, layout, caches[layer])
+            if layer == spec.layers - 1 and len(wanted) < len(token_ids):
+                # No key or value needs the last experts. Peers expect tokens, so one row stays.
+                kept = paddle.index_select(act.hidden, paddle.to_tensor(wanted or [0]))
+                act = Activations.within(self.space, spec, len(kept))._replace(hidden=kept)
             mixture(act, layer, exchange)
         return act.hidden
 
@@ -127,13 +136,11 @@ class Decoder(nn.Layer):
         for layer, mixture in enumerate(self.mixtures):
             exchange.serve(layer, mixture.own_experts)
 
-    def logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
-        """[len(rows), vocab_size] for these rising rows of `hidden`, valid until the next call."""
-        spec, ops = self.spec, self.ops
-        if len(rows) < hidden.shape[0]:
-            hidden = paddle.index_select(hidden, paddle.to_tensor(rows))
-        normed = self.space.get("final", len(rows), spec.hidden_size)
-        logits = self.space.get("logits", len(rows), spec.vocab_size)
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocab_size], valid until the next call."""
+        spec, ops, rows = self.spec, self.ops, hidden.shape[0]
+        normed = self.space.get("final", rows, spec.hidden_size)
+        logits = self.space.get("logits", rows, spec.vocab_size)
         ops.rms_norm(hidden, self.norm, spec.norm_epsilon, normed)
         ops.linear(normed, self.head, logits, spec.logit_scale)
         return logits

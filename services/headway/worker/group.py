@@ -59,7 +59,6 @@ class Group:
         self._peers: dict[int, PeerOutbox] = {}
         self._scheduler: SchedulerOutbox | None = None
         self._mail = Mail(0, {})
-        self._failure: BaseException | None = None
         self.has_formed = False
         self._lockstep = Lockstep(
             rank,
@@ -97,9 +96,15 @@ class Group:
             self._scheduler = None
             lockstep.scheduler_lost()
 
-    def on_batch(self, batch: Batch) -> None:
-        with self._event() as lockstep:
-            lockstep.on_batch(batch)
+    def open_step(self, batch: Batch) -> tuple[Step, Mail] | None:
+        """Waits until every peer has its batch too. Gives None if the epoch ends first."""
+        with self._changed:
+            self._lockstep.on_batch(batch)
+            while batch.epoch == self._lockstep.epoch != 0:
+                if (step := self._lockstep.take_step()) is not None:
+                    return step, self._mail
+                self._changed.wait()
+            return None
 
     def on_peer_message(self, peer: int, message: PeerMessage) -> None:
         kind = message.WhichOneof("kind")
@@ -113,23 +118,6 @@ class Group:
                 lockstep.on_join(peer, message.join)
             elif kind == "header":
                 lockstep.on_header(peer, message.header)
-
-    def fail(self, error: BaseException) -> None:
-        """Has the compute thread raise `error`, which ends the worker."""
-        with self._event():
-            self._failure = error
-
-    def check(self) -> None:
-        if self._failure is not None:
-            raise self._failure
-
-    def next_step(self) -> tuple[Step, Mail]:
-        """Sleeps until some rank has work."""
-        with self._changed:
-            while (step := self._lockstep.take_step()) is None:
-                self.check()
-                self._changed.wait()
-            return step, self._mail
 
     def complete(self, result: ForwardComplete) -> None:
         with self._event() as lockstep:

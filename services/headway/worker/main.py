@@ -1,10 +1,12 @@
-"""The worker process: check the model, meet the peers, load, and then run steps for ever."""
+"""The worker process: check the model, meet the peers, load, and then serve its scheduler."""
 
 import gc
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
+from queue import SimpleQueue
 from typing import NoReturn
 
 import grpc
@@ -21,7 +23,7 @@ from headway.v1.exchange_pb2_grpc import add_ExchangeServicer_to_server
 from headway.v1.worker_pb2 import WorkerInfo
 from headway.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from headway.worker import runtime
-from headway.worker.group import Group, GroupBrokenError
+from headway.worker.group import Group
 from headway.worker.memory import plan_kv_blocks
 from headway.worker.peers import Peers
 from headway.worker.service import WorkerService
@@ -58,10 +60,12 @@ def run(model: str, place: WorkerPlace, compute: Compute) -> NoReturn:
         block_size=compute.block_size,
     )
     hello = Hello(rank=rank, ranks=ranks, fingerprint=fingerprint)
-    server, group, service = _serve(place, addresses, hello)
+    failures = SimpleQueue[Exception]()  # From other threads. The first ends the worker.
+    server, service = _serve(place, addresses, hello, failures.put)
 
     def on_layer(loaded: int) -> None:
-        group.check()  # A refused handshake need not wait for the whole model.
+        if not failures.empty():  # A refused handshake need not wait for the whole model.
+            raise failures.get()
         report("loading", done=loaded, total=spec.layers)
 
     started, kv_tokens = time.monotonic(), kv_blocks * compute.block_size
@@ -78,19 +82,15 @@ def run(model: str, place: WorkerPlace, compute: Compute) -> NoReturn:
         format_bytes(kv_tokens * spec.kv_bytes_per_token(compute.kv_dtype)),
     )
     gc.freeze()  # A full collection over Paddle's modules would stall a step.
-    service.info = WorkerInfo(
+    info = WorkerInfo(
         fingerprint=fingerprint,
         kv_blocks=kv_blocks,
         context_length=spec.context_length,
         vocab_size=spec.vocab_size,
     )
+    service.open(info, runner.run)
     try:
-        while True:
-            step, mail = group.next_step()
-            try:
-                group.complete(runner.run(step, mail))
-            except GroupBrokenError as error:
-                log.warning("left step %d: %s", step.batch.step, error)
+        raise failures.get()
     finally:
         server.stop(None)
 
@@ -109,19 +109,19 @@ def _group_addresses(place: WorkerPlace) -> list[str]:
 
 
 def _serve(
-    place: WorkerPlace, addresses: list[str], hello: Hello
-) -> tuple[grpc.Server, Group, WorkerService]:
+    place: WorkerPlace, addresses: list[str], hello: Hello, fail: Callable[[Exception], None]
+) -> tuple[grpc.Server, WorkerService]:
     calls = len(addresses) + SPARE_CALLS
     server = grpc.server(
         ThreadPoolExecutor(calls), options=rpc.INTERNAL_SERVER, maximum_concurrent_rpcs=calls
     )
     health = rpc.Health(server, ["headway.v1.Worker", "headway.v1.Exchange"])
     group = Group(hello.rank, hello.ranks, lambda whole: health.set(serving=whole))
-    service, peers = WorkerService(group), Peers(group, hello, addresses)
+    service, peers = WorkerService(group, fail), Peers(group, hello, addresses, fail)
     add_WorkerServicer_to_server(service, server)
     add_ExchangeServicer_to_server(peers, server)
     port = place.grpc_port or int(addresses[hello.rank].rpartition(":")[2])
     log.log(DETAIL, "listening on %s", rpc.listen(server, place.host, port))
     server.start()
     peers.dial_lower_ranks()
-    return server, group, service
+    return server, service

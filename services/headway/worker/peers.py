@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import grpc
 
@@ -28,8 +28,10 @@ class Peers(ExchangeServicer):
     than the connection holds cannot block each other.
     """
 
-    def __init__(self, group: Group, hello: Hello, addresses: list[str]) -> None:
-        self._group, self._hello, self._addresses = group, hello, addresses
+    def __init__(
+        self, group: Group, hello: Hello, addresses: list[str], fail: Callable[[Exception], None]
+    ) -> None:
+        self._group, self._hello, self._addresses, self._fail = group, hello, addresses, fail
 
     def dial_lower_ranks(self) -> None:
         for peer in range(self._hello.rank):
@@ -71,7 +73,7 @@ class Peers(ExchangeServicer):
         while True:
             refusal = self._dial(stub, peer)
             if refusal and not self._group.has_formed:
-                self._group.fail(HeadwayError(f"refused at {address}: {refusal}"))
+                self._fail(HeadwayError(f"refused at {address}: {refusal}"))
                 return
             if refusal:  # This worker has served; the newcomer is the one that is wrong.
                 log.error("refused at %s: %s", address, refusal)

@@ -12,7 +12,7 @@ from headway.v1.worker_pb2 import Batch, ForwardComplete
 from headway.worker.exchange import GrpcExchange
 from headway.worker.group import Mail
 from headway.worker.lockstep import Step
-from headway.worker.sampler import sample
+from headway.worker.sampler import find_picks, sample
 from headway.worker.sequence import Sequence
 from headway.worker.settings import Compute
 
@@ -38,11 +38,13 @@ class Runner:
         ran = [self._sequences[sequence_id] for sequence_id in batch.sequence_ids]
         counts = list(batch.token_counts)
         token_ids, sequences = self._advance(ran, counts)
+        picks = find_picks(ran, counts)
 
         started = time.perf_counter()
         if ran:
-            hidden = self._model(token_ids, sequences, self._caches, self._exchange)
-            sample(self._model, hidden, ran, counts, result)
+            wanted = [pick.row for pick in picks]
+            hidden = self._model(token_ids, sequences, self._caches, self._exchange, wanted)
+            sample(self._model, hidden, picks, result)
         else:
             self._model.forward_empty(self._exchange)
         result.gap_seconds = started - self._ended if batch.step > 1 else 0.0

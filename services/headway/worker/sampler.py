@@ -24,15 +24,13 @@ class Pick(NamedTuple):
     alternatives: int
 
 
-def sample(
-    model: Decoder, hidden: Tensor, ran: list[Sequence], counts: list[int], result: ForwardComplete
-) -> None:
-    """Fills `result`, and appends each drawn token to its sequence."""
-    picks = _picks(ran, counts)
+def sample(model: Decoder, hidden: Tensor, picks: list[Pick], result: ForwardComplete) -> None:
+    """`hidden` has a row for each pick. Fills `result`, and appends drawn tokens to sequences."""
     tokens: dict[int, int] = {}
     for start in range(0, len(picks), LOGIT_ROWS):
         part = picks[start : start + LOGIT_ROWS]
-        drawn = model.ops.sample(model.logits(hidden, [pick.row for pick in part]), _draws(part))
+        rows = hidden if len(part) == len(picks) else hidden[start : start + LOGIT_ROWS]
+        drawn = model.ops.sample(model.logits(rows), _draws(part))
         for index, (pick, token) in enumerate(zip(part, drawn.ids.tolist(), strict=True)):
             sequence = pick.sequence
             if token < 0 or sequence.id in tokens:
@@ -48,12 +46,12 @@ def sample(
     result.token_ids.extend(tokens.values())
 
 
-def _picks(ran: list[Sequence], counts: list[int]) -> list[Pick]:
+def find_picks(ran: list[Sequence], counts: list[int]) -> list[Pick]:
     picks, end_row = [], 0
     for sequence, count in zip(ran, counts, strict=True):
         end_row += count
         end, wanted = sequence.computed, sequence.to_score
-        for at in range(max(end - count, wanted.start), min(end, wanted.stop)):
+        for at in wanted and range(max(end - count, wanted.start), min(end, wanted.stop)):
             given, alternatives = sequence.tokens[at + 1], sequence.prompt_alternatives
             picks.append(Pick(end_row - end + at, sequence, at + 1, given, alternatives))
         if end == len(sequence.tokens):

@@ -1,44 +1,60 @@
-"""The worker's end of its scheduler's stream."""
+"""The worker's end of its scheduler's stream: batches in, forward-complete out."""
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import grpc
 
-from headway.v1.worker_pb2 import AttachRequest, AttachResponse, WorkerInfo
+from headway.v1.worker_pb2 import AttachRequest, AttachResponse, Batch, ForwardComplete, WorkerInfo
 from headway.v1.worker_pb2_grpc import WorkerServicer
-from headway.worker.group import Group, SchedulerOutbox
-from headway.worker.lockstep import ProtocolError
+from headway.worker.group import Group, GroupBrokenError, Mail, SchedulerOutbox
+from headway.worker.lockstep import ProtocolError, Step
 
 log = logging.getLogger(__name__)
 
 
 class WorkerService(WorkerServicer):
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self.info: WorkerInfo | None = None  # Set once the weights are loaded.
+    def __init__(self, group: Group, fail: Callable[[Exception], None]) -> None:
+        self._group, self._fail = group, fail
+        self._info: WorkerInfo | None = None
+
+    def open(self, info: WorkerInfo, run: Callable[[Step, Mail], ForwardComplete]) -> None:
+        """Lets a scheduler in, now that the weights are loaded."""
+        self._run = run
+        self._info = info
 
     def Attach(
         self, request_iterator: Iterator[AttachRequest], context: grpc.ServicerContext
     ) -> Iterator[AttachResponse]:
-        if self.info is None:
+        if self._info is None:
             context.abort(grpc.StatusCode.UNAVAILABLE, "it is loading the model")
         outbox = SchedulerOutbox()
-        outbox.put(AttachResponse(info=self.info))
+        outbox.put(AttachResponse(info=self._info))
         if not self._group.attach(outbox):
             context.abort(grpc.StatusCode.ALREADY_EXISTS, "it has a scheduler already")
-        threading.Thread(target=self._read, args=(request_iterator, outbox), daemon=True).start()
+        threading.Thread(target=self._compute, args=(request_iterator, outbox), daemon=True).start()
         yield from iter(outbox.get, None)
 
-    def _read(self, requests: Iterator[AttachRequest], outbox: SchedulerOutbox) -> None:
+    def _compute(self, requests: Iterator[AttachRequest], outbox: SchedulerOutbox) -> None:
+        """The thread that reads a batch also runs it: waking another would lengthen every gap."""
         try:
             for request in requests:
-                self._group.on_batch(request.batch)
+                self._step(request.batch)
         except ProtocolError as error:
-            log.error("dropping the scheduler: %s", error)
+            log.error("dropping the scheduler, so that the group forms anew: %s", error)
         except grpc.RpcError:
             pass  # However the stream ends, the scheduler is lost.
+        except Exception as error:
+            self._fail(error)
         finally:
             outbox.put(None)
             self._group.detach()
+
+    def _step(self, batch: Batch) -> None:
+        if (opened := self._group.open_step(batch)) is None:
+            return
+        try:
+            self._group.complete(self._run(*opened))
+        except GroupBrokenError as error:
+            log.warning("left step %d: %s", batch.step, error)
