@@ -1,9 +1,11 @@
 """Settings are dataclasses. Each field is declared once and becomes a command-line flag."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
+
+Role = Literal["mixed", "prefill", "decode"]
 
 
 def option(default: T, help: str, **limits: Any) -> T:

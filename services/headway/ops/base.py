@@ -32,7 +32,7 @@ class Ops(Protocol):
     def new_cache(
         self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: str
     ) -> Tensor:
-        """One layer's keys and values."""
+        """One layer's keys and values. Blocks lie one after another, from the tensor's start."""
 
     def layout(self, sequences: Sequences) -> Any:
         """Prepares `sequences` once for the `attention` of every layer."""

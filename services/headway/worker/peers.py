@@ -61,6 +61,10 @@ class Peers(ExchangeServicer):
         pair = f"rank {ours.rank} and rank {theirs.rank}"
         if theirs.ranks != ours.ranks:
             return f"{pair} differ: group size {ours.ranks} against {theirs.ranks}"
+        for flag in ("role", "exchange"):
+            here, there = getattr(ours, flag) or "unset", getattr(theirs, flag) or "unset"
+            if here != there:
+                return f"{pair} differ: --{flag} {here} against {there}"
         if not ours.rank < theirs.rank < ours.ranks:
             return f"rank {theirs.rank} dialled rank {ours.rank}: check --rank and --peers"
         different = differences(ours.fingerprint, theirs.fingerprint)

@@ -11,6 +11,7 @@ from headway.ops.draws import Ints
 from headway.v1.worker_pb2 import Batch, ForwardComplete
 from headway.worker.exchange import GrpcExchange
 from headway.worker.group import Mail
+from headway.worker.kv_pool import KvPool
 from headway.worker.lockstep import Step
 from headway.worker.sampler import find_picks, sample
 from headway.worker.sequence import Sequence
@@ -22,9 +23,7 @@ class Runner:
         self, model: Decoder, exchange: GrpcExchange, kv_blocks: int, compute: Compute
     ) -> None:
         self._model, self._exchange, self._block_size = model, exchange, compute.block_size
-        spec = model.spec
-        shape = (kv_blocks, compute.block_size, spec.kv_heads, spec.head_size)
-        self._caches = [model.ops.new_cache(*shape, compute.kv_dtype) for _ in range(spec.layers)]
+        self.kv = KvPool(model.spec, model.ops, kv_blocks, compute)
         self._sequences: dict[int, Sequence] = {}
         self._ended = 0.0
 
@@ -43,7 +42,7 @@ class Runner:
         started = time.perf_counter()
         if ran:
             wanted = [pick.row for pick in picks]
-            hidden = self._model(token_ids, sequences, self._caches, self._exchange, wanted)
+            hidden = self._model(token_ids, sequences, self.kv.caches, self._exchange, wanted)
             sample(self._model, hidden, picks, result)
         else:
             self._model.forward_empty(self._exchange)

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headway.common.net import LOOPBACK
-from headway.common.options import option
+from headway.common.options import Role, option
 
 MAX_RANKS = 256
 
@@ -17,6 +17,7 @@ class WorkerPlace:
         "Every worker of the group, this one included, in order of rank. Default: a group of one.",
         metavar="HOST:PORT,...",
     )
+    role: Role | None = option(None, "What its group does. Default: as its scheduler says.")
     host: str = option(LOOPBACK, "The address to listen on.")
     grpc_port: int | None = option(
         None, "The port to listen on. Default: its own in --peers, or 50200.", min=1, max=65535

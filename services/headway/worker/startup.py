@@ -1,0 +1,80 @@
+"""From a model's name to a runner that can take steps."""
+
+import logging
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+from headway.common import model_files
+from headway.common.process import report
+from headway.common.resources import cpu_quota, format_bytes
+from headway.models.source import ModelConfig, ModelSource
+from headway.v1.common_pb2 import Fingerprint
+from headway.v1.worker_pb2 import WorkerInfo
+from headway.worker import runtime
+from headway.worker.memory import plan_kv_blocks
+from headway.worker.settings import Compute
+
+if TYPE_CHECKING:
+    from headway.worker.runner import Runner
+
+log = logging.getLogger(__name__)
+
+
+class Startup:
+    """Checks the model and starts Paddle. `info` is known before any weight is loaded."""
+
+    def __init__(self, model: str, rank: int, addresses: list[str], compute: Compute) -> None:
+        self._rank, self._addresses, self._compute = rank, addresses, compute
+        spec = ModelConfig(model_files.fetch(model, weights=False)).spec
+        self._experts = spec.expert_shares(len(addresses))[rank]
+        kv_blocks = plan_kv_blocks(spec, len(self._experts), compute)
+        self._source = source = ModelSource(model_files.fetch(model, weights=True))
+        for warning in source.warnings():
+            log.warning("%s", warning)
+        self._threads = compute.threads or cpu_quota()
+        self._ops = runtime.start(compute, self._threads)
+        self.info = WorkerInfo(
+            fingerprint=Fingerprint(
+                model_config=source.config.digest,
+                model_weights=source.checkpoint.digest(),
+                version=version("headway"),
+                kernels=self._ops.identity,
+                kv_dtype=compute.kv_dtype,
+                block_size=compute.block_size,
+            ),
+            kv_blocks=kv_blocks,
+            context_length=spec.context_length,
+            vocab_size=spec.vocab_size,
+        )
+
+    def load(self, check: Callable[[], None]) -> "Runner":
+        """`check` is called after each layer, and raises to give up."""
+        from headway.models.decoder import Decoder
+        from headway.worker.exchange import GrpcExchange
+        from headway.worker.runner import Runner
+
+        spec, compute, experts = self._source.config.spec, self._compute, self._experts
+
+        def on_layer(loaded: int) -> None:
+            check()
+            report("loading", done=loaded, total=spec.layers)
+
+        started, kv_blocks = time.monotonic(), self.info.kv_blocks
+        kv_tokens = kv_blocks * compute.block_size
+        positions = min(spec.context_length, kv_tokens)
+        decoder = Decoder(self._source, self._ops, experts, positions, on_layer)
+        exchange = GrpcExchange(spec, self._rank, len(self._addresses))
+        runner = Runner(decoder, exchange, kv_blocks, compute)
+        log.info(
+            "loaded %s with experts %d to %d in %.1f s; threads: %d; KV pool: %d blocks (%s)",
+            format_bytes(spec.weight_bytes(len(experts))),
+            experts[0],
+            experts[-1],
+            time.monotonic() - started,
+            self._threads,
+            kv_blocks,
+            format_bytes(kv_tokens * spec.kv_bytes_per_token(compute.kv_dtype)),
+        )
+        return runner
