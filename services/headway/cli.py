@@ -16,10 +16,11 @@ import typer
 from headway.client import DEFAULT_ADDRESS, Client
 from headway.common.errors import HeadwayError, RequestError
 from headway.common.model_files import DEFAULT_MODEL
-from headway.common.options import flag
+from headway.common.options import PREFIX, flag, variable
 from headway.common.process import report, start_service
+from headway.common.settings import Links
 from headway.launcher.settings import Shape
-from headway.router.settings import Listening, Routing
+from headway.router.settings import Discovery, Listening, Routing
 from headway.scheduler.settings import SchedulerPlace, Scheduling
 from headway.v1.common_pb2 import FINISH_REASON_LENGTH
 from headway.worker.settings import Compute, WorkerPlace
@@ -31,7 +32,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Model = Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")]
+Model = Annotated[
+    str, typer.Argument(help="A Hugging Face name, or a folder.", envvar=variable("model"))
+]
+
+_variables = {variable("model")}  # Of the environment, which set flags.
 
 
 def command(function: Callable[..., None]) -> None:
@@ -44,7 +49,10 @@ def command(function: Callable[..., None]) -> None:
             continue
         settings[parameter.name] = parameter.annotation
         for field in dataclasses.fields(parameter.annotation):
-            option = typer.Option(flag(field.name), **field.metadata)
+            _variables.add(name := variable(field.name))
+            option = typer.Option(
+                flag(field.name), envvar=name, show_envvar=False, **field.metadata
+            )
             annotation = Annotated[field.type, option]  # type: ignore[name-defined]
             parameters.append(
                 inspect.Parameter(
@@ -76,48 +84,64 @@ def headway(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Serve Mixture-of-Experts language models."""
+    """Serve Mixture-of-Experts language models.
+
+    A service's flags can also be set in the environment: HEADWAY_MAX_QUEUE is --max-queue.
+    """
 
 
 @command
 def serve(
     shape: Shape,
     listening: Listening,
+    routing: Routing,
     scheduling: Scheduling,
     compute: Compute,
+    links: Links,
     model: Model = DEFAULT_MODEL,
 ) -> None:
     """Start a router, and a scheduler and a worker for each rank."""
-    from headway.launcher import main
+    from headway.launcher import main, plan
 
-    main.serve(model, shape, listening, scheduling, compute)
+    for name in _variables:  # The children get their settings as flags, and each its own port.
+        os.environ.pop(name, None)
+    main.serve(model, shape, plan.Settings(listening, routing, scheduling, compute, links))
 
 
 @command
-def router(listening: Listening, routing: Routing, model: Model = DEFAULT_MODEL) -> None:
+def router(
+    listening: Listening,
+    discovery: Discovery,
+    routing: Routing,
+    links: Links,
+    model: Model = DEFAULT_MODEL,
+) -> None:
     """Run one router. It reads only the model's tokenizer and config."""
     start_service("router")
     from headway.router import main
 
-    asyncio.run(main.run(model, listening, routing))
+    asyncio.run(main.run(model, listening, discovery, routing, links))
 
 
 @command
-def scheduler(place: SchedulerPlace, scheduling: Scheduling) -> None:
+def scheduler(place: SchedulerPlace, scheduling: Scheduling, links: Links) -> None:
     """Run one rank's scheduler."""
     start_service(f"scheduler {place.rank}")
     from headway.scheduler import main
 
-    asyncio.run(main.run(place, scheduling))
+    asyncio.run(main.run(place, scheduling, links))
 
 
 @command
-def worker(place: WorkerPlace, compute: Compute, model: Model = DEFAULT_MODEL) -> None:
+def worker(
+    place: WorkerPlace, compute: Compute, links: Links, model: Model = DEFAULT_MODEL
+) -> None:
     """Run one rank's worker."""
     start_service(f"worker {place.rank}")
     from headway.worker import main
 
-    main.run(model, place, compute)
+    main.run(model, place, compute, links)
+    os._exit(0)  # gRPC's stream threads would keep the process alive.
 
 
 @command
@@ -157,6 +181,10 @@ def generate(
 
 
 def main() -> None:
+    for name, value in list(os.environ.items()):
+        # Kubernetes sets HEADWAY_GRPC_PORT=tcp://... wherever a Service is named headway-grpc.
+        if name.startswith(PREFIX) and value.startswith(("tcp://", "udp://", "sctp://")):
+            del os.environ[name]
     try:
         app(prog_name="headway")
     except HeadwayError as error:

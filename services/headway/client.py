@@ -67,7 +67,7 @@ class Client:
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> GenerateResponse:
         """The whole completion as one response."""
-        return _joined(self.generate(prompt, timeout=timeout, **options))
+        return join_responses(self.generate(prompt, timeout=timeout, **options))
 
     def close(self) -> None:
         self._channel.close()
@@ -103,7 +103,9 @@ class AsyncClient:
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> GenerateResponse:
         """The whole completion as one response."""
-        return _joined([part async for part in self.generate(prompt, timeout=timeout, **options)])
+        return join_responses(
+            [part async for part in self.generate(prompt, timeout=timeout, **options)]
+        )
 
     async def close(self) -> None:
         await self._channel.close(None)
@@ -128,7 +130,7 @@ def _request(prompt: Prompt, options: Options) -> GenerateRequest:
     return GenerateRequest(**fields)  # type: ignore[arg-type]
 
 
-def _joined(parts: Iterable[GenerateResponse]) -> GenerateResponse:
+def join_responses(parts: Iterable[GenerateResponse]) -> GenerateResponse:
     whole, texts = GenerateResponse(), []
     for part in parts:
         whole.MergeFrom(part)

@@ -10,7 +10,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from headway import RequestError
+from headway.client import join_responses
 from headway.v1.scheduler_pb2 import ServeRequest, Submission
 from headway.v1.scheduler_pb2_grpc import SchedulerStub
 from headway.v1.worker_pb2_grpc import WorkerStub
@@ -138,14 +138,16 @@ def test_a_router_with_another_model_sends_nothing(group, cluster, tmp_path):
     wait_until(lambda: "another model" in front.get("/ready")[1])
 
 
-def test_a_lost_worker_is_named_and_the_group_forms_again(group, workload):
-    stream = group.fronts[0].client.generate("x", ignore_eos=True)
-    next(stream)
+def test_a_lost_worker_is_named_and_the_group_forms_again(group, workload, reference):
+    options = {"max_tokens": 600, "seed": 1, "logprobs": 1, "ignore_eos": True}
+    stream = group.fronts[0].client.generate("x", **options)
+    first = next(stream)
     group.workers[2].kill()
-    with pytest.raises(RequestError, match=r"UNAVAILABLE.*rank \d"):
-        list(stream)
     wait_until(lambda: all(front.get("/ready")[0] == 503 for front in group.fronts))
+    assert any("the worker of rank 2" in front.get("/ready")[1] for front in group.fronts)
     group.workers[2].start()
+    assert bits(join_responses([first, *stream])) == bits(reference.client.complete("x", **options))
+    assert group.fronts[0].total("replays_total") == 1
     requests, expected = workload
     for front in group.fronts:
         assert alone(front.wait_ready().client, requests[:2]) == expected[:2]

@@ -21,8 +21,9 @@ def refusal(service):
 
 
 def test_serve_shows_progress_and_how_to_call_and_its_children_end_with_it(cluster, tiny_model):
-    injected = {"HEADWAY_PORT": "tcp://127.0.0.1:1", "HEADWAY_SERVICE_HOST": "127.0.0.1"}
-    front = cluster.serve(tiny_model, "--ranks", 2, "--groups", 2, env=os.environ | injected)
+    env = {"HEADWAY_GROUPS": "2", "HEADWAY_SERVICE_HOST": "127.0.0.1"}
+    env |= dict.fromkeys(("HEADWAY_PORT", "HEADWAY_GRPC_PORT"), "tcp://127.0.0.1:1")
+    front = cluster.serve(tiny_model, "--ranks", 2, env=os.environ | env)
     launcher = front.wait_ready(4).service
     wait_until(lambda: "Ctrl-C" in launcher.output)
     assert "Loading the worker of rank 1 of group 1: 2/2 layers" in launcher.output
@@ -125,6 +126,7 @@ def test_a_model_that_cannot_be_served_is_one_line(cluster, tiny_model, tmp_path
         ([changed("yarn", rope_scaling={"rope_type": "yarn"})], "rope_scaling"),
         ([shard.parent], "model.safetensors is truncated"),
         ([tiny_model, "--ranks", 33], "33 ranks are too many: the model has 32 experts"),
+        ([tiny_model, "--prefill-ranks", 1], "--prefill-ranks and --decode-ranks go together"),
         ([tiny_model, "--memory-mib", 100], "too little memory"),
     ):
         assert cause in refusal(cluster.serve(*arguments).service)

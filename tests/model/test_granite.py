@@ -60,18 +60,33 @@ def test_the_reference_cases_and_the_memory_they_take(cluster, folder, ranks):
     assert all(own < peak < own + 0.25 * checkpoint + kv for peak in peaks)
 
 
-def test_three_ranks_in_company_give_the_bits_of_one_rank_alone(cluster, tmp_path_factory):
+@pytest.fixture(scope="module")
+def workload(tmp_path_factory):
     requests = random_requests(12, vocab=49_000, longest=60, most_tokens=24)
     with Cluster(tmp_path_factory.mktemp("one")) as single:
         front = single.serve(
             DEFAULT_MODEL, "--ranks", 1, "--no-prefix-cache", "--max-step-tokens", 512
         )
-        expected = alone(front.wait_ready().client, requests)
+        return requests, alone(front.wait_ready().client, requests)
+
+
+def test_three_ranks_in_company_give_the_bits_of_one_rank_alone(cluster, workload):
+    requests, expected = workload
     flags = ("--block-size", 4, "--kv-blocks", 24, "--max-step-tokens", 23)
     front = cluster.serve(DEFAULT_MODEL, "--ranks", 3, *flags).wait_ready(3)
     assert together([front.client], requests, spread=1) == expected
     assert front.total("preemptions_total") > 0
     assert front.total("prefix_cache_hit_tokens_total") > 0
+
+
+def test_a_prefill_rank_and_two_decode_ranks_give_the_bits_of_one_rank(cluster, workload):
+    requests, expected = workload
+    front = cluster.serve(DEFAULT_MODEL, "--prefill-ranks", 1, "--decode-ranks", 2).wait_ready(3)
+    assert together([front.client], requests, spread=1) == expected
+    *decode, prefill = front.series("prefill_tokens_total")
+    assert decode == [0, 0] and prefill > 0
+    assert all(front.series("kv_transfer_bytes_total")[:2])
+    front.wait_idle()
 
 
 def test_a_chat_with_no_system_message_gets_the_date_once(folder):

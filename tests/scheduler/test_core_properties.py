@@ -65,7 +65,7 @@ class OneRank(RuleBasedStateMachine):
     def cancel(self, data):
         id = data.draw(st.sampled_from(sorted(self.live)))
         del self.live[id]
-        self.dispatcher.cancel(id)
+        self.dispatcher.cancel(id, 0.0)
 
     @precondition(lambda self: self.batch is not None)
     @rule()

@@ -82,7 +82,8 @@ class Service:
         try:
             yield
         finally:
-            self.process.send_signal(signal.SIGCONT)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self.process.send_signal(signal.SIGCONT)
 
 
 class Front:
@@ -124,6 +125,9 @@ class Front:
 
         wait_until(ready, f"{ranks} ready ranks")
         return self
+
+    def wait_for(self, name, values):
+        wait_until(lambda: self.series(name) == values, f"{name} to be {values}")
 
     def wait_idle(self):
         gauges = ("requests_waiting", "requests_running", "kv_blocks_in_use")

@@ -63,5 +63,11 @@ class FakeWorker:
                 result.token_ids.append(sequence.token_ids[-1])
         return result
 
+    def read(self, block):
+        return [self._slots.get((block, at)) for at in range(self._size)]
+
+    def write(self, block, slots):
+        self._slots |= {(block, at): slot for at, slot in enumerate(slots)}
+
     def _slot(self, sequence, at):
         return sequence.block_ids[at // self._size], at % self._size

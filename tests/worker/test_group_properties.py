@@ -143,7 +143,7 @@ class Group(RuleBasedStateMachine):
     def cancel(self, rank):
         member = self.members[rank % self.size]
         if member.live:
-            member.dispatcher.cancel(member.live.popitem()[0])
+            member.dispatcher.cancel(member.live.popitem()[0], 0.0)
 
     @rule(rank=RANKS, peer=RANKS)
     def break_something(self, rank, peer):

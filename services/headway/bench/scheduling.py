@@ -71,6 +71,7 @@ def _step_seconds(waiting: int) -> float:
         while len(scheduler.waiting) < waiting:
             scheduler.add(next(arrivals))
         batch = scheduler.seal(step, 0)
+        assert batch is not None
         aboard = zip(batch.sequence_ids, batch.token_counts, strict=True)
         done = [id for id, count in aboard if scheduler.running[id].remaining == count]
         scheduler.complete(ForwardComplete(sequence_ids=done, token_ids=[1] * len(done)))

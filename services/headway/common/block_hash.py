@@ -14,3 +14,8 @@ def extend_hashes(hashes: list[bytes], tokens: list[int], block_size: int, salt:
         before = hashes[-1] if hashes else hashlib.sha256(b"salt" + salt.encode()).digest()
         block = array("i", tokens[start : start + block_size]).tobytes()
         hashes.append(hashlib.sha256(b"link" + before + block).digest())
+
+
+def short_name(digest: bytes) -> int:
+    """What routers know a block by. A collision there costs a poor choice of rank, no more."""
+    return int.from_bytes(digest[:8], "little")

@@ -1,7 +1,7 @@
 """The dialling end of a long-lived two-way stream, for asyncio."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import grpc
@@ -10,18 +10,18 @@ Sent = TypeVar("Sent")
 Received = TypeVar("Received")
 
 
+async def pour(outbox: asyncio.Queue[Sent], write: Callable[[Sent], Awaitable[None]]) -> None:
+    while True:
+        await write(await outbox.get())
+
+
 async def converse(
     call: "grpc.aio.StreamStreamCall[Sent, Received]",
     outbox: asyncio.Queue[Sent],
     on_message: Callable[[Received], None],
 ) -> str:
     """Writes `outbox` and reads replies until the stream ends. Returns why it did."""
-
-    async def write() -> None:
-        while True:
-            await call.write(await outbox.get())
-
-    writer = asyncio.create_task(write())
+    writer = asyncio.create_task(pour(outbox, call.write))
     try:
         async for message in call:
             on_message(message)
@@ -30,6 +30,8 @@ async def converse(
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
             return "another kind of service answers there"
         details = error.details() or error.code().name
+        if "handshake" in details.lower() and "ssl" in details.lower():
+            return f"the TLS handshake failed: {details.rpartition('last error: ')[2]}"
         return "nothing answers there" if "failed to connect" in details else details
     finally:
         writer.cancel()

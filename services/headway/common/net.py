@@ -1,5 +1,6 @@
 """Addresses and listening sockets."""
 
+import asyncio
 import os
 import socket
 
@@ -26,6 +27,27 @@ def split_addresses(text: str, flag: str) -> list[str]:
         if addresses.count(address) > 1:
             raise HeadwayError(f"{flag} names {address} twice")
     return addresses
+
+
+async def resolve(address: str) -> list[str]:
+    """Every address that HOST:PORT stands for; none if the name does not exist.
+
+    Raises OSError if the answer is unknown. A host with both kinds of address is one service,
+    not two, so IPv6 addresses count only where there is no IPv4 one.
+    """
+    host, _, port = address.rpartition(":")
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(
+            host.strip("[]"), port, type=socket.SOCK_STREAM
+        )
+    except UnicodeError:
+        return []
+    except socket.gaierror as error:
+        if error.errno in (socket.EAI_NONAME, socket.EAI_NODATA):
+            return []
+        raise
+    family = min(entry[0] for entry in found)
+    return sorted({join_address(str(e[4][0]), int(port)) for e in found if e[0] == family})
 
 
 def reserve(host: str, port: int) -> socket.socket:

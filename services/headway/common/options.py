@@ -5,6 +5,8 @@ from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
 
+PREFIX = "HEADWAY_"
+
 Role = Literal["mixed", "prefill", "decode"]
 
 
@@ -15,6 +17,11 @@ def option(default: T, help: str, **limits: Any) -> T:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    """The environment variable that sets a flag."""
+    return PREFIX + name.upper()
 
 
 def to_arguments(*settings: Any) -> list[str]:

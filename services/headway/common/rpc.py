@@ -8,18 +8,16 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from headway.common import tls
 from headway.common.errors import HeadwayError
 from headway.common.net import join_address, reserve
+from headway.common.settings import MESH_NAME, Links
 
 PUBLIC_MESSAGE_BYTES = 4 << 20
 INTERNAL_MESSAGE_BYTES = 256 << 20
 REDIAL_SECONDS = 0.25
 
-# Pings are answered by gRPC's own threads: a busy process passes, a frozen one fails.
-_PING_EVERY_MS = 2_000
-_PING_TIMEOUT_MS = 8_000
-
-Options = list[tuple[str, int]]
+Options = list[tuple[str, int | str]]
 
 
 def _keepalive(every_ms: int, timeout_ms: int) -> Options:
@@ -37,32 +35,74 @@ _SERVER: Options = [
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.http2.max_ping_strikes", 0),
 ]
-_INTERNAL: Options = [
-    *_keepalive(_PING_EVERY_MS, _PING_TIMEOUT_MS),
-    ("grpc.max_receive_message_length", INTERNAL_MESSAGE_BYTES),
-]
 PUBLIC_SERVER: Options = [
     *_SERVER,
     *_keepalive(60_000, 20_000),
     ("grpc.max_receive_message_length", PUBLIC_MESSAGE_BYTES),
 ]
-INTERNAL_SERVER: Options = [*_SERVER, *_INTERNAL]
-INTERNAL_CHANNEL: Options = [
-    *_INTERNAL,
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.enable_retries", 0),
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 500),
-]
 
 
-def listen(server: grpc.Server | grpc.aio.Server, host: str, port: int) -> str:
+class Network:
+    """Servers and channels between the services."""
+
+    def __init__(self, links: Links) -> None:
+        # Pings are answered by gRPC's own threads: a busy process passes, a frozen one fails.
+        liveness_ms = round(1000 * links.liveness_seconds)
+        shared: Options = [
+            *_keepalive(liveness_ms // 2, liveness_ms // 2),
+            ("grpc.max_receive_message_length", INTERNAL_MESSAGE_BYTES),
+        ]
+        self.server_options = [*_SERVER, *shared]
+        self._channel_options: Options = [
+            *shared,
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.enable_retries", 0),
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 500),
+            ("grpc.min_reconnect_backoff_ms", liveness_ms),  # In truth, the limit on connecting.
+            ("grpc.dns_min_time_between_resolutions_ms", 1000),  # A new pod has a new address.
+        ]
+        self._as_server: grpc.ServerCredentials | None = None
+        self._as_client: grpc.ChannelCredentials | None = None
+        identity = tls.read_identity("--mesh", links.mesh_cert, links.mesh_key)
+        if (identity is None) != (links.mesh_ca is None):
+            raise HeadwayError("--mesh-cert, --mesh-key and --mesh-ca go together")
+        if identity is not None and links.mesh_ca is not None:
+            trusted = tls.read_authorities("--mesh-ca", links.mesh_ca)
+            self._as_server = grpc.ssl_server_credentials([identity], trusted, True)
+            self._as_client = grpc.ssl_channel_credentials(trusted, *identity)
+            # Services are dialled by changing addresses, so all certificates bear one name.
+            self._channel_options.append(("grpc.ssl_target_name_override", MESH_NAME))
+
+    def listen(self, server: grpc.Server | grpc.aio.Server, host: str, port: int) -> str:
+        return listen(server, host, port, self._as_server)
+
+    def channel(self, address: str) -> grpc.Channel:
+        if self._as_client is None:
+            return grpc.insecure_channel(address, self._channel_options)
+        return grpc.secure_channel(address, self._as_client, self._channel_options)
+
+    def async_channel(self, address: str) -> grpc.aio.Channel:
+        if self._as_client is None:
+            return grpc.aio.insecure_channel(address, self._channel_options)
+        return grpc.aio.secure_channel(address, self._as_client, self._channel_options)
+
+
+def listen(
+    server: grpc.Server | grpc.aio.Server,
+    host: str,
+    port: int,
+    credentials: grpc.ServerCredentials | None,
+) -> str:
     """Adds the port and returns its address. Binding it first gives an error with the cause."""
     with reserve(host, port) as held:
         address = join_address(*held.getsockname()[:2])
         try:
-            server.add_insecure_port(address)
+            if credentials is None:
+                server.add_insecure_port(address)
+            else:
+                server.add_secure_port(address, credentials)
         except RuntimeError:
             raise HeadwayError(f"cannot listen on {address}") from None
     return address

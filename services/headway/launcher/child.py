@@ -9,27 +9,31 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Any
 
-from headway.common.process import SUPERVISED
+from headway.common.process import SUPERVISED, until_first
 from headway.launcher.plan import Service
 
-STOP_SECONDS = 5.0
 MAX_LINE_BYTES = 1 << 16
+MAX_UNANSWERED = 3  # Pings, at two for each --liveness-seconds. Its peers notice first.
 
 
 class Child:
     def __init__(
         self,
         service: Service,
+        liveness_seconds: float,
         on_event: Callable[[Service, dict[str, Any]], None],
         on_line: Callable[[str], None],
     ) -> None:
         self.service, self._on_event, self._on_line = service, on_event, on_line
-        self._error = self._last_line = ""
+        self._ping_seconds = liveness_seconds / 2
+        self._process: asyncio.subprocess.Process | None = None
 
     async def run(self) -> str:
-        """Runs the service until it ends, and returns the cause. Cancelling this stops it."""
+        """Runs the service until it ends, and returns the cause. Cancelling this kills it."""
+        self._error = self._last_line = ""
+        self._started, self._unanswered = asyncio.Event(), 0
         pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(
+        self._process = process = await asyncio.create_subprocess_exec(
             *[sys.executable, "-P", "-m", "headway", *self.service.arguments],
             stdin=pipe,
             stdout=pipe,
@@ -38,12 +42,32 @@ class Child:
             process_group=0,  # Ctrl-C is for the launcher, which stops its children itself.
             limit=MAX_LINE_BYTES,
         )
-        assert process.stdout is not None and process.stderr is not None
         try:
-            await asyncio.gather(self._read_events(process.stdout), self._relay(process.stderr))
-            return self._cause(await process.wait())
+            return await until_first(self._follow(process), self._ping(process))
         finally:
-            await _stop(process)
+            self.signal(signal.SIGKILL)
+            await process.wait()
+
+    def signal(self, number: int) -> None:
+        # Process.send_signal polls first, and may reap the child behind the event loop's back.
+        if self._process is not None and self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(self._process.pid, number)
+
+    async def _follow(self, process: asyncio.subprocess.Process) -> str:
+        assert process.stdout is not None and process.stderr is not None
+        await asyncio.gather(self._read_events(process.stdout), self._relay(process.stderr))
+        return self._cause(await process.wait())
+
+    async def _ping(self, process: asyncio.subprocess.Process) -> str:
+        """Counts pings and not seconds, since the launcher may have been suspended itself."""
+        assert process.stdin is not None
+        await self._started.wait()  # Loading a library can hold up a whole process.
+        while self._unanswered < MAX_UNANSWERED:
+            self._unanswered += 1
+            process.stdin.write(b"?")
+            await asyncio.sleep(self._ping_seconds)
+        return f"it answered no ping for {MAX_UNANSWERED * self._ping_seconds:g} s"
 
     async def _read_events(self, stream: asyncio.StreamReader) -> None:
         async for line in _lines(stream):
@@ -51,6 +75,9 @@ class Child:
                 self._on_line(line)
             elif (event := json.loads(line))["event"] == "error":
                 self._error = event["message"]
+            elif event["event"] in ("started", "alive"):
+                self._started.set()
+                self._unanswered = 0
             else:
                 self._on_event(self.service, event)
 
@@ -64,6 +91,8 @@ class Child:
             return "it was killed by SIGKILL (the system does that when memory runs out)"
         if status < 0:
             return f"it was ended by signal {-status} ({signal.strsignal(-status)})"
+        if status == 0:
+            return "it drained after a SIGTERM"
         return self._error or f"it exited with status {status}: {self._last_line}"
 
 
@@ -72,13 +101,3 @@ async def _lines(stream: asyncio.StreamReader) -> AsyncIterator[str]:
         with suppress(ValueError):  # A line over the limit is dropped.
             if line := await stream.readline():
                 yield line.decode(errors="replace").rstrip()
-
-
-async def _stop(process: asyncio.subprocess.Process) -> None:
-    with suppress(ProcessLookupError):
-        process.terminate()
-        try:
-            await asyncio.wait_for(process.wait(), STOP_SECONDS)
-        except TimeoutError:
-            process.kill()
-            await process.wait()

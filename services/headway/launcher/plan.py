@@ -4,16 +4,35 @@ import dataclasses
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+from headway.common.errors import HeadwayError
 from headway.common.net import LOOPBACK, join_address, reserve
 from headway.common.options import to_arguments
 from headway.common.resources import available_memory, cpu_quota, cpu_sockets
+from headway.common.settings import Links
 from headway.launcher.settings import Shape
 from headway.models.spec import ModelSpec
-from headway.router.settings import Listening, Routing
+from headway.router.settings import Discovery, Listening, Routing
 from headway.scheduler.settings import Scheduling
 from headway.worker.memory import plan_kv_blocks
 from headway.worker.settings import Compute
+
+
+class Settings(NamedTuple):
+    """What `serve` passes on to its children."""
+
+    listening: Listening
+    routing: Routing
+    scheduling: Scheduling
+    compute: Compute
+    links: Links
+
+
+class Group(NamedTuple):
+    label: str
+    role: str
+    size: int
 
 
 @dataclass(frozen=True)
@@ -33,8 +52,17 @@ class Ports:
         return int(self._held[-1].getsockname()[1])
 
 
-def group_sizes(shape: Shape) -> list[int]:
-    return [shape.ranks or cpu_sockets()] * shape.groups
+def plan_groups(shape: Shape) -> list[Group]:
+    indices = range(shape.groups)
+    if shape.prefill_ranks is None and shape.decode_ranks is None:
+        return [Group(str(index), "mixed", shape.ranks or cpu_sockets()) for index in indices]
+    if shape.prefill_ranks is None or shape.decode_ranks is None or shape.ranks is not None:
+        raise HeadwayError("--prefill-ranks and --decode-ranks go together, in place of --ranks")
+    return [
+        Group(role if shape.groups == 1 else f"{role}-{index}", role, size)
+        for index in indices
+        for role, size in (("prefill", shape.prefill_ranks), ("decode", shape.decode_ranks))
+    ]
 
 
 def share_host(spec: ModelSpec, sizes: list[int], compute: Compute) -> Compute:
@@ -50,26 +78,26 @@ def share_host(spec: ModelSpec, sizes: list[int], compute: Compute) -> Compute:
 
 
 def plan_services(
-    folder: Path,
-    sizes: list[int],
-    listening: Listening,
-    scheduling: Scheduling,
-    compute: Compute,
-    ports: Ports,
+    folder: Path, groups: list[Group], settings: Settings, ports: Ports
 ) -> list[Service]:
+    """The router comes last."""
     services, schedulers, model = [], [], str(folder.absolute())
-    for group, size in enumerate(sizes):
-        workers = [join_address(LOOPBACK, ports.take()) for _ in range(size)]
+    for group in groups:
+        workers = [join_address(LOOPBACK, ports.take()) for _ in range(group.size)]
         for rank, worker in enumerate(workers):
             port = ports.take()
             schedulers.append(join_address(LOOPBACK, port))
-            label = f"rank {rank}" + (f" of group {group}" if len(sizes) > 1 else "")
-            work = ["worker", "--rank", str(rank), "--peers", ",".join(workers)]
-            schedule = ["scheduler", "--rank", str(rank), "--group", str(group)]
-            schedule += ["--worker", worker, "--grpc-port", str(port)]
+            label = f"rank {rank}" + (f" of group {group.label}" if len(groups) > 1 else "")
+            place = ["--rank", str(rank), "--role", group.role]
+            work = ["worker", *place, "--peers", ",".join(workers)]
+            work += to_arguments(settings.compute, settings.links)
+            schedule = ["scheduler", *place, "--group", group.label, "--worker", worker]
+            schedule += ["--grpc-port", str(port)]
+            schedule += to_arguments(settings.scheduling, settings.links)
             services += [
-                Service(f"worker of {label}", [*work, *to_arguments(compute), model]),
-                Service(f"scheduler of {label}", [*schedule, *to_arguments(scheduling)]),
+                Service(f"worker of {label}", [*work, model]),
+                Service(f"scheduler of {label}", schedule),
             ]
-    routing = Routing(schedulers=",".join(schedulers))
-    return [*services, Service("router", ["router", *to_arguments(listening, routing), model])]
+    discovery = Discovery(schedulers=",".join(schedulers))
+    route = to_arguments(settings.listening, discovery, settings.routing, settings.links)
+    return [*services, Service("router", ["router", *route, model])]

@@ -6,9 +6,18 @@ from headway.worker.settings import MAX_RANKS
 
 @dataclass(frozen=True)
 class Shape:
-    """How many ranks `headway serve` starts."""
+    """What `headway serve` starts, and how often."""
 
     ranks: int | None = option(
         None, "Ranks in each group. Default: one for each CPU socket.", min=1, max=MAX_RANKS
     )
     groups: int = option(1, "Independent groups behind the router.", min=1, max=64)
+    prefill_ranks: int | None = option(
+        None, "In place of each group, a prefill group of this size.", min=1, max=MAX_RANKS
+    )
+    decode_ranks: int | None = option(
+        None, "And a decode group of this size.", min=1, max=MAX_RANKS
+    )
+    max_restarts: int = option(
+        10, "How often in a row a service is started again before `serve` gives up.", min=0
+    )

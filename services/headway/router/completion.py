@@ -55,7 +55,7 @@ class Completion:
         response.token_ids.append(output.token_id)
         if output.HasField("logprobs"):
             response.logprobs.append(output.logprobs)
-        if output.HasField("boarding"):
+        if output.HasField("boarding") and not self._boarding.step:  # The first rank's counts.
             self._boarding.CopyFrom(output.boarding)
         finish = output.finish_reason
         text = "" if finish == FINISH_REASON_STOP else self._text.push(output.token_id)

@@ -18,9 +18,9 @@ def make_app(router: Router) -> FastAPI:
     @app.get("/ready", response_class=PlainTextResponse)
     async def ready() -> Response:
         """A request would be served now. If not: 503, with the cause."""
-        if router.ready:
-            return PlainTextResponse("ready\n")
-        return PlainTextResponse(f"{router.cause}\n", 503)
+        if cause := router.cause:
+            return PlainTextResponse(f"{cause}\n", 503)
+        return PlainTextResponse("ready\n")
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:

@@ -13,8 +13,9 @@ from headway.common import rpc
 from headway.common.duplex import converse
 from headway.common.errors import RequestError
 from headway.common.process import DETAIL
-from headway.router.balancer import Load
-from headway.v1.scheduler_pb2 import Output, RankStatus, ServeRequest, ServeResponse, Submission
+from headway.router.balancer import RankView
+from headway.v1.common_pb2 import Lease
+from headway.v1.scheduler_pb2 import Output, ServeRequest, ServeResponse, Submission
 from headway.v1.scheduler_pb2_grpc import SchedulerStub
 
 log = logging.getLogger(__name__)
@@ -24,14 +25,23 @@ MAX_UNREAD_TOKENS = 4096
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
-class Ticket:
-    """One request's outputs, from their arrival until its client reads them."""
+class RankLostError(Exception):
+    """The rank cannot go on with a request, but another could."""
 
-    def __init__(self, id: int, prefill_tokens: int) -> None:
-        self.id = id
-        self.prefill_tokens = prefill_tokens  # 0 once its first token has come.
+    def __init__(self, cause: str, *, aboard: bool) -> None:
+        super().__init__(cause)
+        self.aboard = aboard  # Whether the request may have been in the step that failed.
+
+
+class Ticket:
+    """One request's outputs from one rank, from their arrival until its client reads them."""
+
+    def __init__(self, link: "RankLink", id: int) -> None:
+        self.link, self.id = link, id
+        self.epoch = link.status.epoch
         self.unread: deque[Output] = deque()
-        self._error: RequestError | None = None
+        self.lease: Lease | None = None  # Set once the rank has handed the request off.
+        self._error: Exception | None = None
         self._arrived = asyncio.Event()
 
     async def wait(self) -> None:
@@ -48,94 +58,96 @@ class Ticket:
         self.unread.append(output)
         self._arrived.set()
 
-    def fail(self, error: RequestError) -> None:
+    def fail(self, error: Exception) -> None:
         self._error = error
         self._arrived.set()
 
 
-class RankLink:
+class RankLink(RankView):
     def __init__(self, address: str, config_digest: str, on_change: Callable[[], None]) -> None:
         """`on_change` is called when the rank becomes ready or stops being so."""
+        super().__init__()
         self.address, self._config_digest, self._on_change = address, config_digest, on_change
-        self.status: RankStatus | None = None  # The last one heard.
         self.cause = "it has not answered yet"  # Empty while the rank is ready.
-        self.load = Load()
+        self.fingerprint = b""  # As bytes: a view would keep a whole message alive.
+        self.tickets: dict[int, Ticket] = {}
         self._ids = itertools.count(1)
-        self._tickets: dict[int, Ticket] = {}
-        self._outbox = asyncio.Queue[ServeRequest]()  # Two messages for each request, at most.
+        self._outbox: asyncio.Queue[ServeRequest] | None = None  # Two for each request, at most.
 
-    @property
-    def ready(self) -> bool:
-        return not self.cause
-
-    def submit(self, submission: Submission) -> Ticket:
+    def submit(self, submission: Submission, tokens: int) -> Ticket:
+        """`tokens` is what the rank is expected to compute before it draws one."""
         submission.id = next(self._ids)
-        ticket = self._tickets[submission.id] = Ticket(
-            submission.id, len(submission.prompt_token_ids)
-        )
-        self.load.requests += 1
-        self.load.prefill_tokens += ticket.prefill_tokens
-        self._outbox.put_nowait(ServeRequest(submit=submission))
+        ticket = self.tickets[submission.id] = Ticket(self, submission.id)
+        self.sent(ticket.id, tokens)
+        self._send(ServeRequest(submit=submission))
         return ticket
 
     def cancel(self, ticket: Ticket) -> None:
-        """Does nothing if the request has ended."""
-        if ticket.id in self._tickets:
-            self._retire(ticket)
-            self._outbox.put_nowait(ServeRequest(cancel=ticket.id))
+        """Ends the request or its lease, unless it has ended."""
+        if self.tickets.pop(ticket.id, None) is not None:
+            self._send(ServeRequest(cancel=ticket.id))
 
-    async def run(self) -> NoReturn:
-        stub = SchedulerStub(grpc.aio.insecure_channel(self.address, rpc.INTERNAL_CHANNEL))
-        while True:
-            cause = await converse(stub.Serve(), self._outbox, self._on_response)
-            self._outbox = asyncio.Queue()
-            self._set_cause(cause)
-            if self.status is not None:
-                for gauge in ("requests_waiting", "requests_running", "kv_blocks_in_use", "ready"):
-                    self.status.ClearField(gauge)
-            for ticket in list(self._tickets.values()):
-                self._retire(ticket)
-                lost = f"lost the scheduler at {self.address}: {cause}"
-                ticket.fail(RequestError(grpc.StatusCode.UNAVAILABLE, lost))
-            await asyncio.sleep(rpc.REDIAL_SECONDS)
+    def fail_all(self, error: Callable[[], Exception]) -> None:
+        for ticket in list(self.tickets.values()):
+            self.cancel(ticket)
+            ticket.fail(error())
+
+    async def run(self, network: rpc.Network) -> NoReturn:
+        async with network.async_channel(self.address) as channel:
+            while True:
+                self._outbox = asyncio.Queue()
+                call = SchedulerStub(channel).Serve()
+                self._on_end(await converse(call, self._outbox, self._on_response))
+                await asyncio.sleep(rpc.REDIAL_SECONDS)
+
+    def _send(self, request: ServeRequest) -> None:
+        if self._outbox is not None:
+            self._outbox.put_nowait(request)
+
+    def _on_end(self, cause: str) -> None:
+        self._outbox = None
+        self.lose()
+        self._set_cause(cause)
+        lost = f"lost the scheduler at {self.address}: {cause}"
+        self.fail_all(lambda: RankLostError(lost, aboard=True))
 
     def _on_response(self, response: ServeResponse) -> None:
-        self.status = status = response.status
+        self.hear(response)
+        status = self.status
+        self.fingerprint = status.fingerprint.SerializeToString()
         if status.ready and status.fingerprint.model_config != self._config_digest:
-            self._set_cause("it serves another model than this router: their config.json differ")
-        else:
-            self._set_cause("" if status.ready else status.cause or "it is not ready")
-        status.ready = self.ready
+            status.ready = False
+            status.cause = "it serves another model than this router: their config.json differ"
+        self._set_cause("" if status.ready else status.cause or "it is not ready")
         for output in response.outputs:
-            if (ticket := self._tickets.get(output.id)) is not None:
+            if (ticket := self.tickets.get(output.id)) is not None:
                 self._on_output(ticket, output)
 
     def _on_output(self, ticket: Ticket, output: Output) -> None:
         if output.HasField("failure"):
-            self._retire(ticket)
-            code = _CODES.get(output.failure.code, grpc.StatusCode.UNKNOWN)
-            ticket.fail(RequestError(code, output.failure.message))
+            del self.tickets[ticket.id]
+            failure = output.failure
+            code = _CODES.get(failure.code, grpc.StatusCode.UNKNOWN)
+            ticket.fail(
+                RankLostError(failure.message, aboard=failure.aboard)
+                if code == grpc.StatusCode.UNAVAILABLE
+                else RequestError(code, failure.message)
+            )
             return
         ticket.deliver(output)
-        if ticket.prefill_tokens and output.HasField("token_id"):
-            self.load.prefill_tokens -= ticket.prefill_tokens
-            ticket.prefill_tokens = 0
         if output.finish_reason:
-            self._retire(ticket)
+            del self.tickets[ticket.id]
+        elif output.HasField("lease"):
+            ticket.lease = Lease(address=output.lease.address, key=output.lease.key)
         elif len(ticket.unread) >= MAX_UNREAD_TOKENS:
             self.cancel(ticket)
             behind = f"the client fell {MAX_UNREAD_TOKENS} tokens behind in reading the stream"
             ticket.fail(RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, behind))
 
-    def _retire(self, ticket: Ticket) -> None:
-        del self._tickets[ticket.id]
-        self.load.requests -= 1
-        self.load.prefill_tokens -= ticket.prefill_tokens
-
     def _set_cause(self, cause: str) -> None:
         if cause == self.cause:
             return
-        level = logging.WARNING if self.ready else DETAIL
+        level = DETAIL if self.cause else logging.WARNING
         log.log(level, "scheduler at %s: %s", self.address, cause or "ready")
         self.cause = cause
         self._on_change()

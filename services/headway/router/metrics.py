@@ -1,12 +1,13 @@
 """The router's Prometheus series: its own requests, and the ranks behind it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from headway.router.mesh import Mesh
 from headway.v1.scheduler_pb2 import RankStatus
 
 # 1 ms to 10 minutes, each about 15% above the last, so that a change of 20% always shows.
@@ -19,10 +20,14 @@ _RANK_COUNTERS = {
     "prefill_tokens": "Prompt tokens computed.",
     "preemptions": "Times that a request lost its KV blocks and went back to the queue.",
     "prefix_cache_hit_tokens": "Prompt tokens that came from the prefix cache.",
+    "kv_transfer_bytes": "Keys and values received from other ranks.",
+    "kv_transfers": "KV transfers to the rank that ended, whole or not.",
+    "kv_transfer_failures": "KV transfers that failed, so that the rank computed the blocks.",
+    "kv_transfer_seconds": "The time that KV transfers to the rank took.",
 }
 _RANK_GAUGES = {
     "ready": "1 while the rank takes requests from this router.",
-    "kv_blocks_in_use": "KV blocks that requests hold, not merely cached ones.",
+    "kv_blocks_in_use": "KV blocks that requests and transfers hold, not merely cached ones.",
     "kv_blocks": "KV blocks in the pool.",
     "step_token_budget": "The token budget of the last batch.",
 }
@@ -42,6 +47,9 @@ class RequestMetrics:
         self.duration = self._histogram(
             "request_duration", "From arrival at the router to the last token leaving it."
         )
+        self.replays = Counter(
+            "headway_replays", "Times that a request lost its rank.", registry=self.registry
+        )
 
     def _histogram(self, name: str, help: str) -> Histogram:
         return Histogram(f"headway_{name}_seconds", help, buckets=_SECONDS, registry=self.registry)
@@ -50,11 +58,11 @@ class RequestMetrics:
 class RankCollector(Collector):
     """Repeats what the schedulers last said."""
 
-    def __init__(self, statuses: Callable[[], list[RankStatus]]) -> None:
-        self._statuses = statuses
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
 
     def collect(self) -> Iterator[Metric]:
-        statuses = self._statuses()
+        statuses = [link.status for link in self._mesh.links.values() if link.status.role]
         # Prometheus refuses a page with one series twice, so ranks with equal labels are added up.
         by_label: dict[tuple[str, str], list[RankStatus]] = {}
         for status in statuses:
@@ -72,7 +80,7 @@ class RankCollector(Collector):
                 yield family
 
         waiting, running = (
-            _total(statuses, "requests_waiting"),
+            _total(statuses, "requests_waiting") + self._mesh.held,
             _total(statuses, "requests_running"),
         )
         usage = _total(statuses, "kv_blocks_in_use") / max(1, _total(statuses, "kv_blocks"))
@@ -85,5 +93,5 @@ class RankCollector(Collector):
         )
 
 
-def _total(statuses: list[RankStatus], field: str) -> int:
-    return sum(getattr(status, field) for status in statuses)
+def _total(statuses: list[RankStatus], field: str) -> float:
+    return sum(float(getattr(status, field)) for status in statuses)

@@ -17,6 +17,11 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self.changes: dict[bytes, bool] = {}  # Whether a hash came or went. The reader clears it.
+
+    @property
+    def published(self) -> Iterable[bytes]:
+        return self._block_of.keys()
 
     @property
     def in_use(self) -> int:
@@ -49,7 +54,9 @@ class BlockPool:
             block = self._free.pop()
         else:
             block, _ = self._cached.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
+            digest = self._hash_of.pop(block)
+            del self._block_of[digest]
+            self.changes[digest] = False
         self._holders[block] = 1
         return block
 
@@ -69,3 +76,4 @@ class BlockPool:
         """Offers a full block to later requests. Of two equal blocks, the first stays."""
         if digest not in self._block_of and block not in self._hash_of:
             self._block_of[digest], self._hash_of[block] = block, digest
+            self.changes[digest] = True

@@ -1,5 +1,6 @@
 """What boards a batch, and which blocks it gets. No I/O, clock or tensor."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from headway.common.block_hash import extend_hashes
@@ -8,13 +9,14 @@ from headway.scheduler.blocks import BlockPool
 from headway.scheduler.budget import StepBudget
 from headway.scheduler.request import Progress, Request
 from headway.scheduler.settings import Scheduling
+from headway.scheduler.transfers import Transfers
 from headway.v1.common_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
     FINISH_REASON_UNSPECIFIED,
 )
 from headway.v1.scheduler_pb2 import Boarding
-from headway.v1.worker_pb2 import Batch, ForwardComplete
+from headway.v1.worker_pb2 import Batch, CommandRequest, ForwardComplete, TransferEnded
 
 
 @dataclass
@@ -28,15 +30,25 @@ class Counters:
     prefix_cache_hit_tokens: int = 0
     step_token_budget: int = 0
     step_gap_seconds: float = 0.0
+    kv_transfer_bytes: int = 0
+    kv_transfers: int = 0
+    kv_transfer_failures: int = 0
+    kv_transfer_seconds: float = 0.0
 
 
 class Scheduler:
     """One rank's requests during one epoch. `seal` and `complete` alternate."""
 
     def __init__(
-        self, settings: Scheduling, kv_blocks: int, block_size: int, counters: Counters
+        self,
+        settings: Scheduling,
+        kv_blocks: int,
+        block_size: int,
+        counters: Counters,
+        command: Callable[[CommandRequest], None] = lambda command: None,
     ) -> None:
         self.pool = BlockPool(kv_blocks)
+        self.transfers = Transfers(self.pool, command)
         self.waiting = order.WaitingQueue()
         self.running: dict[int, Request] = {}
         self._block_size, self._counters = block_size, counters
@@ -47,8 +59,18 @@ class Scheduler:
             settings.max_running, settings.max_step_tokens or settings.max_running
         )
         self._tokens_computed = 0
-        self._aboard: dict[Request, int] = {}  # The batch in flight, with token counts.
+        self.aboard: dict[Request, int] = {}  # The batch in flight, with token counts.
+        self._admitted: dict[int, Request] = {}  # Running, but as yet unknown to the worker.
         self._released: list[int] = []  # Sequences that the worker has yet to forget.
+
+    @property
+    def holding(self) -> int:
+        """Requests that have their blocks and will run here."""
+        return len(self.running) + len(self.transfers.arriving)
+
+    @property
+    def backlog(self) -> int:
+        return self.waiting.tokens + sum(len(r.tokens) - r.computed for r in self.running.values())
 
     def add(self, request: Request) -> None:
         """Hashing happens here, during the forward pass, and not in the gap after it."""
@@ -57,21 +79,43 @@ class Scheduler:
 
     def cancel(self, request_id: int) -> None:
         self.waiting.discard(request_id)
+        self.transfers.abort(request_id)
         if (request := self.running.get(request_id)) is not None:
             self._stop(request)
 
-    def seal(self, step: int, now: float) -> Batch:
+    def admit_handed_off(self, step: int, now: float) -> None:
+        """Their blocks can be on their way while a step runs."""
+        while (first := self.waiting.first()) is not None:
+            request = self.waiting.requests[first[1]]
+            if request.lease is None or not self._admit(request, step, now):
+                return
+
+    def transfer_ended(self, ended: TransferEnded) -> None:
+        counters = self._counters
+        counters.kv_transfer_bytes += ended.received_bytes
+        if (request := self.transfers.end(ended.id)) is None:
+            return
+        counters.kv_transfers += 1
+        counters.kv_transfer_failures += not ended.whole
+        counters.kv_transfer_seconds += ended.seconds
+        if ended.whole:  # Otherwise it computes what it lacks, like any other request.
+            start, request.computed = request.computed, len(request.tokens) - 1
+            if self._caching:
+                self._publish(request, start)
+        self._start(request)
+
+    def seal(self, step: int, now: float, *, even_empty: bool = False) -> Batch | None:
         """Every request that is decoding boards; prefills share what is left of the budget."""
         batch = Batch(step=step)
         preempted = self._grow(batch)
         prefilling = []
         for request in self.running.values():
             if len(request.tokens) - request.computed == 1:
-                self._aboard[request] = 1
+                self.aboard[request] = 1
             else:
                 prefilling.append((order.place(request, request.remaining), request))
-        self._counters.step_token_budget = budget = self._budget.tokens(len(self._aboard))
-        budget -= len(self._aboard)
+        self._counters.step_token_budget = budget = self._budget.tokens(len(self.aboard))
+        budget -= len(self.aboard)
 
         prefilling.sort(reverse=True)
         # Nobody overtakes a request that waits for blocks, or it might wait for ever.
@@ -80,23 +124,28 @@ class Scheduler:
             first = self.waiting.first() if admitting else None
             if first is not None and (not prefilling or first < prefilling[-1][0]):
                 request = self.waiting.requests[first[1]]
-                if not (admitting := self._admit(request, batch, now)):
+                admitting = self._admit(request, step, now)
+                if request.id not in self.running:
                     continue
             elif prefilling:
                 _, request = prefilling.pop()
             else:
                 break
-            self._aboard[request] = count = min(request.remaining, budget)
+            self.aboard[request] = count = min(request.remaining, budget)
             budget -= count
 
+        if not self.aboard and not even_empty:
+            return None
         batch.released.extend(self._released)
+        batch.admitted.extend(request.admission() for request in self._admitted.values())
         self._released.clear()
-        batch.sequence_ids.extend([request.id for request in self._aboard])
-        batch.token_counts.extend(self._aboard.values())
+        self._admitted.clear()
+        batch.sequence_ids.extend([request.id for request in self.aboard])
+        batch.token_counts.extend(self.aboard.values())
         return batch
 
     def complete(self, result: ForwardComplete) -> list[Progress]:
-        aboard, self._aboard = self._aboard, {}
+        aboard, self.aboard = self.aboard, {}
         self._count(aboard, result)
         drawn = dict(zip(result.sequence_ids, result.token_ids, strict=True))
         scores = dict(result.prompt_logprobs)
@@ -120,8 +169,8 @@ class Scheduler:
         return progress
 
     def _append(self, request: Request, token: int) -> Progress:
-        first = len(request.tokens) == request.prompt_length
         request.tokens.append(token)
+        request.drawn += 1
         finish = FINISH_REASON_UNSPECIFIED
         if token in request.stop_ids:
             finish = FINISH_REASON_STOP
@@ -129,7 +178,10 @@ class Scheduler:
             finish = FINISH_REASON_LENGTH
         if finish or token < 0:
             self._stop(request)
-        return Progress(request, token, finish, first)
+        elif request.offer is not None:
+            self._retire(request)
+            self.transfers.offer(request, request.offer)
+        return Progress(request, token, finish, request.drawn == 1)
 
     def _grow(self, batch: Batch) -> bool:
         """Gives a block to each request that has filled its last. Returns whether it preempted."""
@@ -154,45 +206,48 @@ class Scheduler:
         request.blocks, request.computed = [], 0
         self._enqueue(request)
 
-    def _admit(self, request: Request, batch: Batch, now: float) -> bool:
+    def _admit(self, request: Request, step: int, now: float) -> bool:
         """Takes blocks for all its tokens at once, so that half-done prefills never deadlock."""
-        if len(self.running) >= self._max_running:
+        if self.holding >= self._max_running:
             return False
         cached = self._cached(request)
         blocks = self.pool.take(cached, -(-len(request.tokens) // self._block_size) - len(cached))
         if blocks is None:
             return False
         self.waiting.pop_first()
-        self.running[request.id] = request
         request.blocks, request.computed = blocks, len(cached) * self._block_size
+        lease, request.lease = request.lease, None
         if request.boarding is None:
-            self._counters.prefix_cache_hit_tokens += request.computed
+            hits = min(request.computed, request.prompt_length)
+            self._counters.prefix_cache_hit_tokens += hits if lease is None else 0
             request.boarding = Boarding(
                 queue_seconds=now - request.arrived,
-                step=batch.step,
-                steps_missed=batch.step - request.arrival_step - 1,
-                cached_tokens=request.computed,
+                step=step,
+                steps_missed=step - request.arrival_step - 1,
+                cached_tokens=hits,
             )
-        batch.admitted.add(
-            id=request.id,
-            token_ids=request.tokens,
-            prompt_length=request.prompt_length,
-            computed=request.computed,
-            block_ids=blocks,
-            sampling=request.sampling,
-            scored=request.scored,
-        )
+        if lease is not None and request.remaining > 1:
+            wanted = -(-(len(request.tokens) - 1) // self._block_size)
+            self.transfers.pull(request, lease, range(len(cached), wanted))
+        else:
+            self._start(request)
         return True
 
+    def _start(self, request: Request) -> None:
+        self.running[request.id] = self._admitted[request.id] = request
+
     def _enqueue(self, request: Request) -> None:
-        self.waiting.push(
-            request, len(request.tokens) - len(self._cached(request)) * self._block_size
-        )
+        uncached = len(request.tokens) - len(self._cached(request)) * self._block_size
+        self.waiting.push(request, uncached if request.lease is None else 1)
+
+    def _retire(self, request: Request) -> None:
+        del self.running[request.id]
+        if self._admitted.pop(request.id, None) is None:
+            self._released.append(request.id)
 
     def _stop(self, request: Request) -> None:
-        del self.running[request.id]
-        self._released.append(request.id)
-        if request not in self._aboard:  # Otherwise the worker is still writing to its blocks.
+        self._retire(request)
+        if request not in self.aboard:  # Otherwise the worker is still writing to its blocks.
             self.pool.release(request.blocks)
 
     def _cached(self, request: Request) -> list[int]:
@@ -202,7 +257,7 @@ class Scheduler:
         return self.pool.lookup(request.hashes[: request.skippable // self._block_size])
 
     def _publish(self, request: Request, start: int) -> None:
-        """Publishes the blocks that the step just completed has filled."""
+        """Publishes the blocks that a step or a pull has just filled."""
         extend_hashes(request.hashes, request.tokens, self._block_size, request.salt)
         for index in range(start // self._block_size, request.computed // self._block_size):
             self.pool.publish(request.blocks[index], request.hashes[index])

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from headway.scheduler.core import Scheduler
 from headway.scheduler.request import Progress, Request
-from headway.v1.worker_pb2 import Batch, ForwardComplete, Wake
+from headway.v1.worker_pb2 import Batch, ForwardComplete, TransferEnded, Wake
 
 
 class Dispatcher:
-    """Keeps at most one batch in flight, and seals the next on forward-complete, on an arrival
-    while the worker is idle, or when a peer opens a step. Only that last batch can be empty.
+    """Keeps at most one batch in flight, and seals the next on forward-complete, when work turns
+    up while the worker is idle, or when a peer opens a step. Only that last batch can be empty.
 
     Under `eager`, the new requests of step n + 1 are fixed when step n begins, or at the first
     arrival after that if none was waiting. Later ones are held until step n + 1 has been sealed.
@@ -18,7 +18,7 @@ class Dispatcher:
     def __init__(
         self, scheduler: Scheduler, epoch: int, send: Callable[[Batch], None], *, eager: bool
     ) -> None:
-        self.scheduler, self._epoch, self._send, self._eager = scheduler, epoch, send, eager
+        self.scheduler, self.epoch, self._send, self._eager = scheduler, epoch, send, eager
         self._sealed = 0  # The last step sealed.
         self._in_flight = False
         self._chosen = False  # Whether `eager` has fixed the next step's new requests.
@@ -28,50 +28,66 @@ class Dispatcher:
     def waiting(self) -> int:
         return len(self.scheduler.waiting) + len(self._held)
 
+    @property
+    def backlog(self) -> int:
+        return self.scheduler.backlog + sum(request.remaining for request in self._held.values())
+
+    @property
+    def empty(self) -> bool:
+        return not (self.waiting or self._in_flight or self.scheduler.pool.in_use)
+
     def submit(self, request: Request, now: float) -> None:
         request.arrival_step = self._sealed
-        if self._chosen:
+        new = request.lease is None
+        if self._chosen and new:
             self._held[request.id] = request
             return
         self.scheduler.add(request)
-        if self._in_flight:
+        if self._in_flight and new:
             self._chosen = self._eager
-        else:
-            self._seal(now)
+        self._advance(now)
 
-    def cancel(self, request_id: int) -> None:
+    def cancel(self, request_id: int, now: float) -> None:
         self._held.pop(request_id, None)
         self.scheduler.cancel(request_id)
+        self._advance(now)
+
+    def transfer_ended(self, ended: TransferEnded, now: float) -> None:
+        if ended.epoch == self.epoch:
+            self.scheduler.transfer_ended(ended)
+            self._advance(now)
 
     def wake(self, wake: Wake, now: float) -> None:
-        if wake.epoch == self._epoch and wake.step > self._sealed and not self._in_flight:
-            self._seal(now)
+        if wake.epoch == self.epoch and wake.step > self._sealed and not self._in_flight:
+            self._seal(now, even_empty=True)
 
     def complete(self, result: ForwardComplete, now: float) -> list[Progress]:
-        if (result.epoch, result.step) != (self._epoch, self._sealed) or not self._in_flight:
+        if (result.epoch, result.step) != (self.epoch, self._sealed) or not self._in_flight:
             return []
         self._in_flight = False
         progress = self.scheduler.complete(result)
-        if not self._has_work():
-            self._let_held_in()
-        if self._has_work():
-            self._seal(now)
+        self._advance(now)
         return progress
 
-    def _has_work(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+    def _advance(self, now: float) -> None:
+        """Requests may wait with no step in flight, for blocks that transfers hold."""
+        if not self._in_flight and not self._seal(now) and self._let_held_in():
+            self._seal(now)
+        if self._in_flight:
+            self.scheduler.admit_handed_off(self._sealed + 1, now)
 
-    def _seal(self, now: float) -> None:
-        self._sealed += 1
-        self._in_flight = True
-        batch = self.scheduler.seal(self._sealed, now)
-        batch.epoch = self._epoch
+    def _seal(self, now: float, *, even_empty: bool = False) -> bool:
+        batch = self.scheduler.seal(self._sealed + 1, now, even_empty=even_empty)
+        if batch is None:
+            return False
+        self._sealed, self._in_flight, batch.epoch = batch.step, True, self.epoch
         self._send(batch)
         self._let_held_in()
         self._chosen = self._eager and bool(self.scheduler.waiting)
+        return True
 
-    def _let_held_in(self) -> None:
-        for request in self._held.values():
+    def _let_held_in(self) -> bool:
+        held, self._held, self._chosen = self._held, {}, False
+        for request in held.values():
             self.scheduler.add(request)
-        self._held.clear()
-        self._chosen = False
+        return bool(held)

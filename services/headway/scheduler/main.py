@@ -1,52 +1,85 @@
-"""The scheduler process: one stream to its worker, and one from each router."""
+"""The scheduler process: two streams to its worker, and one from each router."""
 
 import asyncio
 import gc
 import logging
-from typing import NoReturn
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
 
 import grpc
 
 from headway.common import rpc
-from headway.common.duplex import converse
+from headway.common.duplex import converse, pour
 from headway.common.net import check_address
-from headway.common.process import DETAIL
-from headway.scheduler.rank import Rank
+from headway.common.process import DETAIL, on_sigterm, report, until_first
+from headway.common.settings import Links
+from headway.scheduler.rank import Rank, WorkerLink
 from headway.scheduler.service import SchedulerService
 from headway.scheduler.settings import SchedulerPlace, Scheduling
 from headway.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
-from headway.v1.worker_pb2 import AttachRequest, Batch
+from headway.v1.worker_pb2 import AttachRequest, CommandRequest, DrainRequest
 from headway.v1.worker_pb2_grpc import WorkerStub
+
+if TYPE_CHECKING:
+    from headway.v1.worker_pb2_grpc import WorkerAsyncStub
 
 log = logging.getLogger(__name__)
 
 MAX_CALLS = 1024
+FLUSH_SECONDS = 0.2  # For the last outputs to leave. A router replays any that do not.
 
 
-async def run(place: SchedulerPlace, settings: Scheduling) -> None:
-    check_address(place.worker, "--worker")
-    rank = Rank(place, settings)
-    server = grpc.aio.server(options=rpc.INTERNAL_SERVER, maximum_concurrent_rpcs=MAX_CALLS)
+async def run(place: SchedulerPlace, settings: Scheduling, links: Links) -> None:
+    network, rank = rpc.Network(links), Rank(place, settings)
+    worker = WorkerStub(network.async_channel(check_address(place.worker, "--worker")))
+    server = grpc.aio.server(options=network.server_options, maximum_concurrent_rpcs=MAX_CALLS)
     add_SchedulerServicer_to_server(SchedulerService(rank), server)
-    health = rpc.AsyncHealth(server, ["headway.v1.Scheduler"], lambda: rank.ready)
+    health = rpc.AsyncHealth(server, ["headway.v1.Scheduler"], lambda: not rank.cause)
     rank.watchers.add(health.refresh)
-    log.log(DETAIL, "listening on %s", rpc.listen(server, place.host, place.grpc_port))
+    log.log(DETAIL, "listening on %s", network.listen(server, place.host, place.grpc_port))
     await server.start()
     gc.freeze()
     try:
-        await _keep_worker(rank, place.worker)
+        await until_first(
+            _keep_worker(rank, worker, place.worker), _drain(rank, worker, links.drain_seconds)
+        )
     finally:
-        await server.stop(None)
+        await server.stop(FLUSH_SECONDS)
 
 
-async def _keep_worker(rank: Rank, address: str) -> NoReturn:
-    stub = WorkerStub(grpc.aio.insecure_channel(address, rpc.INTERNAL_CHANNEL))
+async def _drain(rank: Rank, worker: "WorkerAsyncStub", seconds: float) -> None:
+    terminated = on_sigterm()
+    report("started")
+    await terminated.wait()
+    log.info("draining")
+    rank.close()
+    if rank.epoch:
+        with suppress(grpc.RpcError):  # Routers move whatever is left.
+            await worker.Drain(DrainRequest(epoch=rank.epoch, whole_group=True), timeout=seconds)
+
+
+async def _keep_worker(rank: Rank, worker: "WorkerAsyncStub", address: str) -> NoReturn:
     while True:
-        outbox = asyncio.Queue[AttachRequest]()  # One batch at most.
-
-        def send(batch: Batch, outbox: asyncio.Queue[AttachRequest] = outbox) -> None:
-            outbox.put_nowait(AttachRequest(batch=batch))
-
-        cause = await converse(stub.Attach(), outbox, lambda m: rank.on_worker_message(m, send))
-        rank.leave_group(f"its worker at {address} is away: {cause}")
+        rank.leave_group(f"its worker at {address} is away: {await _attach(rank, worker)}")
         await asyncio.sleep(rpc.REDIAL_SECONDS)
+
+
+async def _attach(rank: Rank, worker: "WorkerAsyncStub") -> str:
+    """Serves the worker until either stream ends, and returns why."""
+    batches = asyncio.Queue[AttachRequest]()  # One at most.
+    commands = asyncio.Queue[CommandRequest]()  # Two for each request, at most.
+    link = WorkerLink(lambda b: batches.put_nowait(AttachRequest(batch=b)), commands.put_nowait)
+
+    async def command() -> str:
+        first = await commands.get()  # Many ranks never need this stream.
+        call = worker.Command()
+        try:
+            with suppress(grpc.RpcError, asyncio.InvalidStateError):
+                await call.write(first)
+                await until_first(pour(commands, call.write), call.code())
+        finally:
+            call.cancel()
+        return "its command stream ended"
+
+    attach = converse(worker.Attach(), batches, lambda m: rank.on_worker_message(m, link))
+    return await until_first(attach, command())

@@ -25,13 +25,16 @@ def place(request: Request, remaining: int) -> tuple[float, int]:
 class WaitingQueue:
     def __init__(self) -> None:
         self.requests: dict[int, Request] = {}
+        self.tokens = 0  # To compute, in all.
+        self._remaining: dict[int, int] = {}
         self._heap: list[tuple[float, int]] = []  # It may still hold the places of cancelled ones.
 
     def __len__(self) -> int:
         return len(self.requests)
 
     def push(self, request: Request, remaining: int) -> None:
-        self.requests[request.id] = request
+        self.requests[request.id], self._remaining[request.id] = request, remaining
+        self.tokens += remaining
         heapq.heappush(self._heap, place(request, remaining))
 
     def first(self) -> tuple[float, int] | None:
@@ -42,10 +45,11 @@ class WaitingQueue:
 
     def pop_first(self) -> None:
         """Removes the request that `first` has just named."""
-        del self.requests[heapq.heappop(self._heap)[1]]
+        self.discard(heapq.heappop(self._heap)[1])
 
     def discard(self, request_id: int) -> None:
         self.requests.pop(request_id, None)
+        self.tokens -= self._remaining.pop(request_id, 0)
         if len(self._heap) > 2 * len(self.requests) + 64:
             self._heap = [entry for entry in self._heap if entry[1] in self.requests]
             heapq.heapify(self._heap)

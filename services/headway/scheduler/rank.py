@@ -1,21 +1,27 @@
 """Joins the scheduling core to its worker's messages and its routers' requests."""
 
+import asyncio
 import itertools
 import logging
+import secrets
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from grpc import StatusCode
 
-from headway.common.errors import RequestError, invalid
+from headway.common.errors import HeadwayError, RequestError
 from headway.common.process import DETAIL
+from headway.scheduler import limits
+from headway.scheduler.blocks import BlockPool
+from headway.scheduler.cache_feed import CacheFeed
 from headway.scheduler.core import Counters, Scheduler
 from headway.scheduler.dispatch import Dispatcher
 from headway.scheduler.request import Progress, Request
 from headway.scheduler.settings import SchedulerPlace, Scheduling
+from headway.v1.common_pb2 import Lease
 from headway.v1.scheduler_pb2 import RankStatus, Submission
-from headway.v1.worker_pb2 import AttachResponse, Batch, ForwardComplete, GroupState, WorkerInfo
+from headway.v1.worker_pb2 import AttachResponse, Batch, CommandRequest, ForwardComplete, WorkerInfo
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +31,14 @@ class Owner(Protocol):
 
     def progress(self, progress: Progress, result: ForwardComplete) -> None: ...
 
-    def fail(self, request_id: int, error: RequestError) -> None: ...
+    def fail(self, request_id: int, error: RequestError, *, aboard: bool = False) -> None: ...
+
+    def forget(self, request_id: int) -> None: ...
+
+
+class WorkerLink(NamedTuple):
+    send: Callable[[Batch], None]
+    command: Callable[[CommandRequest], None]
 
 
 class Rank:
@@ -33,128 +46,158 @@ class Rank:
 
     def __init__(self, place: SchedulerPlace, settings: Scheduling) -> None:
         self._place, self._settings = place, settings
+        self._name = f"rank {place.rank} of group {place.group}"
         self._counters = Counters()
         self._ids = itertools.count(1)
         self._info = WorkerInfo()
         self._max_model_len = 0
         self._cause = f"its worker at {place.worker} has not answered yet"
         self._dispatcher: Dispatcher | None = None
+        self._on_empty: Callable[[], None] | None = None  # Set while a drain awaits its answer.
+        self._closing = False
         self._owners: dict[int, Owner] = {}
+        self.cache_feed = CacheFeed()
         self.watchers: set[Callable[[], None]] = set()  # Called when the status may have changed.
 
     @property
-    def ready(self) -> bool:
-        return self._dispatcher is not None
+    def cause(self) -> str:
+        """Why it takes no new request; empty if it does."""
+        return "it is shutting down" if self._closing else self._cause
+
+    @property
+    def epoch(self) -> int:
+        return self._dispatcher.epoch if self._dispatcher else 0
 
     def submit(self, submission: Submission, owner: Owner) -> int:
         """Returns the request's id at this rank."""
-        if self._dispatcher is None:
+        # A draining rank still takes back its own hand-offs: there may be nowhere else to go.
+        if self._dispatcher is None or (self.cause and not submission.HasField("lease")):
             raise self._unavailable()
-        self._check(submission)
-        if self._dispatcher.waiting >= self._settings.max_queue:
+        limits.check(submission, self._max_model_len, self._info.vocab_size)
+        queue = self._settings.max_queue
+        room = 2 * queue + self._settings.max_running if submission.resumed else queue
+        if self._dispatcher.waiting >= room:
             raise RequestError(
                 StatusCode.RESOURCE_EXHAUSTED,
-                f"the queue of {self._name} is full: {self._settings.max_queue} requests "
-                "are waiting (--max-queue)",
+                f"the queue of {self._name} is full: {room} requests are waiting (--max-queue)",
             )
         request = Request.of(next(self._ids), submission, time.monotonic())
+        if submission.hand_off:
+            request.offer = Lease(address=self._info.address, key=secrets.token_bytes(16))
         self._owners[request.id] = owner
         self._dispatcher.submit(request, request.arrived)
         self._changed()
         return request.id
 
     def cancel(self, request_id: int) -> None:
-        if self._owners.pop(request_id, None) is not None and self._dispatcher is not None:
-            self._dispatcher.cancel(request_id)
+        """Ends a request, or its lease. An id that has ended is ignored."""
+        if self._forget(request_id) and self._dispatcher is not None:
+            self._dispatcher.cancel(request_id, time.monotonic())
             self._changed()
 
-    def on_worker_message(self, message: AttachResponse, send: Callable[[Batch], None]) -> None:
-        kind, now = message.WhichOneof("kind"), time.monotonic()
+    def close(self) -> None:
+        self._closing = True
+        self._changed()
+
+    def on_worker_message(self, message: AttachResponse, worker: WorkerLink) -> None:
+        kind, now, dispatcher = message.WhichOneof("kind"), time.monotonic(), self._dispatcher
         if kind == "info":
             self._meet(message.info)
+        elif kind == "group" and message.group.epoch:
+            self._join_group(message.group.epoch, worker)
         elif kind == "group":
-            self._regroup(message.group, send)
-        elif kind == "wake" and self._dispatcher is not None:
-            self._dispatcher.wake(message.wake, now)
+            self.leave_group(message.group.cause)
+        elif dispatcher is None:
             return
-        elif kind == "forward_complete" and self._dispatcher is not None:
-            result = message.forward_complete
-            for progress in self._dispatcher.complete(result, now):
-                ended = progress.finish or progress.token == -1
-                owners = self._owners.pop if ended else self._owners.__getitem__
-                owners(progress.request.id).progress(progress, result)
+        elif kind == "wake":
+            dispatcher.wake(message.wake, now)
+            return
+        elif kind == "forward_complete":
+            for progress in dispatcher.complete(message.forward_complete, now):
+                self._report(progress, message.forward_complete)
+        elif kind == "transfer_ended":
+            request = dispatcher.scheduler.transfers.pinned.get(message.transfer_ended.id)
+            if (
+                request is not None and request.drawn
+            ):  # Its lease has ended, and with it the request.
+                self._forget(request.id)
+            dispatcher.transfer_ended(message.transfer_ended, now)
+        elif kind == "drain":
+            answer = CommandRequest(epoch=message.drain, drained=True)
+            self._cause, self._on_empty = "its group is draining", lambda: worker.command(answer)
         self._changed()
 
     def leave_group(self, cause: str) -> None:
-        """Fails every request and forgets the cache, as the worker does."""
+        """Gives every request back to its router, and forgets the cache, as the worker does."""
         if cause != self._cause:
-            log.log(logging.WARNING if self.ready else DETAIL, "not ready: %s", cause)
-        self._dispatcher, self._cause = None, cause
-        owners, self._owners = self._owners, {}
-        for request_id, owner in owners.items():
-            owner.fail(request_id, self._unavailable())
+            log.log(logging.WARNING if self._dispatcher else DETAIL, "not ready: %s", cause)
+        aboard = {r.id for r in self._dispatcher.scheduler.aboard} if self._dispatcher else set()
+        self._dispatcher, self._on_empty, self._cause = None, None, cause
+        self.cache_feed.follow(BlockPool(0))
+        for request_id, owner in list(self._owners.items()):
+            owner.fail(request_id, self._unavailable(), aboard=request_id in aboard)
+            self._forget(request_id)
         self._changed()
 
     def status(self) -> RankStatus:
         status = RankStatus(
             group=self._place.group,
             rank=self._place.rank,
-            cause=self._cause,
+            role=self._place.role or self._info.role or "mixed",
+            ready=not self.cause,
+            cause=self.cause,
             fingerprint=self._info.fingerprint,
             max_model_len=self._max_model_len,
+            max_queue=self._settings.max_queue,
             kv_blocks=self._info.kv_blocks,
             **vars(self._counters),
         )
-        if self._dispatcher is not None:
-            status.ready = True
-            status.requests_waiting = self._dispatcher.waiting
-            status.requests_running = len(self._dispatcher.scheduler.running)
-            status.kv_blocks_in_use = self._dispatcher.scheduler.pool.in_use
+        if (dispatcher := self._dispatcher) is not None:
+            status.epoch = dispatcher.epoch
+            status.requests_waiting = dispatcher.waiting
+            status.requests_running = dispatcher.scheduler.holding
+            status.kv_blocks_in_use = dispatcher.scheduler.pool.in_use
+            status.backlog_tokens = dispatcher.backlog
         return status
 
-    @property
-    def _name(self) -> str:
-        return f"rank {self._place.rank} of group {self._place.group}"
+    def _report(self, progress: Progress, result: ForwardComplete) -> None:
+        request_id = progress.request.id
+        self._owners[request_id].progress(progress, result)
+        if progress.finish or progress.token == -1:
+            self._forget(request_id)
+        elif progress.handed_off:
+            loop = asyncio.get_running_loop()
+            loop.call_later(self._settings.lease_seconds, self.cancel, request_id)
+
+    def _forget(self, request_id: int) -> bool:
+        if (owner := self._owners.pop(request_id, None)) is not None:
+            owner.forget(request_id)
+        return owner is not None
 
     def _unavailable(self) -> RequestError:
-        return RequestError(StatusCode.UNAVAILABLE, f"{self._name} is not ready: {self._cause}")
+        return RequestError(StatusCode.UNAVAILABLE, f"{self._name} is not ready: {self.cause}")
 
     def _meet(self, info: WorkerInfo) -> None:
+        if self._place.role and info.role not in ("", self._place.role):
+            raise HeadwayError(f"--role is {self._place.role}, but its worker's is {info.role}")
         self._info = info
-        asked, size = self._settings.max_model_len, info.fingerprint.block_size
-        limits = [
-            (asked or info.context_length + 1, "--max-model-len"),
-            (info.context_length, "the model's context"),
-            (info.kv_blocks * size, f"the KV pool, {info.kv_blocks} blocks of {size} tokens"),
-        ]
-        self._max_model_len, source = min(limits, key=lambda limit: limit[0])
-        level = logging.WARNING if asked and asked > self._max_model_len else logging.INFO
-        log.log(level, "the context limit is %d tokens, set by %s", self._max_model_len, source)
+        self._max_model_len = limits.context_limit(info, self._settings.max_model_len)
 
-    def _regroup(self, state: GroupState, send: Callable[[Batch], None]) -> None:
-        if not state.epoch:
-            self.leave_group(state.cause)
-            return
+    def _join_group(self, epoch: int, worker: WorkerLink) -> None:
+        def command(request: CommandRequest) -> None:
+            request.epoch = epoch
+            worker.command(request)
+
         size = self._info.fingerprint.block_size
-        scheduler = Scheduler(self._settings, self._info.kv_blocks, size, self._counters)
+        scheduler = Scheduler(self._settings, self._info.kv_blocks, size, self._counters, command)
         eager = self._settings.dispatch == "eager"
-        self._dispatcher, self._cause = Dispatcher(scheduler, state.epoch, send, eager=eager), ""
+        self._dispatcher, self._cause = Dispatcher(scheduler, epoch, worker.send, eager=eager), ""
+        self.cache_feed.follow(scheduler.pool)
         log.log(DETAIL, "ready")
 
-    def _check(self, submission: Submission) -> None:
-        """The router checks requests. This repeats only what would bring the worker down."""
-        prompt, sampling = submission.prompt_token_ids, submission.sampling
-        if not 0 < len(prompt) < len(prompt) + submission.max_tokens <= self._max_model_len:
-            raise invalid(
-                f"{len(prompt)} prompt tokens and max_tokens {submission.max_tokens} do not fit "
-                f"the context of {self._max_model_len} tokens"
-            )
-        ids = [*prompt, *sampling.logit_bias, sampling.logprobs, sampling.prompt_logprobs]
-        if min(ids) < 0 or max(ids) >= self._info.vocab_size:
-            raise invalid(
-                f"a token id or count is outside the vocabulary of {self._info.vocab_size}"
-            )
-
     def _changed(self) -> None:
+        if self._on_empty is not None and self._dispatcher is not None and self._dispatcher.empty:
+            self._on_empty()
+            self._on_empty = None
         for watcher in self.watchers:
             watcher()

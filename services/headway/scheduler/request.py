@@ -1,10 +1,12 @@
 """A request as its scheduler sees it."""
 
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from headway.v1.common_pb2 import FinishReason, Sampling
+from headway.v1.common_pb2 import FinishReason, Lease, Sampling
 from headway.v1.scheduler_pb2 import Boarding, Submission
+from headway.v1.worker_pb2 import Admission
 
 
 @dataclass(eq=False, slots=True)
@@ -28,22 +30,25 @@ class Request:
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)  # Of its full blocks of tokens.
     boarding: Boarding | None = None
+    drawn: int = 0  # Tokens drawn at this rank.
+    lease: Lease | None = None  # Where to pull its blocks from, until it is admitted.
+    offer: Lease | None = None  # What to offer its blocks under, after its first token.
 
     @staticmethod
     def of(id: int, submission: Submission, now: float) -> "Request":
-        prompt = list(submission.prompt_token_ids)
-        sampling = Sampling()
-        sampling.CopyFrom(submission.sampling)
+        prompt = submission.prompt_token_ids
         return Request(
             id=id,
-            tokens=prompt,
+            tokens=[*prompt, *submission.output_token_ids],
             prompt_length=len(prompt),
             max_length=len(prompt) + submission.max_tokens,
             stop_ids=frozenset(submission.stop_token_ids),
-            sampling=sampling,
+            sampling=deepcopy(submission.sampling),  # A view would keep the whole message alive.
             priority=submission.priority,
             salt=submission.cache_salt,
             arrived=now,
+            scored=submission.scored,
+            lease=deepcopy(submission.lease) if submission.HasField("lease") else None,
         )
 
     @property
@@ -57,6 +62,17 @@ class Request:
             return self.scored
         return len(self.tokens) - 1
 
+    def admission(self) -> Admission:
+        return Admission(
+            id=self.id,
+            token_ids=self.tokens,
+            prompt_length=self.prompt_length,
+            computed=self.computed,
+            block_ids=self.blocks,
+            sampling=self.sampling,
+            scored=self.scored,
+        )
+
 
 class Progress(NamedTuple):
     """What a step gave a request."""
@@ -65,3 +81,7 @@ class Progress(NamedTuple):
     token: int | None  # None if only its prompt was scored; -1 if its logits were not finite.
     finish: "FinishReason.ValueType"
     first: bool  # Whether this is the first token that this rank drew for it.
+
+    @property
+    def handed_off(self) -> bool:
+        return self.first and not self.finish and self.token != -1 and bool(self.request.offer)

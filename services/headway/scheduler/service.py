@@ -25,15 +25,16 @@ class RouterStream:
         self._rank = rank
         self._ours: dict[int, int] = {}  # The router's id: the rank's.
         self._theirs: dict[int, int] = {}
+        self._last_submission = 0
         self._news: list[tuple[int, Progress, ForwardComplete] | Output] = []
         self.changed = asyncio.Event()
 
     def on_request(self, request: ServeRequest) -> None:
         if request.HasField("cancel"):
             if (ours := self._ours.get(request.cancel)) is not None:
-                self._forget(ours)
                 self._rank.cancel(ours)
         elif request.submit.id not in self._ours:
+            self._last_submission = request.submit.id
             try:
                 ours = self._rank.submit(request.submit, self)
             except RequestError as error:
@@ -47,32 +48,34 @@ class RouterStream:
             cause = "the model gave logits that are not finite"
             self.fail(ours, RequestError(grpc.StatusCode.INTERNAL, cause))
         else:
-            self._news.append(
-                (self._forget(ours) if progress.finish else self._theirs[ours], progress, result)
-            )
+            self._news.append((self._theirs[ours], progress, result))
 
-    def fail(self, request_id: int, error: RequestError) -> None:
-        self._note(_failure(self._forget(request_id), error))
+    def fail(self, request_id: int, error: RequestError, *, aboard: bool = False) -> None:
+        self._note(_failure(self._theirs[request_id], error, aboard))
+
+    def forget(self, request_id: int) -> None:
+        del self._ours[self._theirs.pop(request_id)]
 
     def take(self) -> ServeResponse:
         news, self._news = self._news[:MAX_OUTPUTS_A_MESSAGE], self._news[MAX_OUTPUTS_A_MESSAGE:]
         if not self._news:
             self.changed.clear()
         outputs = [item if isinstance(item, Output) else _output(*item) for item in news]
-        return ServeResponse(outputs=outputs, status=self._rank.status())
+        return ServeResponse(
+            outputs=outputs,
+            status=self._rank.status(),
+            last_submission=self._last_submission,
+            cache=self._rank.cache_feed.take(self),
+        )
 
     def close(self) -> None:
-        for ours in self._theirs:
+        self._rank.cache_feed.leave(self)
+        for ours in reversed(list(self._theirs)):  # Queued ones first, so that none of them boards.
             self._rank.cancel(ours)
 
     def _note(self, output: Output) -> None:
         self._news.append(output)
         self.changed.set()
-
-    def _forget(self, ours: int) -> int:
-        theirs = self._theirs.pop(ours)
-        del self._ours[theirs]
-        return theirs
 
 
 class SchedulerService(SchedulerServicer):
@@ -103,8 +106,9 @@ class SchedulerService(SchedulerServicer):
             await asyncio.gather(writer, return_exceptions=True)
 
 
-def _failure(theirs: int, error: RequestError) -> Output:
-    return Output(id=theirs, failure=Failure(code=error.code.value[0], message=error.message))
+def _failure(theirs: int, error: RequestError, aboard: bool = False) -> Output:
+    failure = Failure(code=error.code.value[0], message=error.message, aboard=aboard)
+    return Output(id=theirs, failure=failure)
 
 
 def _output(theirs: int, progress: Progress, result: ForwardComplete) -> Output:
@@ -116,4 +120,6 @@ def _output(theirs: int, progress: Progress, result: ForwardComplete) -> Output:
         output.prompt_logprobs.extend(result.prompt_logprobs[request.id].tokens)
     if progress.first and request.boarding is not None:
         output.boarding.CopyFrom(request.boarding)
+    if progress.handed_off and request.offer is not None:
+        output.lease.CopyFrom(request.offer)
     return output

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headway.common.net import LOOPBACK
-from headway.common.options import option
+from headway.common.options import Role, option
 
 MAX_STEP_TOKENS = 16_384
 
@@ -13,6 +13,9 @@ class SchedulerPlace:
 
     rank: int = option(0, "This rank's label in logs and metrics.", min=0, max=65535)
     group: str = option("0", "Its group's label in logs and metrics.")
+    role: Role | None = option(
+        None, "What routers send its group. Default: as its worker says, or else mixed."
+    )
     worker: str = option("127.0.0.1:50200", "This rank's worker.", metavar="HOST:PORT")
     host: str = option(LOOPBACK, "The address to listen on.")
     grpc_port: int = option(50100, "The port to listen on.", min=1, max=65535)
@@ -40,6 +43,9 @@ class Scheduling:
     max_queue: int = option(1024, "The most requests waiting at one rank.", min=1)
     max_running: int = option(
         256, "The most requests holding KV blocks at one rank.", min=1, max=4096
+    )
+    lease_seconds: float = option(
+        30.0, "How long a prefill rank keeps blocks for a decode rank.", min=0.001, max=3600
     )
     no_prefix_cache: bool = option(False, "Compute every prompt in full.")
     dispatch: Literal["forward-complete", "eager"] = option(

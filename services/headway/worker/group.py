@@ -52,14 +52,16 @@ class Mail:
 
 
 class Group:
-    def __init__(self, rank: int, ranks: int, on_change: Callable[[bool], None]) -> None:
-        """`on_change` learns whether the group is whole."""
-        self._on_change = on_change
+    def __init__(self, rank: int, ranks: int) -> None:
+        # Each learns the new epoch, or 0, before any step of that epoch can run.
+        self.watchers: list[Callable[[int], None]] = []
         self._changed = threading.Condition()
         self._peers: dict[int, PeerOutbox] = {}
         self._scheduler: SchedulerOutbox | None = None
         self._mail = Mail(0, {})
         self.has_formed = False
+        self._stepping = 0  # The epoch of the forward pass under way. It may outlast that epoch.
+        self._draining = self._drained = 0  # Epochs too.
         self._lockstep = Lockstep(
             rank,
             ranks,
@@ -67,6 +69,10 @@ class Group:
             self._to_scheduler,
             lambda: secrets.randbits(64) or 1,
         )
+
+    @property
+    def epoch(self) -> int:
+        return self._mail.epoch
 
     def link(self, peer: int, outbox: PeerOutbox) -> bool:
         """Returns False if that peer is linked already."""
@@ -91,17 +97,23 @@ class Group:
             lockstep.scheduler_attached()
             return True
 
-    def detach(self) -> None:
+    def detach(self, outbox: SchedulerOutbox) -> None:
         with self._event() as lockstep:
-            self._scheduler = None
-            lockstep.scheduler_lost()
+            if self._scheduler is outbox:
+                outbox.put(None)
+                self._scheduler = None
+                lockstep.scheduler_lost()
 
     def open_step(self, batch: Batch) -> tuple[Step, Mail] | None:
-        """Waits until every peer has its batch too. Gives None if the epoch ends first."""
+        """Waits until every peer has its batch too. Gives None if the epoch ends first.
+
+        Otherwise `close_step` must follow.
+        """
         with self._changed:
             self._lockstep.on_batch(batch)
             while batch.epoch == self._lockstep.epoch != 0:
-                if (step := self._lockstep.take_step()) is not None:
+                if not self._stepping and (step := self._lockstep.take_step()) is not None:
+                    self._stepping = batch.epoch
                     return step, self._mail
                 self._changed.wait()
             return None
@@ -119,9 +131,36 @@ class Group:
             elif kind == "header":
                 lockstep.on_header(peer, message.header)
 
-    def complete(self, result: ForwardComplete) -> None:
+    def close_step(self, result: ForwardComplete | None) -> None:
         with self._event() as lockstep:
-            lockstep.complete(result)
+            self._stepping = 0
+            if result is not None:
+                lockstep.complete(result)
+
+    def settle(self) -> None:
+        """Waits until no pass of an earlier epoch can write to a block."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._stepping in (0, self.epoch))
+
+    def tell_scheduler(self, epoch: int, message: AttachResponse) -> None:
+        with self._changed:
+            if epoch == self.epoch:
+                self._to_scheduler(message)
+
+    def drain(self, epoch: int, seconds: float) -> None:
+        """Returns once this rank's requests have ended, or the epoch has, or the time is up."""
+        with self._changed:
+            if not epoch or epoch != self.epoch:
+                return
+            if self._draining != epoch:
+                self._draining = epoch
+                self._to_scheduler(AttachResponse(drain=epoch))
+            self._changed.wait_for(lambda: epoch == self._drained or epoch != self.epoch, seconds)
+
+    def on_drained(self, epoch: int) -> None:
+        with self._event():
+            if epoch == self.epoch:
+                self._drained = epoch
 
     def _to_scheduler(self, message: AttachResponse) -> None:
         if self._scheduler is not None:
@@ -136,9 +175,10 @@ class Group:
                 self._mail.close(cause)
                 self._mail = Mail(epoch, self._peers)
                 self.has_formed = True
-                self._on_change(bool(epoch))
+                for watcher in self.watchers:
+                    watcher(epoch)
                 if epoch:
                     log.log(DETAIL, "the group formed, in epoch %016x", epoch)
                 else:
                     log.warning("the group fell apart: %s", cause)
-            self._changed.notify()
+            self._changed.notify_all()

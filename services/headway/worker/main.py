@@ -2,61 +2,91 @@
 
 import gc
 import logging
-from collections.abc import Callable
+import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
-from typing import NoReturn
 
 import grpc
 
 from headway.common import rpc
 from headway.common.errors import HeadwayError
 from headway.common.net import join_address, split_addresses
-from headway.common.process import DETAIL
+from headway.common.process import DETAIL, report
+from headway.common.settings import Links
 from headway.v1.exchange_pb2 import Hello
 from headway.v1.exchange_pb2_grpc import add_ExchangeServicer_to_server
+from headway.v1.transfer_pb2_grpc import add_TransferServicer_to_server
 from headway.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from headway.worker.group import Group
 from headway.worker.peers import Peers
 from headway.worker.service import WorkerService
 from headway.worker.settings import MAX_RANKS, Compute, WorkerPlace
 from headway.worker.startup import Startup
+from headway.worker.transfers import MAX_COPIES, Transfers
 
 log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 50200
-SPARE_CALLS = 32  # Beyond one for each peer: the scheduler, health checks and reflection.
+CALLS_A_RANK = 3  # Its link, and a drain each from its worker and its scheduler.
+SPARE_CALLS = 32  # The scheduler's streams, health checks and reflection.
 
 
-def run(model: str, place: WorkerPlace, compute: Compute) -> NoReturn:
-    addresses = _group_addresses(place)
+def run(model: str, place: WorkerPlace, compute: Compute, links: Links) -> None:
+    addresses, network = _group_addresses(place), rpc.Network(links)
     startup = Startup(model, place.rank, addresses, compute)
+    info = startup.info
+    info.address, info.role = addresses[place.rank], place.role or ""
     hello = Hello(
         rank=place.rank,
         ranks=len(addresses),
-        fingerprint=startup.info.fingerprint,
-        role=place.role or "",
+        fingerprint=info.fingerprint,
+        role=info.role,
         exchange=compute.exchange,
     )
-    failures = SimpleQueue[Exception]()  # From other threads. The first ends the worker.
-    server, service = _serve(place, addresses, hello, failures.put)
+    ending = SimpleQueue[Exception | None]()  # Another thread's failure, or None for SIGTERM.
+    group = Group(hello.rank, hello.ranks)
+    peers = Peers(group, hello, addresses, network, ending.put)
+    transfers = Transfers(group, info.fingerprint, network)
+    service = WorkerService(group, peers, transfers, ending.put)
 
-    def check() -> None:
-        if not failures.empty():  # A refused handshake need not wait for the whole model.
-            raise failures.get()
+    calls = CALLS_A_RANK * len(addresses) + MAX_COPIES + SPARE_CALLS
+    server = grpc.server(
+        ThreadPoolExecutor(calls), options=network.server_options, maximum_concurrent_rpcs=calls
+    )
+    add_WorkerServicer_to_server(service, server)
+    add_ExchangeServicer_to_server(peers, server)
+    add_TransferServicer_to_server(transfers, server)
+    health = rpc.Health(server, [f"headway.v1.{n}" for n in ("Worker", "Exchange", "Transfer")])
+    group.watchers.append(lambda epoch: health.set(serving=bool(epoch)))
+    port = place.grpc_port or int(info.address.rpartition(":")[2])
+    log.log(DETAIL, "listening on %s", network.listen(server, place.host, port))
+    server.start()
+    peers.dial_lower_ranks()
+
+    def check() -> None:  # A refused handshake need not wait for the whole model.
+        if not ending.empty() and (failure := ending.get()) is not None:
+            raise failure
 
     runner = startup.load(check)
     gc.freeze()  # A full collection over Paddle's modules would stall a step.
-    service.open(startup.info, runner.run)
-    try:
-        raise failures.get()
-    finally:
-        server.stop(None)
+    signal.signal(signal.SIGTERM, lambda *_: ending.put(None))
+    transfers.open(runner.kv)
+    service.open(info, runner.run)
+    report("started")
+    if (failure := ending.get()) is not None:
+        raise failure
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    log.info("draining")
+    health.set(serving=False)
+    peers.drain(group.epoch, links.drain_seconds)
 
 
 def _group_addresses(place: WorkerPlace) -> list[str]:
     addresses = split_addresses(place.peers, "--peers")
-    addresses = addresses or [join_address(place.host, place.grpc_port or DEFAULT_PORT)]
+    if not addresses:  # Decode workers dial this address, so it cannot be a wildcard.
+        host = socket.gethostname() if place.host in ("0.0.0.0", "::") else place.host
+        addresses = [join_address(host, place.grpc_port or DEFAULT_PORT)]
     if len(addresses) > MAX_RANKS:
         raise HeadwayError(f"--peers names {len(addresses)} workers; the limit is {MAX_RANKS}")
     if place.rank >= len(addresses):
@@ -65,22 +95,3 @@ def _group_addresses(place: WorkerPlace) -> list[str]:
             "--peers must list every worker, this one included"
         )
     return addresses
-
-
-def _serve(
-    place: WorkerPlace, addresses: list[str], hello: Hello, fail: Callable[[Exception], None]
-) -> tuple[grpc.Server, WorkerService]:
-    calls = len(addresses) + SPARE_CALLS
-    server = grpc.server(
-        ThreadPoolExecutor(calls), options=rpc.INTERNAL_SERVER, maximum_concurrent_rpcs=calls
-    )
-    health = rpc.Health(server, ["headway.v1.Worker", "headway.v1.Exchange"])
-    group = Group(hello.rank, hello.ranks, lambda whole: health.set(serving=whole))
-    service, peers = WorkerService(group, fail), Peers(group, hello, addresses, fail)
-    add_WorkerServicer_to_server(service, server)
-    add_ExchangeServicer_to_server(peers, server)
-    port = place.grpc_port or int(addresses[hello.rank].rpartition(":")[2])
-    log.log(DETAIL, "listening on %s", rpc.listen(server, place.host, port))
-    server.start()
-    peers.dial_lower_ranks()
-    return server, service

@@ -13,6 +13,8 @@ from headway.common.fingerprint import differences
 from headway.common.process import DETAIL
 from headway.v1.exchange_pb2 import Hello, PeerMessage
 from headway.v1.exchange_pb2_grpc import ExchangeServicer, ExchangeStub
+from headway.v1.worker_pb2 import DrainRequest
+from headway.v1.worker_pb2_grpc import WorkerStub
 from headway.worker.group import Group, PeerOutbox
 
 log = logging.getLogger(__name__)
@@ -29,13 +31,30 @@ class Peers(ExchangeServicer):
     """
 
     def __init__(
-        self, group: Group, hello: Hello, addresses: list[str], fail: Callable[[Exception], None]
+        self,
+        group: Group,
+        hello: Hello,
+        addresses: list[str],
+        network: rpc.Network,
+        fail: Callable[[Exception], None],
     ) -> None:
-        self._group, self._hello, self._addresses, self._fail = group, hello, addresses, fail
+        self._group, self._hello, self._addresses = group, hello, addresses
+        self._network, self._fail = network, fail
 
     def dial_lower_ranks(self) -> None:
         for peer in range(self._hello.rank):
             threading.Thread(target=self._keep_dialling, args=(peer,), daemon=True).start()
+
+    def drain(self, epoch: int, seconds: float) -> None:
+        """Drains every rank of the group: each needs this one's experts until it is empty."""
+        others = [a for rank, a in enumerate(self._addresses) if rank != self._hello.rank]
+        channels = [self._network.channel(address) for address in others]
+        request = DrainRequest(epoch=epoch)
+        calls = [WorkerStub(c).Drain.future(request, timeout=seconds) for c in channels]
+        self._group.drain(epoch, seconds)
+        for call, channel in zip(calls, channels, strict=True):
+            call.exception()  # However it ends, there is nothing more to wait for.
+            channel.close()
 
     def Link(
         self, request_iterator: Iterator[PeerMessage], context: grpc.ServicerContext
@@ -72,7 +91,7 @@ class Peers(ExchangeServicer):
 
     def _keep_dialling(self, peer: int) -> None:
         address = self._addresses[peer]
-        stub = ExchangeStub(grpc.insecure_channel(address, rpc.INTERNAL_CHANNEL))
+        stub = ExchangeStub(self._network.channel(address))
         log.log(DETAIL, "waiting for rank %d at %s", peer, address)
         while True:
             refusal = self._dial(stub, peer)

@@ -1,22 +1,39 @@
-"""The worker's end of its scheduler's stream: batches in, forward-complete out."""
+"""The worker's end of its scheduler's streams: batches in, forward-complete out."""
 
 import logging
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import grpc
 
-from headway.v1.worker_pb2 import AttachRequest, AttachResponse, Batch, ForwardComplete, WorkerInfo
+from headway.v1.worker_pb2 import (
+    AttachRequest,
+    AttachResponse,
+    Batch,
+    CommandRequest,
+    CommandResponse,
+    DrainRequest,
+    DrainResponse,
+    ForwardComplete,
+    WorkerInfo,
+)
 from headway.v1.worker_pb2_grpc import WorkerServicer
 from headway.worker.group import Group, GroupBrokenError, Mail, SchedulerOutbox
 from headway.worker.lockstep import ProtocolError, Step
+from headway.worker.peers import Peers
+from headway.worker.transfers import Transfers
 
 log = logging.getLogger(__name__)
 
+MAX_DRAIN_SECONDS = 86_400
+
 
 class WorkerService(WorkerServicer):
-    def __init__(self, group: Group, fail: Callable[[Exception], None]) -> None:
-        self._group, self._fail = group, fail
+    def __init__(
+        self, group: Group, peers: Peers, transfers: Transfers, fail: Callable[[Exception], None]
+    ) -> None:
+        self._group, self._peers, self._transfers, self._fail = group, peers, transfers, fail
         self._info: WorkerInfo | None = None
 
     def open(self, info: WorkerInfo, run: Callable[[Step, Mail], ForwardComplete]) -> None:
@@ -33,8 +50,25 @@ class WorkerService(WorkerServicer):
         outbox.put(AttachResponse(info=self._info))
         if not self._group.attach(outbox):
             context.abort(grpc.StatusCode.ALREADY_EXISTS, "it has a scheduler already")
+        context.add_callback(lambda: self._group.detach(outbox))  # Even in the middle of a step.
         threading.Thread(target=self._compute, args=(request_iterator, outbox), daemon=True).start()
         yield from iter(outbox.get, None)
+
+    def Command(
+        self, request_iterator: Iterator[CommandRequest], context: grpc.ServicerContext
+    ) -> CommandResponse:
+        with suppress(grpc.RpcError):
+            for command in request_iterator:
+                if command.HasField("drained"):
+                    self._group.on_drained(command.epoch)
+                else:
+                    self._transfers.on_command(command)
+        return CommandResponse()
+
+    def Drain(self, request: DrainRequest, context: grpc.ServicerContext) -> DrainResponse:
+        drain = self._peers.drain if request.whole_group else self._group.drain
+        drain(request.epoch, min(context.time_remaining(), MAX_DRAIN_SECONDS))
+        return DrainResponse()
 
     def _compute(self, requests: Iterator[AttachRequest], outbox: SchedulerOutbox) -> None:
         """The thread that reads a batch also runs it: waking another would lengthen every gap."""
@@ -48,13 +82,15 @@ class WorkerService(WorkerServicer):
         except Exception as error:
             self._fail(error)
         finally:
-            outbox.put(None)
-            self._group.detach()
+            self._group.detach(outbox)
 
     def _step(self, batch: Batch) -> None:
         if (opened := self._group.open_step(batch)) is None:
             return
+        result = None
         try:
-            self._group.complete(self._run(*opened))
+            result = self._run(*opened)
         except GroupBrokenError as error:
             log.warning("left step %d: %s", batch.step, error)
+        finally:
+            self._group.close_step(result)

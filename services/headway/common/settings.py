@@ -1,0 +1,26 @@
+from dataclasses import dataclass
+
+from headway.common.options import option
+
+MESH_NAME = "headway"
+
+
+@dataclass(frozen=True)
+class Links:
+    """How every service keeps, guards and ends its connections to the others."""
+
+    liveness_seconds: float = option(
+        10.0, "A service that answers no ping for this long counts as dead.", min=1, max=3600
+    )
+    drain_seconds: float = option(
+        30.0, "How long running requests may take to finish after SIGTERM.", min=0, max=86_400
+    )
+    mesh_cert: str | None = option(
+        None,
+        f"Turns on mutual TLS between services: a PEM certificate for the DNS name '{MESH_NAME}'.",
+        metavar="FILE",
+    )
+    mesh_key: str | None = option(None, "The PEM key of --mesh-cert.", metavar="FILE")
+    mesh_ca: str | None = option(
+        None, "The PEM certificates that other services' must be signed by.", metavar="FILE"
+    )

@@ -1,0 +1,172 @@
+"""One request's way over the ranks: its first, a hand-off, and a replay for each that is lost."""
+
+import asyncio
+import logging
+from collections import deque
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+from grpc import StatusCode
+
+from headway.common.errors import RequestError
+from headway.router import validation
+from headway.router.balancer import Balancer
+from headway.router.link import RankLink, RankLostError, Ticket
+from headway.router.mesh import Mesh
+from headway.router.metrics import RequestMetrics
+from headway.v1.inference_pb2 import GenerateResponse
+from headway.v1.scheduler_pb2 import Output, Submission
+
+log = logging.getLogger(__name__)
+
+# A strike is a failed step that the request was in, with no token for it since the last strike.
+# Batch-mates get strikes together, so suspects then run one at a time: the innocent make progress.
+SUSPECT_STRIKES = 2
+MAX_STRIKES = 4
+
+
+@dataclass
+class Roads:
+    """What all the journeys of a router share."""
+
+    mesh: Mesh
+    balancer: Balancer
+    metrics: RequestMetrics
+    hold_seconds: float
+    probation: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Journey:
+    """It moves only when its client reads, so a request never runs at two ranks, and what the next
+    rank starts from is exactly what has been delivered."""
+
+    def __init__(self, roads: Roads, submission: Submission, request_id: str) -> None:
+        self._roads, self._submission, self._request_id = roads, submission, request_id
+        self._ticket: Ticket | None = None
+        self._leased: Ticket | None = None  # The prefill rank's, until the decode rank answers.
+        self._fingerprint = b""  # Of the rank that it was last sent to.
+        self._bound = False  # Once it has a result, it needs ranks that give the same bits.
+        self._lost_epoch = self._strikes = 0
+        self._last_loss = ""
+
+    async def outputs(self) -> deque[Output]:
+        """Waits for outputs, of which the caller takes at least one. Raises RequestError."""
+        while True:
+            on_probation = self._strikes >= SUSPECT_STRIKES and self._ticket is None
+            try:
+                async with self._roads.probation if on_probation else nullcontext():
+                    ticket = self._ticket = self._ticket or await self._board()
+                    await ticket.wait()
+            except RankLostError as loss:
+                self._note_loss(loss)
+                continue
+            self._end_lease()
+            self._bound = True
+            if ticket.lease is None:  # Otherwise the decode rank has yet to survive it.
+                self._strikes = 0
+            return ticket.unread
+
+    def advance(self, response: GenerateResponse) -> None:
+        """Notes what is being delivered of an unfinished request, and hands it off if it is due."""
+        submission, ticket = self._submission, self._ticket
+        submission.output_token_ids.extend(response.token_ids)
+        submission.scored += len(response.prompt_logprobs)
+        if ticket is None or ticket.lease is None or ticket.unread:
+            return
+        self._ticket, self._leased, submission.hand_off = None, ticket, False
+        submission.resumed = True
+        usable = self._usable()
+        ranks = _with_role(usable, "decode") or _with_role(usable, "mixed")
+        if ranks or ticket.id in ticket.link.tickets:
+            submission.lease.CopyFrom(ticket.lease)
+            self._ticket = self._submit(ranks or [ticket.link])
+            submission.ClearField("lease")
+
+    def close(self) -> None:
+        self._end_lease()
+        if self._ticket is not None:
+            self._ticket.link.cancel(self._ticket)
+
+    async def _board(self) -> Ticket:
+        ranks, submission = await self._hold(), self._submission
+        if not submission.resumed:
+            ranks = self._fit(ranks)
+        # A group's other ranks can seem ready for a moment after it has broken.
+        ranks = [rank for rank in ranks if rank.status.epoch != self._lost_epoch] or ranks
+        decoders = _with_role(ranks, "decode")
+        if decoders and not submission.resumed and all(rank.full for rank in decoders):
+            full = "the queue of every decode rank is full (--max-queue)"
+            raise RequestError(StatusCode.RESOURCE_EXHAUSTED, full)
+        heirs = decoders or _with_role(ranks, "mixed")
+        return self._submit(_with_role(ranks, "prefill", "mixed") or ranks, heirs)
+
+    def _submit(self, ranks: list[RankLink], heirs: list[RankLink] | None = None) -> Ticket:
+        """`heirs` are the ranks that a prefill rank could hand the request off to."""
+        rank, tokens = self._roads.balancer.choose(ranks, self._submission)
+        self._fingerprint = rank.fingerprint
+        self._submission.hand_off = (
+            rank.status.role == "prefill"
+            and self._strikes < SUSPECT_STRIKES
+            and any(heir.fingerprint == self._fingerprint for heir in heirs or ())
+        )
+        return rank.submit(self._submission, tokens)
+
+    async def _hold(self) -> list[RankLink]:
+        mesh, seconds = self._roads.mesh, self._roads.hold_seconds
+        if ranks := self._usable():
+            return ranks
+        if not mesh.has_served:
+            raise RequestError(StatusCode.UNAVAILABLE, mesh.cause)
+        try:
+            async with asyncio.timeout(seconds):
+                while not (ranks := self._usable()):
+                    await mesh.wait_for_change()
+        except TimeoutError:
+            unlike = "no ready rank has the fingerprint and the context that the request began with"
+            causes = filter(None, [self._last_loss, unlike if mesh.ready else mesh.cause])
+            waited = f"waited {seconds:g} s for a rank (--hold-seconds): {'; '.join(causes)}"
+            raise RequestError(StatusCode.UNAVAILABLE, waited) from None
+        return ranks
+
+    def _usable(self) -> list[RankLink]:
+        submission, ready = self._submission, self._roads.mesh.ready
+        if not submission.resumed:
+            return ready
+        length = len(submission.prompt_token_ids) + submission.max_tokens
+        return [
+            rank
+            for rank in ready
+            if rank.status.max_model_len >= length
+            and (not self._bound or rank.fingerprint == self._fingerprint)
+        ]
+
+    def _fit(self, ranks: list[RankLink]) -> list[RankLink]:
+        """An unset max_tokens must not depend on the rank: it goes by the smallest that will do."""
+        needed = len(self._submission.prompt_token_ids) + max(self._submission.max_tokens, 1)
+        roomy = [rank for rank in ranks if rank.status.max_model_len >= needed]
+        contexts = [rank.status.max_model_len for rank in roomy or ranks]
+        validation.fit(self._submission, min(contexts) if roomy else max(contexts))
+        return roomy
+
+    def _note_loss(self, loss: RankLostError) -> None:
+        self._end_lease()
+        self._lost_epoch = self._ticket.epoch if self._ticket else 0
+        self._ticket, self._last_loss, self._submission.resumed = None, str(loss), True
+        self._strikes += loss.aboard
+        if self._strikes >= MAX_STRIKES:
+            log.error("gave up on the request %r, which may kill workers", self._request_id)
+            raise RequestError(
+                StatusCode.ABORTED,
+                f"the request's group failed {MAX_STRIKES} times in a row while running it, so it "
+                f"may be the cause; the last time: {loss}",
+            )
+        self._roads.metrics.replays.inc()
+
+    def _end_lease(self) -> None:
+        if self._leased is not None:
+            self._leased.link.cancel(self._leased)
+            self._leased = None
+
+
+def _with_role(ranks: list[RankLink], *roles: str) -> list[RankLink]:
+    return [rank for rank in ranks if rank.status.role in roles]

@@ -1,0 +1,42 @@
+"""What a rank can take, given its worker."""
+
+import logging
+
+from headway.common.errors import invalid
+from headway.v1.scheduler_pb2 import Submission
+from headway.v1.worker_pb2 import WorkerInfo
+
+log = logging.getLogger(__name__)
+
+
+def context_limit(info: WorkerInfo, asked: int | None) -> int:
+    size = info.fingerprint.block_size
+    limits = [
+        (asked or info.context_length + 1, "--max-model-len"),
+        (info.context_length, "the model's context"),
+        (info.kv_blocks * size, f"the KV pool, {info.kv_blocks} blocks of {size} tokens"),
+    ]
+    tokens, source = min(limits, key=lambda limit: limit[0])
+    level = logging.WARNING if asked and asked > tokens else logging.INFO
+    log.log(level, "the context limit is %d tokens, set by %s", tokens, source)
+    return tokens
+
+
+def check(submission: Submission, context: int, vocab_size: int) -> None:
+    """The router checks requests. This repeats only what would bring the worker down."""
+    prompt, output = submission.prompt_token_ids, submission.output_token_ids
+    if (
+        not 0
+        < len(prompt)
+        <= len(prompt) + len(output)
+        < len(prompt) + submission.max_tokens
+        <= context
+    ):
+        raise invalid(
+            f"{len(prompt)} prompt tokens, {len(output)} of output and max_tokens "
+            f"{submission.max_tokens} do not fit the context of {context} tokens"
+        )
+    sampling = submission.sampling
+    ids = [*prompt, *output, *sampling.logit_bias, sampling.logprobs, sampling.prompt_logprobs]
+    if min(ids) < 0 or max(ids) >= vocab_size:
+        raise invalid(f"a token id or count is outside the vocabulary of {vocab_size}")

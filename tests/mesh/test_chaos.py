@@ -1,0 +1,88 @@
+"""Random faults under random traffic. `--faults 100` makes a long run."""
+
+import contextlib
+import random
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from headway.client import join_responses
+from tests.support.cluster import PATIENCE, bits, wait_until
+from tests.support.workload import alone, random_requests
+
+REQUESTS_A_FAULT = 20
+LIVENESS = 2
+
+
+def strike(launcher, rng):
+    """Hits a random rank's service, once it is up. Returns what it did."""
+    kind, fault = rng.choice(["worker", "scheduler"]), rng.choice(["kill", "freeze", "pause"])
+    role, rank = rng.choice([("prefill", 0), ("decode", 0), ("decode", 1)])
+    which, pause = rng.randrange(2), rng.uniform(0, 1.4 * LIVENESS)
+
+    def listening():
+        with contextlib.suppress(psutil.Error):
+            found = launcher.children(f"headway {kind} --rank {rank} --role {role}")
+            found = [
+                p for p in found if p.status() != psutil.STATUS_STOPPED and p.net_connections()
+            ]
+            return sorted(found, key=psutil.Process.cmdline)
+
+    found = wait_until(listening)
+    victim = found[which % len(found)]
+    with contextlib.suppress(psutil.NoSuchProcess):
+        victim.kill() if fault == "kill" else victim.suspend()
+        if fault == "pause":
+            time.sleep(pause)
+            victim.resume()
+    return f"{fault} {kind}"
+
+
+@pytest.mark.timeout(3600)
+def test_every_stream_equals_its_reference(cluster, tiny_model, reference, pytestconfig):
+    faults, rng = pytestconfig.getoption("faults"), random.Random(1)
+    requests = random_requests(min(5 * faults, 200), seed=1, most_tokens=60)
+    expected = alone(reference.client, requests)
+    shape = ("--groups", 2, "--prefill-ranks", 1, "--decode-ranks", 2, "--kv-blocks", 24)
+    flags = ("--liveness-seconds", LIVENESS, "--max-restarts", 1000, "--hold-seconds", PATIENCE)
+    front = cluster.serve(tiny_model, *shape, *flags, "--max-step-tokens", 40).wait_ready(6)
+    wait_until(lambda: "Headway is ready" in front.service.output)
+    permits, ended = threading.Semaphore(0), []
+
+    def send(number):
+        own, index = random.Random(number), number % len(requests)
+        prompt, options = requests[index]
+        permits.acquire()
+        try:
+            stream = front.client.generate(prompt, cache_salt=own.choice("abc"), **options)
+            if own.random() < 0.15:
+                for _ in zip(range(own.randint(1, 10)), stream, strict=False):
+                    pass
+                stream.close()
+                return "cancelled"
+            assert bits(join_responses(stream)) == expected[index]
+            return "equal"
+        finally:
+            ended.append(number)
+
+    done = Counter()
+    with ThreadPoolExecutor(12) as pool:
+        sent = [pool.submit(send, number) for number in range(faults * REQUESTS_A_FAULT)]
+        try:
+            for fault in range(faults):
+                front.wait_ready(3)
+                permits.release(REQUESTS_A_FAULT)
+                wait_until(lambda: len(ended) > fault * REQUESTS_A_FAULT + 2)  # noqa: B023
+                done[strike(front.service, rng)] += 1
+        finally:
+            permits.release(len(sent))
+    outcomes = Counter(future.result() for future in sent)
+    front.wait_ready(6).wait_idle()
+    names = ("replays", "kv_transfers", "kv_transfer_failures", "preemptions")
+    counts = {name: front.total(f"{name}_total") for name in names}
+    print(f"faults: {dict(done)}; requests: {dict(outcomes)}; {counts}")
+    assert counts["replays"] and counts["kv_transfers"] and outcomes["cancelled"]
