@@ -19,7 +19,7 @@ test: .venv/.extra-test
 test-model: .venv/.extra-test
 	$(BIN)/pytest -m model $(ARGS)
 
-test-interop: .venv/.extra-test
+test-interop: .venv/.extra-test .venv/.extra-interop
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m interop $(ARGS)
 
 lint: .venv/.extra-lint

@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import inspect
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -13,16 +12,15 @@ from typing import Annotated, Any
 
 import typer
 
-from headway.client import DEFAULT_ADDRESS, Client
-from headway.common.errors import HeadwayError, RequestError
+from headway.common.errors import HeadwayError
 from headway.common.model_files import DEFAULT_MODEL
 from headway.common.options import PREFIX, flag, variable
 from headway.common.process import report, start_service
 from headway.common.settings import Links
 from headway.launcher.settings import Shape
-from headway.router.settings import Discovery, Listening, Routing
+from headway.router.settings import Discovery, Listening, Presenting, Routing
 from headway.scheduler.settings import SchedulerPlace, Scheduling
-from headway.v1.common_pb2 import FINISH_REASON_LENGTH
+from headway.terminal.settings import Calling
 from headway.worker.settings import Compute, WorkerPlace
 
 app = typer.Typer(
@@ -94,6 +92,7 @@ def headway(
 def serve(
     shape: Shape,
     listening: Listening,
+    presenting: Presenting,
     routing: Routing,
     scheduling: Scheduling,
     compute: Compute,
@@ -105,12 +104,15 @@ def serve(
 
     for name in _variables:  # The children get their settings as flags, and each its own port.
         os.environ.pop(name, None)
-    main.serve(model, shape, plan.Settings(listening, routing, scheduling, compute, links))
+    main.serve(
+        model, shape, plan.Settings(listening, presenting, routing, scheduling, compute, links)
+    )
 
 
 @command
 def router(
     listening: Listening,
+    presenting: Presenting,
     discovery: Discovery,
     routing: Routing,
     links: Links,
@@ -120,7 +122,7 @@ def router(
     start_service("router")
     from headway.router import main
 
-    asyncio.run(main.run(model, listening, discovery, routing, links))
+    asyncio.run(main.run(model, listening, presenting, discovery, routing, links))
 
 
 @command
@@ -146,38 +148,27 @@ def worker(
 
 @command
 def generate(
+    calling: Calling,
     prompt: Annotated[str, typer.Argument(help="The text to continue.")],
-    address: Annotated[
-        str, typer.Option(help="The router.", metavar="HOST:PORT")
-    ] = DEFAULT_ADDRESS,
     max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 256,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
-    seed: Annotated[int | None, typer.Option(help="Makes the result repeatable.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send PROMPT as a user's message.")] = False,
 ) -> None:
     """Stream a completion to standard output."""
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly under `| head`.
-    with Client(address) as client:
-        try:
-            for response in client.generate(
-                [{"role": "user", "content": prompt}] if chat else prompt,
-                max_tokens=max_tokens,
-                temperature=temperature,
-                seed=seed,
-            ):
-                print(response.text, end="", flush=True)
-        except RequestError as error:
-            if "failed to connect" in error.message or "errors resolving" in error.message:
-                raise HeadwayError(
-                    f"nothing answers at {address}: is `headway serve` running?"
-                ) from None
-            raise HeadwayError(str(error)) from None
-        except ValueError as error:
-            raise HeadwayError(f"cannot send this request: {error}") from None
-    if sys.stdout.isatty():
-        print()
-        if response.finish_reason == FINISH_REASON_LENGTH:
-            print(f"[stopped at --max-tokens {max_tokens}]", file=sys.stderr)
+    from headway.terminal import talk
+
+    talk.generate(calling, [{"role": "user", "content": prompt}] if chat else prompt, max_tokens)
+
+
+@command
+def chat(
+    calling: Calling,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens of an answer.")] = None,
+) -> None:
+    """Chat in the terminal, and see how fast each answer came."""
+    from headway.terminal import talk
+
+    talk.chat(calling, system, max_tokens)
 
 
 def main() -> None:

@@ -5,19 +5,26 @@ with Client() as client:
         print(response.text, end="")
 """
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from typing import Self, TypedDict, Unpack
+import json
+import os
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
+from headway.common import tls
 from headway.common.errors import RequestError
-from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse
+from headway.common.options import API_KEY
+from headway.common.responses import join_responses
+from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse, Tool
 from headway.v1.inference_pb2_grpc import InferenceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
+_CHANNEL = [("grpc.max_receive_message_length", 64 << 20)]
+
 # Text, token ids, or chat messages such as {"role": "user", "content": "Hello"}.
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
 class Options(TypedDict, total=False):
@@ -42,20 +49,41 @@ class Options(TypedDict, total=False):
     cache_salt: str | None
     request_id: str | None
     return_prompt_token_ids: bool | None
+    json_object: bool | None
+    json_schema: str | Mapping[str, Any] | None
+    regex: str | None
+    choice: Sequence[str] | None
+    tools: Sequence[Tool] | None
+    tool_choice: str | None
+    tool_name: str | None
+    single_tool_call: bool | None
+
+
+class Access(TypedDict, total=False):
+    api_key: str | None  # Default: HEADWAY_API_KEY.
+    tls: bool  # Use TLS, and trust the usual authorities.
+    ca_file: str | None  # Use TLS, and trust these PEM certificates.
 
 
 class Client:
     """Blocking. A failed request raises RequestError. `timeout` is its deadline, in seconds."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address)
+    def __init__(self, address: str = DEFAULT_ADDRESS, **access: Unpack[Access]) -> None:
+        credentials, self._metadata = _credentials(access), _metadata(access)
+        self._channel = (
+            grpc.insecure_channel(address, _CHANNEL)
+            if credentials is None
+            else grpc.secure_channel(address, credentials, _CHANNEL)
+        )
         self._stub = InferenceStub(self._channel)
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[GenerateResponse]:
         """Streams a completion. Closing the generator cancels the request."""
-        call = self._stub.Generate(_request(prompt, options), timeout=timeout)
+        call = self._stub.Generate(
+            _request(prompt, options), timeout=timeout, metadata=self._metadata
+        )
         try:
             yield from call
         except grpc.RpcError as error:
@@ -82,15 +110,22 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Make it inside the event loop that uses it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address)
+    def __init__(self, address: str = DEFAULT_ADDRESS, **access: Unpack[Access]) -> None:
+        credentials, self._metadata = _credentials(access), _metadata(access)
+        self._channel = (
+            grpc.aio.insecure_channel(address, _CHANNEL)
+            if credentials is None
+            else grpc.aio.secure_channel(address, credentials, _CHANNEL)
+        )
         self._stub = InferenceStub(self._channel)
 
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[GenerateResponse]:
         """Streams a completion. Closing the generator cancels the request."""
-        call = self._stub.Generate(_request(prompt, options), timeout=timeout)
+        call = self._stub.Generate(
+            _request(prompt, options), timeout=timeout, metadata=self._metadata
+        )
         try:
             async for response in call:
                 yield response
@@ -117,10 +152,28 @@ class AsyncClient:
         await self.close()
 
 
+def _credentials(access: Access) -> grpc.ChannelCredentials | None:
+    if path := access.get("ca_file"):
+        return grpc.ssl_channel_credentials(tls.read_authorities("--ca-file", path))
+    return grpc.ssl_channel_credentials() if access.get("tls") else None
+
+
+def _metadata(access: Access) -> tuple[tuple[str, str], ...]:
+    key = (access.get("api_key") or os.environ.get(API_KEY, "")).strip()
+    return (("authorization", f"Bearer {key}"),) if key else ()
+
+
 def _request(prompt: Prompt, options: Options) -> GenerateRequest:
     fields: dict[str, object] = dict(options)
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
+    if isinstance(fields.get("json_schema"), Mapping):
+        fields["json_schema"] = json.dumps(fields["json_schema"])
+    if fields.get("choice") is not None:
+        fields["choice"] = {"texts": fields["choice"]}
+    constraints = ("json_object", "json_schema", "regex", "choice")
+    if len(given := [name for name in constraints if fields.get(name) is not None]) > 1:
+        raise ValueError(f"{' and '.join(given)} are set; set only one")
     if isinstance(prompt, str):
         fields["prompt"] = prompt
     elif len(prompt) and isinstance(prompt[0], Mapping):
@@ -128,12 +181,3 @@ def _request(prompt: Prompt, options: Options) -> GenerateRequest:
     else:
         fields["prompt_token_ids"] = prompt
     return GenerateRequest(**fields)  # type: ignore[arg-type]
-
-
-def join_responses(parts: Iterable[GenerateResponse]) -> GenerateResponse:
-    whole, texts = GenerateResponse(), []
-    for part in parts:
-        whole.MergeFrom(part)
-        texts.append(part.text)
-    whole.text = "".join(texts)
-    return whole

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from headway.client import join_responses
+from headway.common.responses import join_responses
 from tests.support.cluster import PATIENCE, bits, wait_until
 from tests.support.workload import alone, random_requests
 

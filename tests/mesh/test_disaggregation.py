@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from headway.client import join_responses
+from headway.common.responses import join_responses
 from tests.support import tiny
 from tests.support.cluster import bits, wait_until
 from tests.support.workload import alone, together

@@ -10,7 +10,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from headway.client import join_responses
+from headway.common.responses import join_responses
 from headway.v1.scheduler_pb2 import ServeRequest, Submission
 from headway.v1.scheduler_pb2_grpc import SchedulerStub
 from headway.v1.worker_pb2_grpc import WorkerStub

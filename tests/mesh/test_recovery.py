@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from headway import RequestError
-from headway.client import join_responses
+from headway.common.responses import join_responses
 from headway.router.journey import MAX_STRIKES
 from tests.support import tiny
 from tests.support.cluster import bits, is_gone, wait_until

@@ -91,7 +91,7 @@ def test_a_prefill_rank_and_two_decode_ranks_give_the_bits_of_one_rank(cluster, 
 
 def test_a_chat_with_no_system_message_gets_the_date_once(folder):
     vocabulary = Vocabulary(folder)
-    ids = vocabulary.encode_chat([{"role": "user", "content": "Hi"}])
+    ids = vocabulary.encode_chat([{"role": "user", "content": "Hi"}], None, 999)
     assert vocabulary.tokenizer.decode(ids, skip_special_tokens=False) == (
         "<|start_of_role|>system<|end_of_role|>Knowledge Cutoff Date: April 2024.\n"
         f"Today's Date: {datetime.now():%B %d, %Y}.\n"

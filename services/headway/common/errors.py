@@ -10,8 +10,9 @@ class HeadwayError(Exception):
 class RequestError(Exception):
     """One request failed, with a gRPC status code and a message that names the cause."""
 
-    def __init__(self, code: StatusCode, message: str) -> None:
+    def __init__(self, code: StatusCode, message: str, reason: str | None = None) -> None:
         super().__init__(code, message)
+        self.reason = reason  # For programs, in OpenAI's words: "context_length_exceeded".
         self.code = code
         self.message = message
 

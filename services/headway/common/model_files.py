@@ -73,5 +73,14 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return value
 
 
+def end_token_ids(folder: Path) -> list[int]:
+    """The model's end-of-text tokens."""
+    ids: list[object] = []
+    for name in ("config.json", "generation_config.json"):
+        field = read_json(folder / name, optional=True).get("eos_token_id")
+        ids += field if isinstance(field, list) else [field]
+    return sorted({value for value in ids if type(value) is int})
+
+
 def config_digest(config: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:12]

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 T = TypeVar("T")
 
 PREFIX = "HEADWAY_"
+API_KEY = "HEADWAY_API_KEY"  # Never a flag, which `ps` would show.
 
 Role = Literal["mixed", "prefill", "decode"]
 

@@ -15,6 +15,8 @@ from rich.progress import (
 
 from headway.client import DEFAULT_ADDRESS
 from headway.common.net import LOOPBACK, join_address
+from headway.common.options import API_KEY
+from headway.router.security import Security
 from headway.router.settings import Listening
 
 
@@ -55,20 +57,24 @@ class Display:
             self._bars.stop()
 
 
-def how_to_call(model: str, listening: Listening, context: int) -> str:
+def how_to_call(names: str, listening: Listening, security: Security, context: int) -> str:
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(listening.host, listening.host)
     grpc, http = join_address(host, listening.grpc_port), join_address(host, listening.http_port)
     command = (
         f"{sys.executable} -m headway" if sys.argv[0].endswith(".py") else shlex.quote(sys.argv[0])
     )
-    address = "" if grpc == DEFAULT_ADDRESS else f" --address {grpc}"
+    flags = "" if grpc == DEFAULT_ADDRESS else f" --address {grpc}"
+    flags += " --tls" if security.identity else ""
+    plain, url = ("", f"https://{http}") if security.identity else (" -plaintext", f"http://{http}")
+    key = f' -H "Authorization: Bearer ${API_KEY}"' if security.key else ""
     request = '{"prompt": "The capital of France is", "max_tokens": 16}'
     return f"""
-Headway is ready: {model}, with a context of {context:,} tokens. Try:
+Headway is ready: {names}, with a context of {context:,} tokens. Try:
 
-  {command} generate --chat "Why do buses arrive in bunches?"{address}
-  grpcurl -plaintext -d '{request}' {grpc} headway.v1.Inference/Generate
-  curl http://{http}/metrics
+  {command} chat{flags}
+  {command} generate --chat "Why do buses arrive in bunches?"{flags}
+  curl{key} -d '{request}' {url}/v1/completions
+  grpcurl{plain}{key} -d '{request}' {grpc} headway.v1.Inference/Generate
 
-Ctrl-C stops it.
+OpenAI clients: {url}/v1. Metrics: {url}/metrics. Ctrl-C stops it.
 """

@@ -13,13 +13,16 @@ from headway.launcher.plan import Ports, Service, Settings, plan_groups, plan_se
 from headway.launcher.settings import Shape
 from headway.launcher.supervisor import Supervisor
 from headway.models.source import ModelConfig, ModelSource
+from headway.router.security import read_security
 
 
 def serve(model: str, shape: Shape, settings: Settings) -> None:
     listening = settings.listening
     if listening.grpc_port == listening.http_port != 0:
         raise HeadwayError(f"--grpc-port and --http-port are both {listening.grpc_port}")
-    rpc.Network(settings.links)  # A bad certificate is then one line, and not one from each child.
+    # A bad key or certificate is then one line before a download, not one from each child after.
+    rpc.Network(settings.links)
+    security = read_security(listening)
     display, ports, groups = Display(), Ports(), plan_groups(shape)
     listening = dataclasses.replace(
         listening,
@@ -36,7 +39,9 @@ def serve(model: str, shape: Shape, settings: Settings) -> None:
     folder = model_files.fetch(model, weights=True)
     ModelSource(folder)  # Likewise a bad checkpoint.
 
-    settings = settings._replace(listening=listening, compute=compute)
+    names = settings.presenting.served_model_name or model
+    presenting = dataclasses.replace(settings.presenting, served_model_name=names)
+    settings = settings._replace(listening=listening, presenting=presenting, compute=compute)
     services = plan_services(folder, groups, settings, ports)
     supervisor = Supervisor(shape.max_restarts, display.say)
 
@@ -48,7 +53,7 @@ def serve(model: str, shape: Shape, settings: Settings) -> None:
         elif event["event"] == "ranks" and event["ready"] == sum(sizes):
             supervisor.has_served = True
             display.stop_loading()
-            print(how_to_call(model, listening, event["context"]), flush=True)
+            print(how_to_call(names, listening, security, event["context"]), flush=True)
 
     liveness = settings.links.liveness_seconds
     *ranks, router = [Child(service, liveness, on_event, display.say) for service in services]

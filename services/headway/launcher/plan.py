@@ -13,7 +13,7 @@ from headway.common.resources import available_memory, cpu_quota, cpu_sockets
 from headway.common.settings import Links
 from headway.launcher.settings import Shape
 from headway.models.spec import ModelSpec
-from headway.router.settings import Discovery, Listening, Routing
+from headway.router.settings import Discovery, Listening, Presenting, Routing
 from headway.scheduler.settings import Scheduling
 from headway.worker.memory import plan_kv_blocks
 from headway.worker.settings import Compute
@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     """What `serve` passes on to its children."""
 
     listening: Listening
+    presenting: Presenting
     routing: Routing
     scheduling: Scheduling
     compute: Compute
@@ -99,5 +100,6 @@ def plan_services(
                 Service(f"scheduler of {label}", schedule),
             ]
     discovery = Discovery(schedulers=",".join(schedulers))
-    route = to_arguments(settings.listening, discovery, settings.routing, settings.links)
+    route = to_arguments(settings.listening, settings.presenting, discovery)
+    route += to_arguments(settings.routing, settings.links)
     return [*services, Service("router", ["router", *route, model])]

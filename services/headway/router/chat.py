@@ -27,19 +27,19 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _raise
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
-            source = _source(folder, config)
+            self.source = source = _source(folder, config)
             self._template = environment.from_string(source) if source else None
         except (jinja2.TemplateError, OSError, UnicodeError) as error:
             raise HeadwayError(
                 f"the chat template in {folder} is broken: {first_line(error)}"
             ) from None
 
-    def render(self, messages: list[dict[str, str]]) -> str:
+    def render(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
         if self._template is None:
             raise invalid("this model has no chat template: send a prompt in place of messages")
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, **self._tokens
+                messages=messages, tools=tools or None, add_generation_prompt=True, **self._tokens
             )
         except Exception as error:  # A template can fail in any way that Python can.
             raise invalid(

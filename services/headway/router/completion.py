@@ -5,10 +5,12 @@ from collections import deque
 
 from headway.router.detokenizer import Detokenizer, StopStrings
 from headway.router.metrics import RequestMetrics
+from headway.router.tool_parser import ToolCallParser
+from headway.router.validation import Prepared
 from headway.router.vocabulary import Vocabulary
-from headway.v1.common_pb2 import FINISH_REASON_STOP
-from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse
-from headway.v1.scheduler_pb2 import Boarding, Output, Submission
+from headway.v1.common_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
+from headway.v1.inference_pb2 import GenerateResponse
+from headway.v1.scheduler_pb2 import Boarding, Output
 
 MAX_TOKENS_A_RESPONSE = 256
 
@@ -16,17 +18,19 @@ MAX_TOKENS_A_RESPONSE = 256
 class Completion:
     def __init__(
         self,
-        request: GenerateRequest,
-        submission: Submission,
+        prepared: Prepared,
         vocabulary: Vocabulary,
         metrics: RequestMetrics,
         arrived: float,
     ) -> None:
+        request, submission, tools = prepared
         self._request_id = request.request_id
         self._prompt = submission.prompt_token_ids
         self._echo = request.return_prompt_token_ids
         self._text = Detokenizer(vocabulary.tokenizer, self._prompt)
         self._stops = StopStrings(request.stop)
+        self._calls = ToolCallParser(tools) if tools else None
+        self._markers = vocabulary.special_markers if tools else {}
         self._metrics, self._arrived = metrics, arrived
         self._boarding = Boarding()
         self._tokens = 0
@@ -59,12 +63,21 @@ class Completion:
             self._boarding.CopyFrom(output.boarding)
         finish = output.finish_reason
         text = "" if finish == FINISH_REASON_STOP else self._text.push(output.token_id)
+        text += self._markers.get(output.token_id, "")
         if finish:
             text += self._text.flush()
-        response.text += self._stops.push(text)
-        if finish or self._stops.stopped:
-            response.text += self._stops.flush()
-            response.finish_reason = FINISH_REASON_STOP if self._stops.stopped else finish
+        text = self._stops.push(text)
+        if self._stops.stopped:
+            finish, response.stop_string = FINISH_REASON_STOP, self._stops.stopped
+        elif finish:
+            text += self._stops.flush()
+        if self._calls is not None:
+            text, calls = self._calls.push(text, last=bool(finish))
+            response.tool_calls.extend(calls)
+            if self._calls.done or (self._calls.count and finish == FINISH_REASON_STOP):
+                finish = FINISH_REASON_TOOL_CALLS
+        response.text += text
+        response.finish_reason = finish
 
     def _account(self, response: GenerateResponse) -> None:
         now, count = time.monotonic(), len(response.token_ids)

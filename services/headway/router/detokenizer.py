@@ -53,7 +53,7 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = list(stops)
         self._held = ""
-        self.stopped = False
+        self.stopped = ""  # The stop string, once one has come.
 
     def push(self, text: str) -> str:
         if not self._stops:
@@ -62,9 +62,10 @@ class StopStrings:
         # The stop string that is complete first wins, however the text was cut into tokens.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        safe = min(_start_of_prefix(text, stop) for stop in self._stops)
+            end, start = min(found)
+            self.stopped, self._held = text[start:end], ""
+            return text[:start]
+        safe = min(start_of_prefix(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -73,7 +74,7 @@ class StopStrings:
         return held
 
 
-def _start_of_prefix(text: str, stop: str) -> int:
+def start_of_prefix(text: str, stop: str) -> int:
     """Where the longest tail of `text` that begins `stop` starts; len(text) if there is none."""
     at = text.find(stop[0], max(0, len(text) - len(stop)))
     while at >= 0 and not stop.startswith(text[at:]):

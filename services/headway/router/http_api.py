@@ -1,14 +1,27 @@
-"""The router's HTTP routes."""
+"""The router's HTTP port: probes and metrics for anyone, OpenAI's routes for those with the key."""
 
-from fastapi import FastAPI, Response
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
 
+from headway.common.errors import RequestError
 from headway.router.core import Router
+from headway.router.openai.errors import ApiError
+from headway.router.openai.routes import make_routes
+from headway.router.openai.schema import ChatRequest, CompletionRequest
+from headway.router.security import REFUSAL, Security
 
 
-def make_app(router: Router) -> FastAPI:
-    app = FastAPI(title="Headway", docs_url=None, redoc_url=None)
+def make_app(router: Router, security: Security) -> FastAPI:
+    app, guarded = (
+        FastAPI(title="Headway", version=version("headway"), openapi_url=None),
+        APIRouter(),
+    )
 
     @app.get("/health", response_class=PlainTextResponse)
     async def health() -> str:
@@ -29,4 +42,32 @@ def make_app(router: Router) -> FastAPI:
             generate_latest(router.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4
         )
 
+    @guarded.get("/openapi.json", include_in_schema=False)
+    async def openapi() -> dict[str, Any]:
+        _, bodies = models_json_schema(
+            [(CompletionRequest, "validation"), (ChatRequest, "validation")],
+            ref_template="#/components/schemas/{model}",
+        )
+        document = app.openapi()
+        document.setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
+        return document
+
+    async def check_key(request: Request) -> None:
+        if not security.admits(request.headers.get("authorization", "")):
+            raise ApiError(401, REFUSAL, "invalid_api_key")
+
+    @app.exception_handler(ApiError)
+    @app.exception_handler(RequestError)
+    async def refuse(request: Request, error: ApiError | RequestError) -> Response:
+        return ApiError.of(error).response()
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]!r}"
+        response = ApiError(error.status_code, message).response()
+        response.headers.update(error.headers or {})
+        return response
+
+    for routes in (guarded, make_routes(router)):
+        app.include_router(routes, dependencies=[Depends(check_key)])
     return app

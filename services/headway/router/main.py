@@ -5,9 +5,11 @@ import gc
 import logging
 from collections.abc import Generator
 from contextlib import contextmanager
+from ipaddress import ip_address
 
 import grpc
 import uvicorn
+from smg_grpc_proto.generated.vllm_engine_pb2_grpc import add_VllmEngineServicer_to_server
 
 from headway.common import model_files, rpc
 from headway.common.errors import HeadwayError
@@ -18,7 +20,9 @@ from headway.router.core import Router
 from headway.router.grpc_api import InferenceService
 from headway.router.http_api import make_app
 from headway.router.metrics import RankCollector
-from headway.router.settings import Discovery, Listening, Routing
+from headway.router.security import KeyInterceptor, read_security
+from headway.router.settings import Discovery, Listening, Presenting, Routing
+from headway.router.vllm_api import VllmService
 from headway.router.vocabulary import Vocabulary
 from headway.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 
@@ -35,25 +39,44 @@ class _HttpServer(uvicorn.Server):
 
 
 async def run(
-    model: str, listening: Listening, discovery: Discovery, routing: Routing, links: Links
+    model: str,
+    listening: Listening,
+    presenting: Presenting,
+    discovery: Discovery,
+    routing: Routing,
+    links: Links,
 ) -> None:
     names = split_addresses(discovery.schedulers, "--schedulers")
     if not names:
         raise HeadwayError("--schedulers names no scheduler")
-    network = rpc.Network(links)
+    network, security = rpc.Network(links), read_security(listening)
     http_socket = reserve(listening.host, listening.http_port)
     http_socket.listen()
-    router = Router(Vocabulary(model_files.fetch(model, weights=False)), routing, network)
+    if not security.key and not ip_address(http_socket.getsockname()[0]).is_loopback:
+        log.warning("there is no API key, so anyone who reaches %s may call", listening.host)
+    folder = model_files.fetch(model, weights=False)
+    vocabulary = Vocabulary(folder, presenting.tool_format)
+    served = [name.strip() for name in (presenting.served_model_name or model).split(",")]
+    router = Router(vocabulary, served, routing, network)
     router.metrics.registry.register(RankCollector(router.mesh))
 
-    server = grpc.aio.server(options=rpc.PUBLIC_SERVER, maximum_concurrent_rpcs=MAX_CALLS)
+    server = grpc.aio.server(
+        interceptors=[KeyInterceptor(security)] if security.key else None,
+        options=rpc.PUBLIC_SERVER,
+        maximum_concurrent_rpcs=MAX_CALLS,
+    )
+    add_VllmEngineServicer_to_server(VllmService(router), server)
     add_InferenceServicer_to_server(InferenceService(router), server)
-    health = rpc.AsyncHealth(server, ["headway.v1.Inference"], lambda: not router.cause)
+    services = ["headway.v1.Inference", "vllm.grpc.engine.VllmEngine"]
+    health = rpc.AsyncHealth(server, services, lambda: not router.cause)
     router.mesh.watchers += [health.refresh, lambda: _report_ranks(router)]
-    grpc_address = rpc.listen(server, listening.host, listening.grpc_port, None)
+    credentials = grpc.ssl_server_credentials([security.identity]) if security.identity else None
+    grpc_address = rpc.listen(server, listening.host, listening.grpc_port, credentials)
     http = _HttpServer(
         uvicorn.Config(
-            make_app(router),
+            make_app(router, security),
+            ssl_certfile=listening.tls_cert,
+            ssl_keyfile=listening.tls_key,
             log_level="warning",
             lifespan="off",
             limit_concurrency=MAX_CALLS,

@@ -41,6 +41,11 @@ class Mesh:
         causes += [f"{name} has no address" for name, found in self._found.items() if not found]
         return f"no rank is ready ({'; '.join(causes[:4])})"
 
+    @property
+    def context(self) -> int:
+        """The largest context limit of any rank, ready or not; 0 until one has answered."""
+        return max((link.status.max_model_len for link in self.links.values()), default=0)
+
     async def run(self, names: Iterable[str]) -> NoReturn:
         followers = [asyncio.create_task(self._follow(name)) for name in names]
         try:

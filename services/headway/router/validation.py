@@ -3,11 +3,15 @@
 import secrets
 from array import array
 from collections.abc import Collection
+from typing import Any, NamedTuple
 
 from headway.common.errors import invalid
-from headway.router.vocabulary import Vocabulary
+from headway.router.grammar import build_grammar
+from headway.router.json_text import read_object
+from headway.router.tools import ToolUse, plan_tools
+from headway.router.vocabulary import Vocabulary, too_long
 from headway.v1.common_pb2 import Sampling
-from headway.v1.inference_pb2 import GenerateRequest
+from headway.v1.inference_pb2 import ChatMessage, GenerateRequest
 from headway.v1.scheduler_pb2 import Submission
 
 ROLES = ("system", "user", "assistant", "tool")
@@ -22,8 +26,14 @@ MAX_SALT_BYTES = 256
 GREEDY_BELOW = 1e-5  # Lower temperatures differ from greedy only in how they break exact ties.
 
 
-def prepare(request: GenerateRequest, vocabulary: Vocabulary) -> Submission:
-    """Everything but the fit to the context, which depends on the rank. max_tokens 0 is unset."""
+class Prepared(NamedTuple):
+    request: GenerateRequest
+    submission: Submission  # Its max_tokens is 0 if unset.
+    tools: ToolUse | None
+
+
+def prepare(request: GenerateRequest, vocabulary: Vocabulary, context: int) -> Prepared:
+    """`context` is the largest of any rank."""
     _at_most("request_id", len(request.request_id.encode()), MAX_REQUEST_ID_BYTES, "bytes")
     _at_most("cache_salt", len(request.cache_salt.encode()), MAX_SALT_BYTES, "bytes")
     _at_most("stop_token_ids", len(request.stop_token_ids), MAX_STOP_TOKENS, "entries")
@@ -36,7 +46,8 @@ def prepare(request: GenerateRequest, vocabulary: Vocabulary) -> Submission:
     if request.HasField("max_tokens") and request.max_tokens < 1:
         raise invalid(f"max_tokens is {request.max_tokens}; it must be at least 1, or unset")
     _within("priority", request.priority, -100, 100)
-    return Submission(
+    tools = plan_tools(request, vocabulary.tool_format, vocabulary.template.source)
+    submission = Submission(
         max_tokens=request.max_tokens,
         stop_token_ids=[
             *request.stop_token_ids,
@@ -45,23 +56,29 @@ def prepare(request: GenerateRequest, vocabulary: Vocabulary) -> Submission:
         sampling=_sampling(request, vocabulary),
         priority=request.priority,
         cache_salt=request.cache_salt,
-        prompt_token_ids=_prompt(request, vocabulary),
+        prompt_token_ids=_prompt(request, tools, vocabulary, context),
     )
+    _check_length(submission, context)
+    submission.grammar = build_grammar(request, tools, vocabulary)
+    return Prepared(request, submission, tools)
 
 
 def fit(submission: Submission, context: int) -> None:
     """Refuses a request that is too long, and gives an unset max_tokens all the room there is."""
+    _check_length(submission, context)
+    submission.max_tokens = submission.max_tokens or context - len(submission.prompt_token_ids)
+
+
+def _check_length(submission: Submission, context: int) -> None:
     prompt, wanted = len(submission.prompt_token_ids), submission.max_tokens
     if prompt + max(wanted, 1) > context:
         output = f"max_tokens is {wanted}" if wanted else "the output needs at least 1"
-        raise invalid(
-            f"the prompt has {prompt} tokens and {output}, "
-            f"but the context limit is {context} tokens"
-        )
-    submission.max_tokens = wanted or context - prompt
+        raise too_long(f"{prompt} tokens and {output}", context)
 
 
-def _prompt(request: GenerateRequest, vocabulary: Vocabulary) -> Collection[int]:
+def _prompt(
+    request: GenerateRequest, tools: ToolUse | None, vocabulary: Vocabulary, context: int
+) -> Collection[int]:
     given = [name for name in ("prompt", "prompt_token_ids", "messages") if getattr(request, name)]
     if not given:
         raise invalid("the prompt is empty: set prompt, prompt_token_ids or messages")
@@ -69,19 +86,35 @@ def _prompt(request: GenerateRequest, vocabulary: Vocabulary) -> Collection[int]
         raise invalid(f"{' and '.join(given)} are set; set only one")
     ids: Collection[int] = request.prompt_token_ids
     if request.prompt:
-        ids = vocabulary.encode(request.prompt)
+        ids = vocabulary.encode(request.prompt, context)
     elif request.messages:
         _at_most("messages", len(request.messages), MAX_MESSAGES, "entries")
         for index, message in enumerate(request.messages):
             if message.role not in ROLES:
                 raise invalid(f"messages[{index}].role must be one of {', '.join(ROLES)}")
-        ids = vocabulary.encode_chat(
-            [{"role": m.role, "content": m.content} for m in request.messages]
-        )
+        messages = [_message(message, index) for index, message in enumerate(request.messages)]
+        ids = vocabulary.encode_chat(messages, tools, context)
     if not ids:
         raise invalid("the prompt is empty once it is tokenised")
+    if len(ids) > context:  # Before anything else walks through them.
+        raise too_long(f"{len(ids)} tokens", context)
     _check_ids(given[0], ids, vocabulary)
     return ids
+
+
+def _message(message: ChatMessage, index: int) -> dict[str, Any]:
+    """As chat templates expect it."""
+    fields: dict[str, Any] = {"role": message.role, "content": message.content}
+    fields |= {
+        name: value for name in ("name", "tool_call_id") if (value := getattr(message, name))
+    }
+    for call in message.tool_calls:
+        where = f"the arguments of a tool call in messages[{index}]"
+        function = {"name": call.name, "arguments": read_object(call.arguments or "{}", where)}
+        fields.setdefault("tool_calls", []).append(
+            {"id": call.id, "type": "function", "function": function}
+        )
+    return fields
 
 
 def _sampling(request: GenerateRequest, vocabulary: Vocabulary) -> Sampling:

@@ -67,7 +67,7 @@ async def _keep_worker(rank: Rank, worker: "WorkerAsyncStub", address: str) -> N
 async def _attach(rank: Rank, worker: "WorkerAsyncStub") -> str:
     """Serves the worker until either stream ends, and returns why."""
     batches = asyncio.Queue[AttachRequest]()  # One at most.
-    commands = asyncio.Queue[CommandRequest]()  # Two for each request, at most.
+    commands = asyncio.Queue[CommandRequest]()  # A few for each request, at most.
     link = WorkerLink(lambda b: batches.put_nowait(AttachRequest(batch=b)), commands.put_nowait)
 
     async def command() -> str:

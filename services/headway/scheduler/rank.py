@@ -10,18 +10,26 @@ from typing import NamedTuple, Protocol
 
 from grpc import StatusCode
 
-from headway.common.errors import HeadwayError, RequestError
+from headway.common.errors import HeadwayError, RequestError, invalid
 from headway.common.process import DETAIL
 from headway.scheduler import limits
 from headway.scheduler.blocks import BlockPool
 from headway.scheduler.cache_feed import CacheFeed
 from headway.scheduler.core import Counters, Scheduler
 from headway.scheduler.dispatch import Dispatcher
+from headway.scheduler.grammars import Grammars
 from headway.scheduler.request import Progress, Request
 from headway.scheduler.settings import SchedulerPlace, Scheduling
 from headway.v1.common_pb2 import Lease
 from headway.v1.scheduler_pb2 import RankStatus, Submission
-from headway.v1.worker_pb2 import AttachResponse, Batch, CommandRequest, ForwardComplete, WorkerInfo
+from headway.v1.worker_pb2 import (
+    AttachResponse,
+    Batch,
+    CommandRequest,
+    Compiled,
+    ForwardComplete,
+    WorkerInfo,
+)
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +64,7 @@ class Rank:
         self._on_empty: Callable[[], None] | None = None  # Set while a drain awaits its answer.
         self._closing = False
         self._owners: dict[int, Owner] = {}
+        self._grammars = Grammars(lambda command: None)
         self.cache_feed = CacheFeed()
         self.watchers: set[Callable[[], None]] = set()  # Called when the status may have changed.
 
@@ -76,7 +85,7 @@ class Rank:
         limits.check(submission, self._max_model_len, self._info.vocab_size)
         queue = self._settings.max_queue
         room = 2 * queue + self._settings.max_running if submission.resumed else queue
-        if self._dispatcher.waiting >= room:
+        if self._dispatcher.waiting + len(self._grammars.compiling) >= room:
             raise RequestError(
                 StatusCode.RESOURCE_EXHAUSTED,
                 f"the queue of {self._name} is full: {room} requests are waiting (--max-queue)",
@@ -85,7 +94,10 @@ class Rank:
         if submission.hand_off:
             request.offer = Lease(address=self._info.address, key=secrets.token_bytes(16))
         self._owners[request.id] = owner
-        self._dispatcher.submit(request, request.arrived)
+        if submission.grammar:
+            self._grammars.compile(request, submission)
+        else:
+            self._dispatcher.submit(request, request.arrived)
         self._changed()
         return request.id
 
@@ -122,6 +134,8 @@ class Rank:
             ):  # Its lease has ended, and with it the request.
                 self._forget(request.id)
             dispatcher.transfer_ended(message.transfer_ended, now)
+        elif kind == "compiled":
+            self._on_compiled(message.compiled, dispatcher, now)
         elif kind == "drain":
             answer = CommandRequest(epoch=message.drain, drained=True)
             self._cause, self._on_empty = "its group is draining", lambda: worker.command(answer)
@@ -154,10 +168,10 @@ class Rank:
         )
         if (dispatcher := self._dispatcher) is not None:
             status.epoch = dispatcher.epoch
-            status.requests_waiting = dispatcher.waiting
+            status.requests_waiting = dispatcher.waiting + len(self._grammars.compiling)
             status.requests_running = dispatcher.scheduler.holding
             status.kv_blocks_in_use = dispatcher.scheduler.pool.in_use
-            status.backlog_tokens = dispatcher.backlog
+            status.backlog_tokens = dispatcher.backlog + self._grammars.backlog
         return status
 
     def _report(self, progress: Progress, result: ForwardComplete) -> None:
@@ -169,7 +183,18 @@ class Rank:
             loop = asyncio.get_running_loop()
             loop.call_later(self._settings.lease_seconds, self.cancel, request_id)
 
+    def _on_compiled(self, compiled: Compiled, dispatcher: Dispatcher, now: float) -> None:
+        if (request := self._grammars.compiling.pop(compiled.id, None)) is None:
+            return
+        if compiled.error:
+            error = invalid(f"the constraint cannot be used: {compiled.error}")
+            self._owners[request.id].fail(request.id, error)
+            self._forget(request.id)
+        else:
+            dispatcher.submit(request, now)
+
     def _forget(self, request_id: int) -> bool:
+        self._grammars.drop(request_id)
         if (owner := self._owners.pop(request_id, None)) is not None:
             owner.forget(request_id)
         return owner is not None
@@ -192,11 +217,12 @@ class Rank:
         scheduler = Scheduler(self._settings, self._info.kv_blocks, size, self._counters, command)
         eager = self._settings.dispatch == "eager"
         self._dispatcher, self._cause = Dispatcher(scheduler, epoch, worker.send, eager=eager), ""
+        self._grammars = Grammars(command)
         self.cache_feed.follow(scheduler.pool)
         log.log(DETAIL, "ready")
 
     def _changed(self) -> None:
-        if self._on_empty is not None and self._dispatcher is not None and self._dispatcher.empty:
+        if self._on_empty and not self._owners and self._dispatcher and self._dispatcher.empty:
             self._on_empty()
             self._on_empty = None
         for watcher in self.watchers:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from headway.common.errors import RequestError
+from headway.common.errors import RequestError, invalid
 from headway.scheduler.rank import Rank
 from headway.scheduler.request import Progress
 from headway.v1.scheduler_pb2 import Failure, Output, ServeRequest, ServeResponse
@@ -45,8 +45,7 @@ class RouterStream:
     def progress(self, progress: Progress, result: ForwardComplete) -> None:
         ours = progress.request.id
         if progress.token == -1:
-            cause = "the model gave logits that are not finite"
-            self.fail(ours, RequestError(grpc.StatusCode.INTERNAL, cause))
+            self.fail(ours, _no_token(result.grammar_errors.get(ours)))
         else:
             self._news.append((self._theirs[ours], progress, result))
 
@@ -104,6 +103,12 @@ class SchedulerService(SchedulerServicer):
             stream.close()
             writer.cancel()
             await asyncio.gather(writer, return_exceptions=True)
+
+
+def _no_token(grammar_error: str | None) -> RequestError:
+    if grammar_error is not None:
+        return invalid(f"the constraint cannot be followed any further: {grammar_error}")
+    return RequestError(grpc.StatusCode.INTERNAL, "the model gave logits that are not finite")
 
 
 def _failure(theirs: int, error: RequestError, aboard: bool = False) -> Output:

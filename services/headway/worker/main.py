@@ -9,7 +9,7 @@ from queue import SimpleQueue
 
 import grpc
 
-from headway.common import rpc
+from headway.common import model_files, rpc
 from headway.common.errors import HeadwayError
 from headway.common.net import join_address, split_addresses
 from headway.common.process import DETAIL, report
@@ -19,6 +19,7 @@ from headway.v1.exchange_pb2_grpc import add_ExchangeServicer_to_server
 from headway.v1.transfer_pb2_grpc import add_TransferServicer_to_server
 from headway.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from headway.worker.group import Group
+from headway.worker.guides import Guides
 from headway.worker.peers import Peers
 from headway.worker.service import WorkerService
 from headway.worker.settings import MAX_RANKS, Compute, WorkerPlace
@@ -68,11 +69,12 @@ def run(model: str, place: WorkerPlace, compute: Compute, links: Links) -> None:
         if not ending.empty() and (failure := ending.get()) is not None:
             raise failure
 
+    guides = Guides(group, model_files.fetch(model, weights=False))
     runner = startup.load(check)
     gc.freeze()  # A full collection over Paddle's modules would stall a step.
     signal.signal(signal.SIGTERM, lambda *_: ending.put(None))
     transfers.open(runner.kv)
-    service.open(info, runner.run)
+    service.open(info, guides, runner.run)
     report("started")
     if (failure := ending.get()) is not None:
         raise failure

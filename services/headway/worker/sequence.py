@@ -5,6 +5,7 @@ from collections import Counter
 
 from headway.v1.common_pb2 import Sampling
 from headway.v1.worker_pb2 import Admission
+from headway.worker.guides import Guide
 
 
 class Edits:
@@ -54,8 +55,8 @@ class Edits:
 class Sequence:
     """Its keys and values are in `blocks` for the first `computed` of `tokens`."""
 
-    def __init__(self, admission: Admission) -> None:
-        self.id = admission.id
+    def __init__(self, admission: Admission, guide: Guide | None) -> None:
+        self.id, self.guide = admission.id, guide
         self.tokens = list(admission.token_ids)
         self.computed = admission.computed
         self.blocks = array("i", admission.block_ids)
@@ -74,3 +75,5 @@ class Sequence:
     def append(self, token: int) -> None:
         self.tokens.append(token)
         self.edits.count(token)
+        if self.guide is not None:
+            self.guide.advance(token)

@@ -20,6 +20,7 @@ from headway.v1.worker_pb2 import (
 )
 from headway.v1.worker_pb2_grpc import WorkerServicer
 from headway.worker.group import Group, GroupBrokenError, Mail, SchedulerOutbox
+from headway.worker.guides import Guides
 from headway.worker.lockstep import ProtocolError, Step
 from headway.worker.peers import Peers
 from headway.worker.transfers import Transfers
@@ -31,14 +32,20 @@ MAX_DRAIN_SECONDS = 86_400
 
 class WorkerService(WorkerServicer):
     def __init__(
-        self, group: Group, peers: Peers, transfers: Transfers, fail: Callable[[Exception], None]
+        self,
+        group: Group,
+        peers: Peers,
+        transfers: Transfers,
+        fail: Callable[[Exception], None],
     ) -> None:
         self._group, self._peers, self._transfers, self._fail = group, peers, transfers, fail
         self._info: WorkerInfo | None = None
 
-    def open(self, info: WorkerInfo, run: Callable[[Step, Mail], ForwardComplete]) -> None:
+    def open(
+        self, info: WorkerInfo, guides: Guides, run: Callable[[Step, Mail, Guides], ForwardComplete]
+    ) -> None:
         """Lets a scheduler in, now that the weights are loaded."""
-        self._run = run
+        self._guides, self._run = guides, run
         self._info = info
 
     def Attach(
@@ -61,6 +68,8 @@ class WorkerService(WorkerServicer):
             for command in request_iterator:
                 if command.HasField("drained"):
                     self._group.on_drained(command.epoch)
+                elif command.HasField("compile") or command.HasField("drop_grammar"):
+                    self._guides.on_command(command)
                 else:
                     self._transfers.on_command(command)
         return CommandResponse()
@@ -89,7 +98,7 @@ class WorkerService(WorkerServicer):
             return
         result = None
         try:
-            result = self._run(*opened)
+            result = self._run(*opened, self._guides)
         except GroupBrokenError as error:
             log.warning("left step %d: %s", batch.step, error)
         finally:

@@ -8,9 +8,9 @@ if "worker" in sys.orig_argv:
 
     admit = Sequence.__init__
 
-    def admit_or_crash(self, admission):
+    def admit_or_crash(self, admission, guide):
         if admission.token_ids[:6] == list(b"poison"):
             os._exit(70)
-        admit(self, admission)
+        admit(self, admission, guide)
 
     Sequence.__init__ = admit_or_crash

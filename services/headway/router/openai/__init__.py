@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, as an adapter over the router's request path."""

@@ -1,0 +1,117 @@
+"""From GenerateResponses to the `choices` of OpenAI's responses. One object serves one choice."""
+
+import codecs
+from typing import Any
+
+from headway.router.openai.schema import CompletionRequest
+from headway.router.vocabulary import Vocabulary
+from headway.v1 import common_pb2
+from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse
+
+Json = dict[str, Any]
+
+_REASONS = {
+    common_pb2.FINISH_REASON_STOP: "stop",
+    common_pb2.FINISH_REASON_LENGTH: "length",
+    common_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
+
+
+class ChatChoice:
+    def __init__(self, vocabulary: Vocabulary, request: GenerateRequest, *, stream: bool) -> None:
+        self._vocabulary, self._stream = vocabulary, stream
+        self._scored = request.HasField("logprobs")
+        self._begun, self._calls = False, 0
+
+    def render(self, response: GenerateResponse) -> Json | None:
+        """The next piece of a stream, or the whole choice. None if there is nothing to say."""
+        message: Json = {} if self._begun else {"role": "assistant", "content": ""}
+        self._begun = True
+        if response.text:
+            message["content"] = response.text
+        for call in response.tool_calls:
+            function = {"name": call.name, "arguments": call.arguments}
+            entry: Json = {"id": call.id, "type": "function", "function": function}
+            entry |= {"index": self._calls} if self._stream else {}
+            message.setdefault("tool_calls", []).append(entry)
+            self._calls += 1
+        if not self._stream:
+            message |= {"content": response.text or (None if self._calls else ""), "refusal": None}
+        if not (message or response.finish_reason or self._scored):
+            return None
+        return {
+            "delta" if self._stream else "message": message,
+            "logprobs": self._logprobs(response) if self._scored else None,
+            "finish_reason": _REASONS.get(response.finish_reason),
+        }
+
+    def _logprobs(self, response: GenerateResponse) -> Json:
+        content = []
+        for score in response.logprobs:
+            top = list(map(self._entry, score.top_token_ids, score.top_logprobs))
+            content.append(self._entry(score.token_id, score.logprob) | {"top_logprobs": top})
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        data = self._vocabulary.token_bytes(token)
+        return {"token": _spelling(data), "logprob": logprob, "bytes": list(data)}
+
+
+class TextChoice:
+    def __init__(
+        self, vocabulary: Vocabulary, request: GenerateRequest, body: CompletionRequest
+    ) -> None:
+        self._vocabulary, self._prompt, self._body = vocabulary, request.prompt, body
+        self._decoder, self._offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
+
+    def render(self, response: GenerateResponse) -> Json | None:
+        """An echoed prompt must come whole, in the first response."""
+        text, echoed = "", list(response.prompt_token_ids)
+        if echoed:
+            decode = self._vocabulary.tokenizer.decode
+            text = self._prompt or decode(echoed, skip_special_tokens=False)
+        if self._body.max_tokens == 0:
+            del response.logprobs[:]
+            response.text, response.usage.completion_tokens = "", 0
+            response.finish_reason = common_pb2.FINISH_REASON_LENGTH
+        text += response.text
+        scored = self._body.logprobs is not None
+        if not (text or response.finish_reason or scored):
+            return None
+        return {
+            "text": text,
+            "logprobs": self._logprobs(echoed[:1], response) if scored else None,
+            "finish_reason": _REASONS.get(response.finish_reason),
+        }
+
+    def _logprobs(self, unscored: list[int], response: GenerateResponse) -> Json:
+        scores, spell = (
+            [*response.prompt_logprobs, *response.logprobs],
+            self._vocabulary.token_bytes,
+        )
+        tokens = [spell(token) for token in (*unscored, *(score.token_id for score in scores))]
+        offsets = []
+        for data in tokens:
+            offsets.append(self._offset)
+            self._offset += len(self._decoder.decode(data))
+        tops = []
+        for score in scores:  # The token itself is always among them.
+            ids, values = (
+                [*score.top_token_ids, score.token_id],
+                [*score.top_logprobs, score.logprob],
+            )
+            tops.append(dict(zip(map(_spelling, map(spell, ids)), values, strict=True)))
+        gap = [None] * len(unscored)
+        return {
+            "tokens": list(map(_spelling, tokens)),
+            "token_logprobs": [*gap, *(score.logprob for score in scores)],
+            "top_logprobs": [*gap, *tops],
+            "text_offset": offsets,
+        }
+
+
+def _spelling(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -1,0 +1,139 @@
+"""Translates between vLLM's messages and Headway's."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
+
+from headway.common.errors import invalid
+from headway.v1.common_pb2 import FINISH_REASON_LENGTH, TokenLogprobs
+from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse
+from headway.v1.scheduler_pb2 import RankStatus
+
+_COPIED = {
+    *("temperature", "top_p", "top_k", "min_p", "seed", "max_tokens", "ignore_eos"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"),
+    *("stop", "stop_token_ids", "logprobs", "prompt_logprobs"),
+    *("json_schema", "json_object", "regex"),
+}
+# Most are about text, which the gateway makes from the token ids.
+_HANDLED_ELSEWHERE = {
+    *("skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output"),
+    *("grammar_from_first_token", "n", "request_id", "sampling_params", "stream"),
+}
+_INT32_MAX = 2**31 - 1
+
+
+def read_request(request: Any) -> GenerateRequest:
+    """A field at its zero is unset there, as here. One that Headway cannot honour is refused."""
+    fields: dict[str, Any] = {"request_id": request.request_id, "return_prompt_token_ids": True}
+    for field, value in (*request.ListFields(), *request.sampling_params.ListFields()):
+        if field.name in ("top_k", "max_tokens"):
+            fields[field.name] = min(value, _INT32_MAX)
+        elif field.name in _COPIED:
+            fields[field.name] = value
+        elif field.name == "text":
+            fields["prompt"] = value
+        elif field.name == "tokenized":
+            fields["prompt_token_ids"] = value.input_ids
+        elif field.name == "choice":
+            fields["choice"] = {"texts": value.choices}
+        elif field.name not in _HANDLED_ELSEWHERE and (field.name, value) != (
+            "data_parallel_rank",
+            0,
+        ):
+            raise invalid(f"{field.name} is not supported")
+    try:
+        return GenerateRequest(**fields)
+    except ValueError as error:
+        raise invalid(f"a token id is outside the vocabulary: {error}") from None
+
+
+class Choice:
+    """One of a request's n completions."""
+
+    def __init__(self, request: Any, index: int) -> None:
+        self._stream, self._stop_ids = request.stream, request.sampling_params.stop_token_ids
+        self._scoring = request.sampling_params.HasField("prompt_logprobs")
+        self._index, self._whole = index, GenerateResponse()
+        self.ended = False
+
+    def add(self, response: GenerateResponse) -> Iterator[Any]:
+        first = not self._whole.token_ids
+        self._whole.MergeFrom(response)
+        if self._stream and response.token_ids:
+            chunk = vllm.GenerateStreamChunk(
+                token_ids=response.token_ids,
+                output_logprobs=_output_logprobs(response.logprobs),
+                input_logprobs=self._input_logprobs() if first else None,
+                **self._counts(),
+            )
+            yield vllm.GenerateResponse(chunk=chunk)
+        if response.finish_reason:
+            yield self.complete(
+                "length" if response.finish_reason == FINISH_REASON_LENGTH else "stop"
+            )
+
+    def complete(self, reason: str) -> Any:
+        self.ended, whole = True, self._whole
+        complete = vllm.GenerateComplete(
+            output_ids=whole.token_ids,
+            finish_reason=reason,
+            output_logprobs=_output_logprobs(whole.logprobs),
+            input_logprobs=self._input_logprobs(),
+            **self._counts(),
+        )
+        if whole.stop_string:
+            complete.matched_stop_str = whole.stop_string
+        elif reason == "stop" and whole.token_ids[-1] in self._stop_ids:
+            complete.matched_token_id = whole.token_ids[-1]
+        return vllm.GenerateResponse(complete=complete)
+
+    def _counts(self) -> dict[str, int]:
+        return {
+            "index": self._index,
+            "prompt_tokens": len(self._whole.prompt_token_ids),
+            "completion_tokens": len(self._whole.token_ids),
+            "cached_tokens": self._whole.usage.cached_tokens,
+        }
+
+    def _input_logprobs(self) -> Any:
+        """The prompt's first token has no score."""
+        scores = self._whole.prompt_logprobs
+        if not self._scoring or not self._whole.token_ids:
+            return None
+        return vllm.InputLogProbs(
+            token_ids=self._whole.prompt_token_ids,
+            token_logprobs=[{}, *({"value": score.logprob} for score in scores)],
+            top_logprobs=[{}, *map(_top, scores)],
+        )
+
+
+def load(ranks: list[RankStatus], held: int) -> Any:
+    running = sum(rank.requests_running for rank in ranks)
+    waiting = sum(rank.requests_waiting for rank in ranks) + held
+    used = sum(rank.kv_blocks_in_use * rank.fingerprint.block_size for rank in ranks)
+    room = sum(rank.kv_blocks * rank.fingerprint.block_size for rank in ranks)
+    return vllm.SchedulerLoad(
+        num_running_reqs=running,
+        num_waiting_reqs=waiting,
+        num_total_reqs=running + waiting,
+        num_used_tokens=min(used, _INT32_MAX),
+        max_total_num_tokens=min(room, _INT32_MAX),
+        token_usage=used / max(room, 1),
+        num_waiting_uncached_tokens=min(sum(rank.backlog_tokens for rank in ranks), _INT32_MAX),
+    )
+
+
+def _output_logprobs(scores: Sequence[TokenLogprobs]) -> Any:
+    if not scores:
+        return None
+    return vllm.OutputLogProbs(
+        token_ids=[score.token_id for score in scores],
+        token_logprobs=[score.logprob for score in scores],
+        top_logprobs=map(_top, scores),
+    )
+
+
+def _top(score: TokenLogprobs) -> Any:
+    return vllm.TopLogProbs(values=score.top_logprobs, token_ids=score.top_token_ids)
