@@ -1,4 +1,5 @@
 // The Python module. It checks every shape and index, so that a kernel never leaves its tensors.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -92,11 +93,29 @@ class Kernels {
                       epsilon, rows, width, out.as<float>("out", {rows, width}));
   }
 
+  void norm_qk(In qkv, In weight, int64_t query_width, int64_t key_width, int64_t group,
+               float epsilon) {
+    const int64_t rows = qkv.size(0), width = qkv.size(1);
+    require(query_width > 0 && key_width > 0 && query_width <= width - key_width,
+            "the queries and keys must lie within qkv");
+    require(group == 0 || (group > 0 && query_width % group == 0 && key_width % group == 0),
+            "the group must divide the queries and the keys");
+    headway::norm_qk(pool_, qkv.as<float>("qkv", {rows, width}),
+                     weight.as<float>("weight", {query_width + key_width}), epsilon, rows, width,
+                     query_width, key_width, group);
+  }
+
   void linear(In x, In weights, float scale, bool accumulate, In out) {
     const int64_t rows = x.size(0), depth = x.size(1), columns = out.size(1);
     multiply(pool_,
              {{weights_of(weights, 1, columns, depth, false), x.as<float>("x", {rows, depth}),
                out.as<float>("out", {rows, columns}), rows, nullptr, nullptr, scale, accumulate}});
+  }
+
+  void swiglu(In x, In gate_up, In out) {
+    const int64_t rows = x.size(0), depth = x.size(1), columns = out.size(1);
+    multiply(pool_, {{weights_of(gate_up, 1, columns, depth, true), x.as<float>("x", {rows, depth}),
+                      out.as<float>("out", {rows, columns}), rows}});
   }
 
   void attention(In qkv, In rotation, const Layout& layout, In cache, float scale, In out) {
@@ -121,10 +140,12 @@ class Kernels {
     cache.holds<float>() ? run(float{}) : run(Bf16{});
   }
 
-  void route(In scores, In ids, In shares) {
+  void route(In scores, bool normalise, const std::optional<Buffer>& bias, In ids, In shares) {
     const int64_t rows = scores.size(0), experts = scores.size(1), top_k = ids.size(1);
     require(top_k > 0 && top_k <= experts, "top_k must be between 1 and the number of experts");
-    headway::route(pool_, scores.as<float>("scores", {rows, experts}), rows, experts, top_k,
+    const Routing routing{experts, top_k, normalise,
+                          bias ? bias->as<float>("bias", {experts}) : nullptr};
+    headway::route(pool_, routing, scores.as<float>("scores", {rows, experts}), rows,
                    ids.as<int32_t>("ids", {rows, top_k}),
                    shares.as<float>("shares", {rows, top_k}));
   }
@@ -147,9 +168,9 @@ class Kernels {
 
   // `in` and `out` hold the fields of Draws and Drawn in headway/ops/draws.py, in that order.
   void sample(In logits, const std::vector<Buffer>& in, const std::vector<Buffer>& out) {
-    require(in.size() == 11 && out.size() == 4, "sample takes 11 inputs and 4 outputs");
+    require(in.size() == 13 && out.size() == 4, "sample takes 13 inputs and 4 outputs");
     const int64_t rows = logits.size(0), vocabulary = logits.size(1), edits = in[8].size(0),
-                  top = out[2].size(1);
+                  masks = in[12].size(0), top = out[2].size(1);
     require(vocabulary > 0 && top <= vocabulary, "more alternatives than tokens");
     const Draws draws{in[0].as<float>("temperature", {rows}),
                       in[1].as<float>("top_p", {rows}),
@@ -161,7 +182,9 @@ class Kernels {
                       in[7].offsets("edit_starts", rows, edits),
                       in[8].within("edit_ids", edits, 0, vocabulary),
                       in[9].as<float>("edit_penalties", {edits}),
-                      in[10].as<float>("edit_shifts", {edits})};
+                      in[10].as<float>("edit_shifts", {edits}),
+                      in[11].within("mask_rows", rows, -1, masks),
+                      in[12].as<int32_t>("masks", {masks, masks ? mask_words(vocabulary) : kAny})};
     const Drawn drawn{out[0].as<int32_t>("ids", {rows}), out[1].as<float>("logprobs", {rows}), top,
                       out[2].as<int32_t>("top_ids", {rows, top}),
                       out[3].as<float>("top_logprobs", {rows, top})};
@@ -194,9 +217,12 @@ void define(nb::module_& m) {
       .def("pack", &Kernels::pack, no_gil)
       .def("embed", &Kernels::embed, no_gil)
       .def("rms_norm", &Kernels::rms_norm, no_gil)
+      .def("norm_qk", &Kernels::norm_qk, no_gil)
       .def("linear", &Kernels::linear, no_gil)
+      .def("swiglu", &Kernels::swiglu, no_gil)
       .def("attention", &Kernels::attention, no_gil)
-      .def("route", &Kernels::route, no_gil)
+      .def("route", &Kernels::route, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
+           no_gil)
       .def("experts", &Kernels::experts, no_gil)
       .def("combine", &Kernels::combine, no_gil)
       .def("sample", &Kernels::sample, no_gil)

@@ -3,19 +3,33 @@
 #include <numeric>
 
 namespace headway {
+namespace {
 
-void route(Pool& pool, const float* scores, int64_t tokens, int64_t experts, int64_t top_k,
-           int32_t* ids, float* shares) {
+// `out` may be `x`.
+void softmax(const float* x, int64_t n, float* out) {
+  const float best = max_of(x, n);
+  for (int64_t i = 0; i < n; i += kLanes) store(out + i, exp(load(x + i, n - i) - best), n - i);
+  const float total = std::accumulate(out, out + n, 0.0f);
+  for (int64_t i = 0; i < n; ++i) out[i] /= total;
+}
+
+}  // namespace
+
+void route(Pool& pool, const Routing& routing, const float* scores, int64_t tokens, int32_t* ids,
+           float* shares) {
+  const int64_t experts = routing.experts, top_k = routing.top_k;
   pool.for_each(tokens, tokens * experts * top_k * 4, [&](int64_t token) {
     const float* score = scores + token * experts;
     int32_t* id = ids + token * top_k;
     float* share = shares + token * top_k;
-    top_indices(score, experts, top_k, id);
-    for (int64_t i = 0; i < top_k; ++i) share[i] = score[id[i]] - score[id[0]];
-    for (int64_t i = 0; i < top_k; i += kLanes)
-      store(share + i, exp(load(share + i, top_k - i)), top_k - i);
-    const float total = std::accumulate(share, share + top_k, 0.0f);
-    for (int64_t i = 0; i < top_k; ++i) share[i] /= total;
+    thread_local Scratch scratch;
+    float *p = scratch.floats(2 * experts), *biased = p + experts;
+    if (routing.bias || !routing.normalise) softmax(score, experts, p);
+    if (routing.bias) std::transform(p, p + experts, routing.bias, biased, std::plus());
+    top_indices(routing.bias ? biased : score, experts, top_k, id);
+    // Normalised shares are the softmax of the chosen scores, which cannot become 0 / 0.
+    for (int64_t i = 0; i < top_k; ++i) share[i] = (routing.normalise ? score : p)[id[i]];
+    if (routing.normalise) softmax(share, top_k, share);
   });
 }
 

@@ -5,10 +5,16 @@
 
 namespace headway {
 
-// For each row of scores [tokens, experts]: the top_k experts, best first (ties to the lower id),
-// and the softmax of their scores.
-void route(Pool& pool, const float* scores, int64_t tokens, int64_t experts, int64_t top_k,
-           int32_t* ids, float* shares);
+struct Routing {
+  int64_t experts, top_k;
+  bool normalise;     // Whether a token's shares are divided by their sum.
+  const float* bias;  // [experts], or null. It steers the choice, and never enters a share.
+};
+
+// With p the softmax of a row of scores [tokens, experts]: the top_k experts by p + bias, best
+// first (ties to the lower id), and their p as shares.
+void route(Pool& pool, const Routing& routing, const float* scores, int64_t tokens, int32_t* ids,
+           float* shares);
 
 // The experts that one rank holds: ids first, first + 1, ..., as stacks of matrices.
 struct Experts {

@@ -10,6 +10,8 @@
 namespace headway {
 namespace {
 
+constexpr float kForbidden = -std::numeric_limits<float>::infinity();
+
 // Keys order tokens by logit, and equal logits by falling id.
 uint64_t key_of(float logit, int64_t id) {
   logit += 0.0f;  // -0 becomes +0.
@@ -62,9 +64,16 @@ uint64_t lowest_kept(const float* logits, const float* weights, int64_t n, int64
   return *first;
 }
 
+void forbid(float* logits, int64_t n, const int32_t* mask) {
+  for (int64_t id = 0; id < n; ++id) {
+    if (!(uint32_t(mask[id / 32]) >> id % 32 & 1)) logits[id] = kForbidden;
+  }
+}
+
 int32_t choose(const float* logits, int64_t n, const Draws& draws, int64_t row) {
   thread_local Scratch edited_scratch, weight_scratch;
-  if (draws.edit_starts[row] < draws.edit_starts[row + 1]) {
+  const bool masked = draws.mask_rows[row] >= 0;
+  if (masked || draws.edit_starts[row] < draws.edit_starts[row + 1]) {
     float* edited = edited_scratch.floats(n);
     std::copy_n(logits, n, edited);
     for (int64_t i = draws.edit_starts[row]; i < draws.edit_starts[row + 1]; ++i) {
@@ -74,8 +83,10 @@ int32_t choose(const float* logits, int64_t n, const Draws& draws, int64_t row) 
     }
     logits = edited;
     if (!all_finite(logits, n)) return -1;
+    if (masked) forbid(edited, n, draws.masks + draws.mask_rows[row] * mask_words(n));
   }
   const float best = max_of(logits, n), temperature = draws.temperature[row];
+  if (best == kForbidden) return -1;
   if (!(temperature > 0)) return std::find(logits, logits + n, best) - logits;
 
   float* weights = weight_scratch.floats(n + kLanes);
@@ -97,9 +108,8 @@ int32_t choose(const float* logits, int64_t n, const Draws& draws, int64_t row) 
 
 void score(const float* logits, int64_t n, int64_t alternatives, const Drawn& drawn, int64_t row) {
   const float best = max_of(logits, n);
-  const float total = sum_in_order(n, [&](int64_t i) {
-    return exp(load(logits + i, n - i, -std::numeric_limits<float>::infinity()) - best);
-  });
+  const float total =
+      sum_in_order(n, [&](int64_t i) { return exp(load(logits + i, n - i, kForbidden) - best); });
   const auto log_total = float(std::log(double(total)));
   drawn.logprobs[row] = logits[drawn.ids[row]] - best - log_total;
   int32_t* top = drawn.top_ids + row * drawn.top_width;

@@ -7,6 +7,8 @@
 
 namespace headway {
 
+constexpr int64_t mask_words(int64_t vocabulary) { return (vocabulary + 31) / 32; }
+
 struct Draws {
   // One of each per row.
   const float *temperature, *top_p, *min_p;
@@ -15,6 +17,8 @@ struct Draws {
   // Row r's edits are [edit_starts[r], edit_starts[r + 1]).
   const int32_t *edit_starts, *edit_ids;
   const float *edit_penalties, *edit_shifts;
+  // Row r may take the tokens whose bits are set in masks[mask_rows[r]]; any token if that is -1.
+  const int32_t *mask_rows, *masks;
 };
 
 struct Drawn {

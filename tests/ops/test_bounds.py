@@ -1,12 +1,13 @@
 """A wrong shape or index is an exception, never a stray read or write."""
 
+import numpy as np
 import paddle
 import pytest
 
 from headway.common.errors import HeadwayError
 from headway.ops import native
 from headway.ops.base import Sequences
-from tests.support.ops import draws, ints, weights
+from tests.support.ops import draws, floats, ints, masked, norm_qk, route, weights
 
 
 def test_wrong_shapes_and_dtypes(ops, rng):
@@ -17,6 +18,29 @@ def test_wrong_shapes_and_dtypes(ops, rng):
         ops.linear(paddle.zeros([2, 8]), packed, paddle.zeros([1, 64]))
     with pytest.raises(ValueError, match="x has the wrong dtype"):
         ops.linear(paddle.zeros([2, 8], "float64"), packed, paddle.zeros([2, 64]))
+
+
+@pytest.mark.parametrize(
+    ("queries", "weight", "group", "cause"),
+    [
+        (16, 25, 0, "within qkv"),
+        (0, 8, 0, "within qkv"),
+        (12, 18, 4, "must divide"),
+        (8, 16, -4, "must divide"),
+    ],
+)
+def test_norms_outside_the_queries_and_keys(ops, rng, queries, weight, group, cause):
+    with pytest.raises(ValueError, match=cause):
+        norm_qk(ops, floats(rng, 2, 24), floats(rng, weight), queries, group)
+
+
+def test_a_bias_or_a_mask_of_the_wrong_size(ops, rng):
+    with pytest.raises(ValueError, match="bias has the wrong shape"):
+        route(ops, floats(rng, 2, 8), 2, bias=floats(rng, 7))
+    with pytest.raises(ValueError, match="masks has the wrong shape"):
+        ops.sample(paddle.zeros([1, 65]), masked(draws([0.5]), np.ones((1, 64), bool), [0]))
+    with pytest.raises(ValueError, match="mask_rows has a value out of range"):
+        ops.sample(paddle.zeros([1, 64]), masked(draws([0.5]), np.ones((1, 64), bool), [1]))
 
 
 @pytest.mark.parametrize("token", [-2, 64])

@@ -24,6 +24,27 @@ def test_a_row_of_a_product_does_not_depend_on_its_batch(ops, other, rng):
         assert_array_equal(call.linear(ops, x[-rows:], weight), whole[-rows:])
 
 
+def test_a_row_of_a_gated_product_a_qk_norm_or_a_routing_does_not_depend_on_its_batch(
+    ops, other, rng
+):
+    x, gate_up = floats(rng, 600, 150), weights(rng, 2 * 70, 150)
+    gain, bias = floats(rng, 120), floats(rng, 150) / 50
+
+    def run(ops, x):
+        return [
+            call.swiglu(ops, x, gate_up),
+            call.norm_qk(ops, x, gain, 90, 30),
+            call.norm_qk(ops, x, gain, 90, 0),
+            *call.route(ops, x, 19, normalise=False),
+            *call.route(ops, x, 19, bias=bias),
+        ]
+
+    whole = run(other, x)
+    for rows in (1, 2, 7, 13, 600):
+        for part, expected in zip(run(ops, x[-rows:]), whole, strict=True):
+            assert_array_equal(part, expected[-rows:])
+
+
 def test_an_experts_output_does_not_depend_on_its_batch_or_its_rank(ops, other, rng):
     x, ids = floats(rng, 60, 96), ints(rng.integers(0, 6, (60, 2)))
     gate_up, down = weights(rng, 6, 2 * 70, 96), weights(rng, 6, 96, 70)
@@ -49,10 +70,13 @@ def test_attention_does_not_depend_on_chunks_blocks_or_company(
 
 def test_sampling_does_not_depend_on_the_batch(ops, other, rng):
     logits, noise = floats(rng, 20, 5003) * 3, rng.random(20)
-    whole = ops.sample(call.tensor(logits), call.draws(noise, top_p=0.9, alternatives=4))
+    allowed, mask_rows = rng.random((2, 5003)) < 0.3, np.arange(20) % 3 - 1
+
+    def run(ops, rows):
+        draws = call.draws(noise[rows], top_p=0.9, alternatives=4)
+        return ops.sample(call.tensor(logits[rows]), call.masked(draws, allowed, mask_rows[rows]))
+
+    whole = run(ops, slice(20))
     for row in range(20):
-        draws = call.draws(noise[row : row + 1], top_p=0.9, alternatives=4)
-        for one, many in zip(
-            other.sample(call.tensor(logits[row : row + 1]), draws), whole, strict=True
-        ):
+        for one, many in zip(run(other, slice(row, row + 1)), whole, strict=True):
             assert_array_equal(one[0], many[row])

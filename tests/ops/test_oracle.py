@@ -31,6 +31,25 @@ def test_linear(ops, rng, rows, columns, depth):
     close(call.linear(ops, x, weight, start, 0.22), call.linear(oracle, x, weight, start, 0.22))
 
 
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 1, 1), (2, 129, 17), (37, 70, 100)])
+def test_swiglu(ops, rng, rows, columns, depth):
+    x, gate_up = floats(rng, rows, depth) * 3, weights(rng, 2 * columns, depth)
+    close(call.swiglu(ops, x, gate_up), call.swiglu(oracle, x, gate_up))
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "group"), [(72, 24, 12), (256, 128, 128), (70, 22, 0), (2, 2, 0)]
+)
+def test_norm_qk_leaves_the_values_alone(ops, rng, queries, keys, group):
+    qkv, weight = floats(rng, 9, queries + 2 * keys) * 3, floats(rng, queries + keys)
+    ours = call.norm_qk(ops, qkv, weight, queries, group)
+    close(ours, call.norm_qk(oracle, qkv, weight, queries, group))
+    assert_array_equal(ours[:, -keys:], qkv[:, -keys:])
+    last = qkv[:, -keys - (group or keys) : -keys]
+    normed = last / np.sqrt((last**2).mean(1, keepdims=True) + 0.01) * weight[-last.shape[1] :]
+    close(ours[:, -keys - last.shape[1] : -keys], normed)
+
+
 def test_embed_and_norm(ops, rng):
     table, gain, ids = weights(rng, 1, 77, 50), floats(rng, 50), ints(rng.permutation(77))
 
@@ -62,6 +81,28 @@ def test_route_and_combine(ops, rng, experts, top_k):
         return np.hstack([ids.numpy(), shares.numpy(), out.numpy()])
 
     close(run(ops), run(oracle))
+
+
+@pytest.mark.parametrize("normalise", [True, False])
+@pytest.mark.parametrize("biased", [True, False])
+@pytest.mark.parametrize(("experts", "top_k"), [(64, 6), (5, 5), (19, 1)])
+def test_ways_to_route(ops, rng, experts, top_k, biased, normalise):
+    scores = floats(rng, 30, experts) * 2
+    bias = floats(rng, experts) / 10 if biased else None
+    p = np.exp(scores) / np.exp(scores).sum(1, keepdims=True)
+    best = np.argsort(-(p + bias if biased else p))[:, :top_k]
+    chosen = np.take_along_axis(p, best, 1)
+    for backend in (ops, oracle):
+        ids, shares = call.route(backend, scores, top_k, normalise, bias)
+        assert_array_equal(ids, best)
+        close(shares, chosen / chosen.sum(1, keepdims=True) if normalise else chosen)
+
+
+def test_a_bias_may_choose_experts_whose_probabilities_underflow(ops):
+    scores, bias = np.float32([[0, -200, -200, -200]]), np.float32([0, 0, 2, 2])
+    for backend in (ops, oracle):
+        ids, shares = call.route(backend, scores, 2, bias=bias)
+        assert (ids.tolist(), shares.tolist()) == ([[2, 3]], [[0.5, 0.5]])
 
 
 def test_routing_stays_in_range_among_nans_and_breaks_ties_by_id(ops):
@@ -108,12 +149,30 @@ def test_attention(ops, rng, dtype, tolerance, heads, kv_heads, size, block_size
     ],
     ids=lambda options: ",".join(options),
 )
-def test_sample(ops, rng, options):
+@pytest.mark.parametrize("masks", [False, True], ids=["free", "masked"])
+def test_sample(ops, rng, options, masks):
     logits = tensor(floats(rng, 24, 301) * 3)
     draws = call.draws([0.0, *rng.random(23)], alternatives=5, **options)
+    if masks:
+        allowed = rng.random((4, 301)) < [[0.5], [0.03], [1], [0]]
+        draws = call.masked(draws, allowed, np.arange(24) % 5 - 1)
     ours, theirs = ops.sample(logits, draws), oracle.sample(logits, draws)
     for field, expected in zip(ours, theirs, strict=True):
         close(field, expected)
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-6, 1, 100])
+def test_a_mask_outranks_edits_and_filters_and_leaves_the_scores_alone(ops, rng, temperature):
+    logits, allowed = floats(rng, 4, 70), np.zeros((3, 70), bool)
+    logits[:, 31] = -500
+    allowed[0, 31] = allowed[1, 69] = True
+    options = {"top_k": 1, "min_p": 0.5, "alternatives": 2, "edits": [(5, 1, 1000)]}
+    free = call.draws([0.0, 0.999, 0.5, 0.5], temperature, **options)
+    drawn = ops.sample(tensor(logits), call.masked(free, allowed, [0, 1, 2, -1]))
+    assert drawn.ids.tolist() == [31, 69, -1, 5]
+    scored = ops.sample(tensor(logits), free._replace(given=ints([31, 69, 0, 5])))
+    for ours, expected in zip(drawn, scored, strict=True):
+        assert_array_equal(ours[[0, 1, 3]], expected[[0, 1, 3]])
 
 
 def test_a_row_that_is_not_finite_fails_alone(ops, rng):

@@ -29,6 +29,25 @@ def linear(ops, x, weight, start=None, scale=1.0):
     return out.numpy()
 
 
+def swiglu(ops, x, gate_up):
+    out = paddle.zeros([len(x), len(gate_up) // 2])
+    ops.swiglu(tensor(x), ops.pack(gate_up[None], gated=True), out)
+    return out.numpy()
+
+
+def norm_qk(ops, qkv, weight, query_width, group):
+    qkv = tensor(qkv)
+    ops.norm_qk(qkv, tensor(weight), query_width, len(weight) - query_width, group, 0.01)
+    return qkv.numpy()
+
+
+def route(ops, scores, top_k, normalise=True, bias=None):
+    ids, shares = paddle.zeros([len(scores), top_k], "int32"), paddle.zeros([len(scores), top_k])
+    bias = None if bias is None else tensor(bias)
+    ops.route(tensor(scores), ids, shares, normalise=normalise, bias=bias)
+    return ids.numpy(), shares.numpy()
+
+
 def experts(ops, x, ids, gate_up, down, first=0):
     out = paddle.full([*ids.shape, x.shape[1]], 7.0)
     ops.experts(tensor(x), tensor(ids), ops.pack(gate_up, gated=True), ops.pack(down), first, out)
@@ -77,4 +96,13 @@ def draws(noise, temperature=1, top_p=1, min_p=0, top_k=0, given=-1, alternative
         ints(ids * rows),
         np.array(penalties * rows, np.float32),
         np.array(shifts * rows, np.float32),
+        np.full(rows, -1, np.int32),
+        np.empty((0, 0), np.int32),
     )
+
+
+def masked(draws, allowed, mask_rows):
+    """`allowed` is boolean, [masks, vocabulary]. The spare bits of the last word are set."""
+    padded = np.pad(allowed, [(0, 0), (0, -allowed.shape[1] % 32)], constant_values=True)
+    masks = np.packbits(padded, axis=1, bitorder="little").view(np.int32)
+    return draws._replace(mask_rows=ints(mask_rows), masks=masks)

@@ -43,10 +43,28 @@ class Ops(Protocol):
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
         """out = weight * x / sqrt(mean(x^2) + epsilon), by rows."""
 
+    def norm_qk(
+        self,
+        qkv: Tensor,
+        weight: Tensor,
+        query_width: int,
+        key_width: int,
+        group: int,
+        epsilon: float,
+    ) -> None:
+        """`rms_norm` in place on the query and the key columns, with a weight for each column.
+
+        Each run of `group` columns is normed on its own. If that is 0, the queries are one run and
+        the keys another.
+        """
+
     def linear(
         self, x: Tensor, weight: Tensor, out: Tensor, scale: float = 1.0, accumulate: bool = False
     ) -> None:
         """out = scale * x @ weight.T, plus the old `out` if `accumulate`."""
+
+    def swiglu(self, x: Tensor, gate_up: Tensor, out: Tensor) -> None:
+        """out = silu(x @ gate.T) * (x @ up.T), from one gated matrix."""
 
     def attention(
         self, qkv: Tensor, rotation: Tensor, layout: Any, cache: Tensor, scale: float, out: Tensor
@@ -57,10 +75,19 @@ class Ops(Protocol):
         rotation: [positions, head_size], each row the cosines and then the sines.
         """
 
-    def route(self, scores: Tensor, ids: Tensor, shares: Tensor) -> None:
-        """From [rows, experts]: each row's best experts, best first, and their softmax.
+    def route(
+        self,
+        scores: Tensor,
+        ids: Tensor,
+        shares: Tensor,
+        *,
+        normalise: bool = True,
+        bias: Tensor | None = None,
+    ) -> None:
+        """Chooses experts by p + bias, where p is the softmax of a row of [rows, experts].
 
-        ids: int32 [rows, top_k]. shares: [rows, top_k].
+        ids: int32 [rows, top_k], best first, ties to the lower id. bias: [experts].
+        shares: [rows, top_k], the chosen experts' p, divided by their sum if `normalise`.
         """
 
     def experts(

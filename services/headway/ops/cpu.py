@@ -51,10 +51,25 @@ class CpuOps:
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
         self._kernels.rms_norm(self._of(x), self._of(weight), epsilon, self._of(out))
 
+    def norm_qk(
+        self,
+        qkv: Tensor,
+        weight: Tensor,
+        query_width: int,
+        key_width: int,
+        group: int,
+        epsilon: float,
+    ) -> None:
+        of = self._of
+        self._kernels.norm_qk(of(qkv), of(weight), query_width, key_width, group, epsilon)
+
     def linear(
         self, x: Tensor, weight: Tensor, out: Tensor, scale: float = 1.0, accumulate: bool = False
     ) -> None:
         self._kernels.linear(self._of(x), self._of(weight), scale, accumulate, self._of(out))
+
+    def swiglu(self, x: Tensor, gate_up: Tensor, out: Tensor) -> None:
+        self._kernels.swiglu(self._of(x), self._of(gate_up), self._of(out))
 
     def attention(
         self, qkv: Tensor, rotation: Tensor, layout: Any, cache: Tensor, scale: float, out: Tensor
@@ -62,8 +77,18 @@ class CpuOps:
         of = self._of
         self._kernels.attention(of(qkv), of(rotation), layout, of(cache), scale, of(out))
 
-    def route(self, scores: Tensor, ids: Tensor, shares: Tensor) -> None:
-        self._kernels.route(self._of(scores), self._of(ids), self._of(shares))
+    def route(
+        self,
+        scores: Tensor,
+        ids: Tensor,
+        shares: Tensor,
+        *,
+        normalise: bool = True,
+        bias: Tensor | None = None,
+    ) -> None:
+        of = self._of
+        steer = None if bias is None else of(bias)
+        self._kernels.route(of(scores), normalise, steer, of(ids), of(shares))
 
     def experts(
         self, x: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, first: int, out: Tensor

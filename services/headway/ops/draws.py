@@ -12,8 +12,8 @@ Floats = NDArray[np.float32]
 class Draws(NamedTuple):
     """How to choose one token from each row of logits. The first seven fields are [rows].
 
-    Edits apply first, then temperature, top-k, top-p and min-p. The token is the one at fraction
-    `noise` of the remaining probability, counted in order of id.
+    Edits apply first, then the mask, then temperature, top-k, top-p and min-p. The token is the one
+    at fraction `noise` of the remaining probability, counted in order of id.
     """
 
     temperature: Floats  # 0 is greedy.
@@ -27,12 +27,14 @@ class Draws(NamedTuple):
     edit_ids: Ints  # [edits], distinct within a row.
     edit_penalties: Floats  # Divides a positive logit, multiplies a negative one.
     edit_shifts: Floats  # Is then added.
+    mask_rows: Ints  # [rows]: an index into masks, or -1 to allow every token.
+    masks: Ints  # [masks, ceil(vocab_size / 32)]: bit t % 32 of word t // 32 allows token t.
 
 
 class Drawn(NamedTuple):
-    """Log-probabilities are those of the unedited logits, and are set only where asked for."""
+    """Log-probabilities are those of the unedited, unmasked logits, set only where asked for."""
 
-    ids: Ints  # [rows]; -1 where the logits were not finite.
+    ids: Ints  # [rows]; -1 where the logits were not finite, or the mask allowed nothing.
     logprobs: Floats  # [rows]
     top_ids: Ints  # [rows, most alternatives]
     top_logprobs: Floats

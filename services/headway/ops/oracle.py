@@ -3,6 +3,7 @@
 It is slow, and not exact: Paddle's matmul gives a row different bits in different batches.
 """
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.nn import functional
@@ -40,13 +41,29 @@ class PaddleOps:
         out[:] = paddle.index_select(table[0], paddle.to_tensor(ids)).astype("float32") * scale
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
-        out[:] = x * paddle.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight
+        out[:] = _normed(x, epsilon) * weight
+
+    def norm_qk(
+        self,
+        qkv: Tensor,
+        weight: Tensor,
+        query_width: int,
+        key_width: int,
+        group: int,
+        epsilon: float,
+    ) -> None:
+        for part in (slice(0, query_width), slice(query_width, query_width + key_width)):
+            runs = qkv[:, part].reshape([len(qkv), -1, group or part.stop - part.start])
+            qkv[:, part] = _normed(runs, epsilon).flatten(1) * weight[part]
 
     def linear(
         self, x: Tensor, weight: Tensor, out: Tensor, scale: float = 1.0, accumulate: bool = False
     ) -> None:
         product = _times(x, weight[0]) * scale
         out[:] = out + product if accumulate else product
+
+    def swiglu(self, x: Tensor, gate_up: Tensor, out: Tensor) -> None:
+        out[:] = _swiglu(x, gate_up[0])
 
     def attention(
         self,
@@ -74,10 +91,23 @@ class PaddleOps:
             weights = functional.softmax(scores.masked_fill(future, float("-inf")), axis=-1)
             out[rows] = paddle.einsum("hqk,khd->qhd", weights, stored[:, 1]).flatten(1)
 
-    def route(self, scores: Tensor, ids: Tensor, shares: Tensor) -> None:
-        best, experts = paddle.topk(scores, ids.shape[1])
+    def route(
+        self,
+        scores: Tensor,
+        ids: Tensor,
+        shares: Tensor,
+        *,
+        normalise: bool = True,
+        bias: Tensor | None = None,
+    ) -> None:
+        p = functional.softmax(scores, axis=-1)
+        merit = scores if bias is None else p + bias
+        experts = paddle.argsort(-merit, stable=True)[:, : ids.shape[1]]
         ids[:] = experts.astype("int32")
-        shares[:] = functional.softmax(best, axis=-1)
+        if normalise:  # The same as dividing by the sum, which could be zero.
+            shares[:] = functional.softmax(paddle.take_along_axis(scores, experts, 1), axis=-1)
+        else:
+            shares[:] = paddle.take_along_axis(p, experts, 1)
 
     def experts(
         self, x: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, first: int, out: Tensor
@@ -85,8 +115,8 @@ class PaddleOps:
         for index in range(down.shape[0]):
             slots = paddle.nonzero(ids == first + index)  # [matches, 2]: row and choice
             if len(slots):
-                gate, up = _times(paddle.index_select(x, slots[:, 0]), gate_up[index]).chunk(2, 1)
-                results = _times(functional.silu(gate) * up, down[index])
+                inner = _swiglu(paddle.index_select(x, slots[:, 0]), gate_up[index])
+                results = _times(inner, down[index])
                 for (row, choice), result in zip(slots.tolist(), results, strict=True):
                     out[row, choice] = result
 
@@ -101,7 +131,7 @@ class PaddleOps:
                 continue
             token = int(draws.given[row] if draws.given[row] >= 0 else _choose(own, draws, row))
             drawn.ids[row] = token
-            if (count := int(draws.alternatives[row])) >= 0:
+            if token >= 0 and (count := int(draws.alternatives[row])) >= 0:
                 logprobs = functional.log_softmax(own)
                 top = paddle.argsort(-own, stable=True).numpy()[:count]
                 drawn.logprobs[row] = float(logprobs[token])
@@ -112,6 +142,15 @@ class PaddleOps:
 
 def _times(x: Tensor, weight: Tensor) -> Tensor:
     return paddle.matmul(x, weight.astype("float32"), transpose_y=True)
+
+
+def _swiglu(x: Tensor, gate_up: Tensor) -> Tensor:
+    gate, up = _times(x, gate_up).chunk(2, axis=1)
+    return functional.silu(gate) * up
+
+
+def _normed(x: Tensor, epsilon: float) -> Tensor:
+    return x * paddle.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
@@ -128,6 +167,12 @@ def _choose(logits: Tensor, draws: Draws, row: int) -> int:
         old = paddle.gather(logits, ids)
         new = paddle.where(old > 0, old / penalties, old * penalties) + shifts
         logits = paddle.scatter(logits, ids, new)
+    if draws.mask_rows[row] >= 0:
+        tokens = np.arange(len(logits))
+        allowed = draws.masks[draws.mask_rows[row], tokens // 32] >> tokens % 32 & 1
+        if not allowed.any():
+            return -1
+        logits = logits.masked_fill(paddle.to_tensor(allowed == 0), float("-inf"))
     order = paddle.argsort(-logits, stable=True)
     if draws.temperature[row] == 0:
         return int(order[0])

@@ -77,6 +77,8 @@ def _draws(picks: list[Pick]) -> Draws:
         edit_ids=np.frombuffer(bytearray().join(e.ids for e in edits), np.int32),
         edit_penalties=np.frombuffer(bytearray().join(e.penalties for e in edits), np.float32),
         edit_shifts=np.frombuffer(bytearray().join(e.shifts for e in edits), np.float32),
+        mask_rows=np.full(len(picks), -1, np.int32),
+        masks=np.empty((0, 0), np.int32),
     )
 
 
