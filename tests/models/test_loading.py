@@ -5,31 +5,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from headway.common.errors import HeadwayError
-from headway.models.decoder import Decoder
 from headway.models.source import ModelConfig, ModelSource
-from headway.ops.base import Sequences
-from headway.ops.cpu import CpuOps
 from headway.ops.oracle import PaddleOps
-from headway.v1.worker_pb2 import Batch
-from headway.worker.exchange import GrpcExchange
-from headway.worker.group import Mail
-from headway.worker.lockstep import Step
 from tests.support import tiny
-from tests.support.ops import ints
+from tests.support.ops import logits
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
-
-def logits(folder, ops=None):
-    ops, source = ops or CpuOps(1), ModelSource(folder)
-    spec = source.config.spec
-    model, exchange = Decoder(source, ops, range(spec.experts), 32), GrpcExchange(spec, 0, 1)
-    exchange.begin(Step(Batch(), [20]), Mail(1, {}))
-    caches = [
-        ops.new_cache(2, 16, spec.kv_heads, spec.head_size, "float32") for _ in range(spec.layers)
-    ]
-    sequences = Sequences(ints([0, 20]), ints(range(20)), ints([0, 2]), ints([1, 0]), 16)
-    return model.logits(model(ints(range(100, 120)), sequences, caches, exchange, [3, 19])).numpy()
 
 
 def test_the_whole_pass_matches_the_oracle(tiny_model):
@@ -72,7 +53,18 @@ def test_a_head_of_its_own_is_used(tiny_model, tmp_path):
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "unsupported arch.*GPT2"),
         ({"architectures": ["GraniteMoeModel"]}, "unsupported arch.*GraniteMoeModel"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, 'rope_scaling.rope_type is "yarn"'),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling.factor is missing"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, 'rope_scaling.rope_type is "dynamic"'),
+        ({"rope_scaling": {"type": "yarn", "factor": 0.5}}, "rope_scaling.factor is 0.5"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 1}}, "beta_fast is 1"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "novel": 1}}, "rope_scaling.novel is 1"),
+        ({"rope_scaling": {"type": "llama3", "factor": 8}}, "low_freq_factor is missing"),
+        ({"rope_scaling": "yarn"}, "rope_scaling.*must be an object"),
+        ({"rope_theta": 1}, "rope_theta is 1"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types is"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
+        ({"num_local_experts": 10**9}, "num_local_experts is 1000000000"),
         ({"rope_scaling": {"type": "linear"}}, 'rope_scaling.type is "linear"'),
         ({"rope_parameters": {"factor": 2}}, "rope_parameters.factor is 2"),
         ({"attention_bias": True}, "attention_bias is true"),

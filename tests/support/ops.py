@@ -1,12 +1,19 @@
-"""Calls each operation on NumPy inputs, so that back ends can be compared."""
+"""Calls each operation, or a whole model, on NumPy inputs, so that back ends can be compared."""
 
 import numpy as np
 import paddle
 
+from headway.models.decoder import Decoder
+from headway.models.source import ModelSource
 from headway.ops import bfloat16
 from headway.ops.base import Sequences
+from headway.ops.cpu import CpuOps
 from headway.ops.draws import Draws
 from headway.ops.workspace import host_view
+from headway.v1.worker_pb2 import Batch
+from headway.worker.exchange import GrpcExchange
+from headway.worker.group import Mail
+from headway.worker.lockstep import Step
 
 tensor = paddle.to_tensor
 
@@ -106,3 +113,16 @@ def masked(draws, allowed, mask_rows):
     padded = np.pad(allowed, [(0, 0), (0, -allowed.shape[1] % 32)], constant_values=True)
     masks = np.packbits(padded, axis=1, bitorder="little").view(np.int32)
     return draws._replace(mask_rows=ints(mask_rows), masks=masks)
+
+
+def logits(folder, ops=None, tokens=range(100, 120), wanted=(3, 19)):
+    """One pass over up to 64 tokens, on one rank."""
+    ops, source, count = ops or CpuOps(1), ModelSource(folder), len(tokens)
+    spec = source.config.spec
+    model, exchange = Decoder(source, ops, range(spec.experts), 64), GrpcExchange(spec, 0, 1)
+    exchange.begin(Step(Batch(), [count]), Mail(1, {}))
+    caches = [
+        ops.new_cache(2, 32, spec.kv_heads, spec.head_size, "float32") for _ in range(spec.layers)
+    ]
+    sequences = Sequences(ints([0, count]), ints(range(count)), ints([0, 2]), ints([1, 0]), 32)
+    return model.logits(model(ints(tokens), sequences, caches, exchange, list(wanted))).numpy()

@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 
-from headway.models import granite
 from headway.models.config import Config
+from headway.models.families import granite
+from headway.models.weights import layer_shapes
 from headway.ops import bfloat16
 
 SPECIAL = ["<|end|>", "<|role|>", "<|say|>"]
@@ -46,7 +47,7 @@ def tensors(seed=0, **changes):
         "model.norm.weight": (spec.hidden_size,),
     }
     for layer in range(spec.layers):
-        shapes |= granite.layer_shapes(spec, layer)
+        shapes |= layer_shapes(spec, granite.FAMILY.spellings[0], layer)
     rng, values = np.random.default_rng(seed), {}
     for name, shape in shapes.items():
         drawn = rng.normal(size=shape)
@@ -59,21 +60,25 @@ def write(folder, *, seed=0, weights=None, shards=1, dtype="BF16", **changes):
     folder.mkdir(parents=True, exist_ok=True)
     weights = tensors(seed, **changes) if weights is None else weights
     (folder / "config.json").write_text(json.dumps(CONFIG | changes))
-    (folder / "tokenizer.json").write_text(json.dumps(_tokenizer()))
-    (folder / "tokenizer_config.json").write_text(
-        json.dumps({"chat_template": TEMPLATE, "eos_token": SPECIAL[0]})
-    )
+    write_tokenizer(folder)
     if shards == 1:
-        _save(folder / "model.safetensors", weights, dtype)
+        save(folder / "model.safetensors", weights, dtype)
         return folder
     files = {name: f"model-{i % shards}.safetensors" for i, name in enumerate(weights)}
     for file in set(files.values()):
-        _save(folder / file, {n: v for n, v in weights.items() if files[n] == file}, dtype)
+        save(folder / file, {n: v for n, v in weights.items() if files[n] == file}, dtype)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     return folder
 
 
-def _save(path, weights, dtype):
+def write_tokenizer(folder):
+    (folder / "tokenizer.json").write_text(json.dumps(_tokenizer()))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": TEMPLATE, "eos_token": SPECIAL[0]})
+    )
+
+
+def save(path, weights, dtype):
     header, body = {}, b""
     for name, values in weights.items():
         plain = {"F32": "<f4", "F16": "<f2", "I8": "i1"}

@@ -18,11 +18,12 @@ class Rates(NamedTuple):
 
     def prefill(self, spec: ModelSpec) -> float:
         """Tokens a second, if the layers' products ran at the full multiply-add rate."""
-        return self.flops / (2 * _layer_weights(spec))
+        return self.flops / (2 * spec.layer_weights(spec.top_k))
 
     def decode(self, spec: ModelSpec) -> float:
         """Tokens a second for one stream, if its 16-bit weights were read at the full rate."""
-        return self.bytes / (2 * (_layer_weights(spec) + spec.vocab_size * spec.hidden_size))
+        head = spec.vocab_size * spec.hidden_size
+        return self.bytes / (2 * (spec.layer_weights(spec.top_k) + head))
 
 
 class Machine:
@@ -44,10 +45,3 @@ def _rate(work: Callable[..., float], *arguments: object) -> float:
     started = time.perf_counter()
     amount = work(*arguments) + work(*arguments)
     return amount / (time.perf_counter() - started)
-
-
-def _layer_weights(spec: ModelSpec) -> int:
-    """How many weights one token meets in the layers."""
-    attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size
-    experts = spec.experts + 3 * spec.top_k * spec.expert_size
-    return spec.layers * spec.hidden_size * (attention + experts)

@@ -18,11 +18,13 @@ from headway.ops.draws import Floats
 _DTYPES = {"BF16": "<i2", "F16": "<f2", "F32": "<f4"}
 _SAMPLE_BYTES = 1024
 
+Shape = tuple[int, ...]
+
 
 class Entry(NamedTuple):
     path: Path
     dtype: str
-    shape: tuple[int, ...]
+    shape: Shape
     start: int
     end: int
 
@@ -38,8 +40,8 @@ class Checkpoint:
                 raise HeadwayError(f"{name} is in both {path} and {self.entries[name].path}")
             self.entries |= entries
 
-    def check(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        """Requires these tensors and no others."""
+    def check(self, shapes: dict[str, Shape]) -> None:
+        """Requires these tensors, in these shapes and a supported dtype."""
         for name, shape in shapes.items():
             entry = self.entries.get(name)
             if entry is None:
@@ -50,15 +52,13 @@ class Checkpoint:
                 )
             if entry.dtype not in _DTYPES:
                 raise HeadwayError(f"{name} is {entry.dtype}; supported: {', '.join(_DTYPES)}")
-        for name in sorted(self.entries.keys() - shapes.keys()):
-            raise HeadwayError(f"the checkpoint has {name!r}, which this architecture does not use")
 
     def matrix(self, name: str, rows: range | None = None) -> bfloat16.Bits:
         """The tensor, or these rows along its first axis, as bfloat16."""
         values = self._read(name, rows)
         return values if self.entries[name].dtype == "BF16" else bfloat16.narrow(values)
 
-    def vector(self, name: str) -> Floats:
+    def floats(self, name: str) -> Floats:
         values = self._read(name, None)
         bits = self.entries[name].dtype == "BF16"
         return bfloat16.widen(values) if bits else values.astype(np.float32)

@@ -1,17 +1,19 @@
 """Reads config.json so that no field is ignored in silence."""
 
 import json
-import math
+import sys
 from typing import Any
 
 from headway.common.errors import HeadwayError
 
 # Fields that have no bearing on the forward pass at inference.
 _INERT = {
+    "_attn_implementation",
     "_attn_implementation_autoset",
     "_name_or_path",
     "architectures",
     "attention_dropout",
+    "auto_map",
     "bos_token_id",
     "dtype",
     "eos_token_id",
@@ -20,6 +22,7 @@ _INERT = {
     "pad_token_id",
     "router_aux_loss_coef",
     "torch_dtype",
+    "transformers.js_config",
     "transformers_version",
     "use_cache",
 }
@@ -37,50 +40,55 @@ class Config:
         self._read.add(name)
         return self._fields.get(name, default)
 
-    def count(self, name: str, default: int | None = None) -> int:
+    def spelt(self, *names: str) -> str:
+        """The first of a field's names that is present; the first of all if none is."""
+        return max(names, key=lambda name: name in self._fields)
+
+    def count(
+        self, name: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1
+    ) -> int:
         value = self.get(name, default)
-        if type(value) is not int or not 0 < value < 2**31:
-            raise self._refuse(name, "it must be a positive whole number")
+        if type(value) is not int or not least <= value <= most:
+            raise self.refuse(name, f"it must be a whole number from {least} to {most}")
         return value
 
-    def number(self, name: str, default: float | None = None) -> float:
+    def number(self, name: str, default: float | None = None, *, above: float = 0) -> float:
         value = self.get(name, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self._refuse(name, "it must be a positive number")
+        if type(value) not in (int, float) or not above < value <= sys.float_info.max:
+            raise self.refuse(name, f"it must be a number above {above:g}")
         return float(value)
+
+    def indices(self, name: str) -> frozenset[int]:
+        value = self.get(name, [])
+        if not isinstance(value, list) or any(type(index) is not int for index in value):
+            raise self.refuse(name, "it must be a list of whole numbers")
+        return frozenset(value)
+
+    def section(self, name: str) -> "Config":
+        fields = self.get(name, {})
+        if not isinstance(fields, dict):
+            raise self.refuse(name, "it must be an object")
+        return Config(fields, f"{self._prefix}{name}.")
 
     def switch(self, name: str, default: bool) -> bool:
         value = self.get(name, default)
         if not isinstance(value, bool):
-            raise self._refuse(name, "it must be true or false")
+            raise self.refuse(name, "it must be true or false")
         return value
 
     def expect(self, name: str, *supported: Any) -> None:
         """Refuses the field unless it is absent or has one of these values."""
         if self.get(name) is not None and self.get(name) not in supported:
             choices = " or ".join(json.dumps(value) for value in supported)
-            raise self._refuse(name, f"only {choices} is supported" if choices else "unsupported")
+            raise self.refuse(name, f"only {choices} is supported" if choices else "unsupported")
 
-    def rope_theta(self, default: float) -> float:
-        """Reads plain rotary embedding, in the older or the transformers 5 spelling."""
-        theta = self.number("rope_theta", default)
-        self.expect("partial_rotary_factor", 1)
-        for name in ("rope_scaling", "rope_parameters"):
-            fields = self.get(name, {})
-            if not isinstance(fields, dict):
-                raise self._refuse(name, "it must be an object")
-            rope = Config(fields, f"{name}.")
-            rope.expect("rope_type", "default")
-            rope.expect("type", "default")
-            rope.expect("partial_rotary_factor", 1)
-            theta = rope.number("rope_theta", theta)
-            for unread in rope.unread():
-                rope.expect(unread)
-        return theta
+    def ignore(self, *names: str) -> None:
+        """Marks fields that are known to have no bearing on this family's forward pass."""
+        self._read.update(names)
 
     def unread(self) -> list[str]:
         return sorted(self._fields.keys() - self._read - _INERT)
 
-    def _refuse(self, name: str, rule: str) -> HeadwayError:
+    def refuse(self, name: str, rule: str) -> HeadwayError:
         value = json.dumps(self._fields[name])[:200] if name in self._fields else "missing"
         return HeadwayError(f"config.json: {self._prefix}{name} is {value}: {rule}")

@@ -11,8 +11,8 @@ OwnExperts = Callable[[Tensor, Tensor, Tensor], None]
 
 
 class Exchange(Protocol):
-    """One step's traffic. In every layer a rank with tokens calls `dispatch`, `serve` and
-    `collect`, in that order; a rank with an empty batch calls only `serve`."""
+    """One step's traffic. In every layer that has experts, a rank with tokens calls `dispatch`,
+    `serve` and `collect`, in that order; a rank with an empty batch calls only `serve`."""
 
     def dispatch(self, layer: int, x: Tensor, ids: Tensor) -> Any:
         """Starts sending tokens to their experts' owners. Returns a handle for `collect`."""

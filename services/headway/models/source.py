@@ -1,18 +1,19 @@
 """A model on disk: its family, its spec and its checked checkpoint. Nothing here needs Paddle."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 
 from headway.common.errors import HeadwayError
 from headway.common.model_files import config_digest, read_json
-from headway.models import granite
-from headway.models.checkpoint import Checkpoint
+from headway.models.checkpoint import Checkpoint, Shape
 from headway.models.config import Config
-from headway.models.spec import EMBEDDING, FINAL_NORM, HEAD, Family
+from headway.models.families import FAMILIES
+from headway.models.family import Family
+from headway.models.spec import EMBEDDING, FINAL_NORM, HEAD
+from headway.models.weights import LayerReader, layer_shapes
 from headway.ops.bfloat16 import Bits
-
-_FAMILIES: dict[tuple[str, str], Family] = {(granite.MODEL_TYPE, granite.ARCHITECTURE): granite}
 
 
 class ModelConfig:
@@ -32,16 +33,24 @@ class ModelSource:
     def __init__(self, folder: Path) -> None:
         self.config = ModelConfig(folder)
         self.checkpoint = Checkpoint(folder)
-        spec, present = self.config.spec, self.checkpoint.entries
+        spec, family, present = self.config.spec, self.config.family, self.checkpoint.entries
         # A tied table may be stored under either name, or under both.
         self._tables = [EMBEDDING, HEAD]
         if spec.tied_head:
             self._tables = [name for name in self._tables if name in present] or [EMBEDDING]
-        shapes: dict[str, tuple[int, ...]] = {FINAL_NORM: (spec.hidden_size,)}
+        self.layers = LayerReader(spec, family, self.checkpoint)
+        shapes: dict[str, Shape] = {FINAL_NORM: (spec.hidden_size,)}
         shapes |= dict.fromkeys(self._tables, (spec.vocab_size, spec.hidden_size))
-        for layer in range(min(spec.layers, len(present))):
-            shapes |= self.config.family.layer_shapes(spec, layer)
+        for layer in range(spec.layers):
+            if len(shapes) <= len(present):  # Beyond that, the check fails already.
+                shapes |= layer_shapes(spec, self.layers.spelling, layer)
         self.checkpoint.check(shapes)
+        for name in sorted(present.keys() - shapes.keys()):
+            if not (family.unused and re.fullmatch(family.unused, name)):
+                raise HeadwayError(
+                    f"the checkpoint has {name!r}, which this architecture does not use"
+                )
+        self._rounded = [present[name] for name in shapes.keys() - self.layers.routing_names()]
 
     def warnings(self) -> list[str]:
         warnings = []
@@ -49,8 +58,7 @@ class ModelSource:
             warnings.append(
                 f"config.json has unknown fields, which are ignored: {self.config.unread}"
             )
-        entries = self.checkpoint.entries.values()
-        for dtype in {entry.dtype for entry in entries if len(entry.shape) > 1} - {"BF16"}:
+        for dtype in {entry.dtype for entry in self._rounded if len(entry.shape) > 1} - {"BF16"}:
             warnings.append(f"the checkpoint's {dtype} weights are rounded to bfloat16")
         return warnings
 
@@ -64,10 +72,10 @@ class ModelSource:
 
 def _family(config: Config) -> Family:
     model_type, architectures = config.get("model_type"), config.get("architectures")
-    for (known_type, architecture), family in _FAMILIES.items():
-        if model_type == known_type and architectures in (None, [architecture]):
+    for family in FAMILIES:
+        if model_type == family.model_type and architectures in (None, [family.architecture]):
             return family
-    supported = ", ".join(architecture for _, architecture in _FAMILIES)
+    supported = ", ".join(family.architecture for family in FAMILIES)
     raise HeadwayError(
         f"unsupported architecture {architectures!r} (model_type {model_type!r}); "
         f"supported: {supported}"

@@ -1,13 +1,10 @@
 """What the decoder needs to know of a model, whatever its family."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal
 
 from headway.common.errors import HeadwayError
-from headway.models.checkpoint import Checkpoint
-from headway.models.config import Config
-from headway.ops.bfloat16 import Bits
-from headway.ops.draws import Floats
+from headway.models.rope import Rope
 
 # These names are the same in every family.
 EMBEDDING = "model.embed_tokens.weight"
@@ -24,16 +21,21 @@ class ModelSpec:
     heads: int
     kv_heads: int
     head_size: int
-    experts: int
-    top_k: int  # Experts for each token.
-    expert_size: int  # The width inside an expert.
+    dense_size: int  # The width inside the MLP of a layer that has no experts.
     norm_epsilon: float
-    rope_theta: float
+    rope: Rope
     tied_head: bool
     attention_scale: float
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    qk_norm: Literal["head", "whole"] | None = None  # What one norm of queries or keys spans.
+    sparse_layers: frozenset[int] = frozenset()  # Those that have experts.
+    experts: int = 0
+    top_k: int = 0  # Experts for each token.
+    expert_size: int = 0  # The width inside an expert.
+    shared_size: int = 0  # The width of the shared experts, which every token meets, as one MLP.
+    normalise: bool = True  # Whether a token's shares are divided by their sum.
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -47,9 +49,22 @@ class ModelSpec:
                 f"config.json: {self.top_k} experts for each token, but only {self.experts} exist"
             )
 
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def key_width(self) -> int:
+        return self.kv_heads * self.head_size
+
+    @property
+    def qk_group(self) -> int:
+        """As the `norm_qk` operation takes it."""
+        return self.head_size if self.qk_norm == "head" else 0
+
     def expert_shares(self, ranks: int) -> list[range]:
-        """The experts of each rank. Shares differ by at most one."""
-        if ranks > self.experts:
+        """The experts of each rank. Shares differ by at most one; a dense model's are empty."""
+        if 0 < self.experts < ranks:
             raise HeadwayError(
                 f"{ranks} ranks are too many: the model has {self.experts} experts, "
                 "and each rank needs at least one"
@@ -57,34 +72,17 @@ class ModelSpec:
         edges = [rank * self.experts // ranks for rank in range(ranks + 1)]
         return [range(edges[rank], edges[rank + 1]) for rank in range(ranks)]
 
+    def layer_weights(self, experts: int) -> int:
+        """How many weights the layers' matrices have, counting this many experts in each."""
+        attention, sparse = 2 * (self.query_width + self.key_width), len(self.sparse_layers)
+        mixture = self.experts + 3 * (experts * self.expert_size + self.shared_size)
+        dense = (self.layers - sparse) * 3 * self.dense_size
+        return self.hidden_size * (self.layers * attention + sparse * mixture + dense)
+
     def weight_bytes(self, experts: int) -> int:
         """The memory of a rank that holds this many experts of each layer."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        layer = attention + self.experts + 3 * experts * self.expert_size
-        tables = self.vocab_size * (1 if self.tied_head else 2)
-        return 2 * self.hidden_size * (self.layers * layer + tables)
+        tables = self.vocab_size * self.hidden_size * (1 if self.tied_head else 2)
+        return 2 * (self.layer_weights(experts) + tables)
 
     def kv_bytes_per_token(self, dtype: str) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_size * (4 if dtype == "float32" else 2)
-
-
-class LayerWeights(NamedTuple):
-    """One layer as a rank holds it. Matrices are [out, in]."""
-
-    attention_norm: Floats
-    qkv: Bits  # Queries, keys, values.
-    attention_out: Bits
-    expert_norm: Floats
-    router: Bits
-    gate_up: Bits  # [own experts, 2 * expert_size, hidden_size], gate rows first.
-    down: Bits  # [own experts, hidden_size, expert_size]
-
-
-class Family(Protocol):
-    """A module that knows one architecture's config fields and tensor names."""
-
-    def read_spec(self, config: Config) -> ModelSpec: ...
-
-    def layer_shapes(self, spec: ModelSpec, layer: int) -> dict[str, tuple[int, ...]]: ...
-
-    def read_layer(self, checkpoint: Checkpoint, layer: int, experts: range) -> LayerWeights: ...
+        return self.layers * 2 * self.key_width * (4 if dtype == "float32" else 2)

@@ -68,10 +68,9 @@ class Startup:
         exchange = GrpcExchange(spec, self._rank, len(self._addresses))
         runner = Runner(decoder, exchange, kv_blocks, compute)
         log.info(
-            "loaded %s with experts %d to %d in %.1f s; threads: %d; KV pool: %d blocks (%s)",
+            "loaded %s%s in %.1f s; threads: %d; KV pool: %d blocks (%s)",
             format_bytes(spec.weight_bytes(len(experts))),
-            experts[0],
-            experts[-1],
+            f" with experts {experts[0]} to {experts[-1]}" if experts else "",
             time.monotonic() - started,
             self._threads,
             kv_blocks,

@@ -1,0 +1,5 @@
+"""The supported families. Each module tells how one differs from the shared decoder."""
+
+from headway.models.families import ernie, granite, llama, mixtral, olmoe, qwen3
+
+FAMILIES = [ernie.FAMILY, granite.FAMILY, llama.FAMILY, mixtral.FAMILY, olmoe.FAMILY, qwen3.FAMILY]

@@ -1,0 +1,39 @@
+"""IBM Granite MoE: four multipliers, and experts that are published as stacks."""
+
+from dataclasses import replace
+
+from headway.models.config import Config
+from headway.models.family import Family, Spelling, read_dense, read_experts
+from headway.models.spec import ModelSpec
+
+
+def read_spec(config: Config) -> ModelSpec:
+    dense = read_dense(config, epsilon=1e-6, theta=1e4)
+    return replace(
+        dense,
+        sparse_layers=frozenset(range(dense.layers)),
+        experts=read_experts(config, "num_local_experts"),
+        top_k=config.count("num_experts_per_tok"),
+        expert_size=dense.dense_size,
+        attention_scale=config.number("attention_multiplier", 1.0),
+        embedding_scale=config.number("embedding_multiplier", 1.0),
+        residual_scale=config.number("residual_multiplier", 1.0),
+        logit_scale=1 / config.number("logits_scaling", 1.0),
+    )
+
+
+FAMILY = Family(
+    "granitemoe",
+    "GraniteMoeForCausalLM",
+    read_spec,
+    (
+        Spelling(
+            "block_sparse_moe.router.layer.weight",
+            ("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
+        ),
+        Spelling(
+            "block_sparse_moe.router.weight",
+            ("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"),
+        ),
+    ),
+)

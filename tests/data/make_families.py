@@ -1,0 +1,147 @@
+"""Makes families/: a tiny random checkpoint of each family, with transformers' log-probabilities.
+
+Run it in an environment of its own: pip install torch transformers; python make_families.py
+"""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForCausalLM
+
+OUT = Path(__file__).parent / "families"
+PROMPT = [(37 * at * at + 11 * at + 5) % 256 for at in range(48)]
+NEW_TOKENS = 8
+
+COMMON = {
+    "vocab_size": 259,
+    "hidden_size": 24,
+    "intermediate_size": 10,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 256,
+    "tie_word_embeddings": True,
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "eos_token_id": 256,
+}
+FAMILIES = {
+    "ernie4_5_moe": {
+        "num_hidden_layers": 3,
+        "intermediate_size": 20,
+        "moe_intermediate_size": 6,
+        "moe_num_experts": 5,
+        "moe_k": 3,
+    },
+    "granitemoe": {
+        "num_local_experts": 4,
+        "attention_multiplier": 0.3,
+        "embedding_multiplier": 1.5,
+        "residual_multiplier": 0.9,
+        "logits_scaling": 0.8,
+    },
+    "llama": {"intermediate_size": 28, "head_dim": 16},
+    "mixtral": {"num_local_experts": 4, "tie_word_embeddings": False},
+    "olmoe": {"num_experts": 5, "num_experts_per_tok": 3, "num_key_value_heads": 2},
+    "qwen3_moe": {  # Only layer 1 and the last have experts.
+        "num_hidden_layers": 6,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [3],
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 4,
+        "moe_intermediate_size": 6,
+        "num_experts": 5,
+        "num_experts_per_tok": 3,
+        "norm_topk_prob": True,
+    },
+}
+
+# Edits of the saved config.json, each scored by transformers on the same weights.
+OLDER = {"rope_parameters": None, "rope_theta": 900.0}
+TRAINED = {"factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = TRAINED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = TRAINED | {"rope_type": "yarn", "rope_theta": 900.0}
+VARIANTS = {
+    "ernie4_5_moe": {"older": OLDER, "yarn": {"rope_parameters": YARN}},
+    "llama": {
+        "llama3, older": OLDER | {"rope_scaling": LLAMA3},
+        "llama3": {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}},
+        "yarn, older": OLDER | {"rope_scaling": {"type": "yarn", "factor": 2.5}},
+        "yarn, betas": {"rope_parameters": YARN | {"beta_fast": 4, "beta_slow": 0.5}},
+        "yarn, untruncated": {"rope_parameters": YARN | {"truncate": False}},
+        "yarn, attention factor": {"rope_parameters": YARN | {"attention_factor": 0.8}},
+        "yarn, mscale": {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.7}},
+    },
+    "mixtral": {"defaults": {"rope_parameters": None, "rms_norm_eps": None, "sliding_window": 256}},
+    "olmoe": {"normalised": {"norm_topk_prob": True}},
+    "qwen3_moe": {
+        "unnormalised": {"norm_topk_prob": False},
+        "yarn, older": OLDER | {"rope_scaling": TRAINED | {"rope_type": "yarn"}},
+    },
+}
+
+
+def random_model(model_type):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **COMMON | FAMILIES[model_type])
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, weight in model.named_parameters():
+        drawn = torch.randn(weight.shape) / weight.shape[-1] ** 0.5
+        if model_type == "ernie4_5_moe" and name.endswith(("gate.weight", "correction_bias")):
+            weight.data = drawn / 4 if name.endswith("bias") else drawn  # Float32, as published.
+        else:
+            weight.data = (1 + drawn if weight.ndim == 1 else drawn).bfloat16()
+    return model
+
+
+def score(folder, changes):
+    """Greedy tokens, and the log-probability of each token after the first, in float32."""
+    with tempfile.TemporaryDirectory() as scratch:
+        shutil.copy(folder / "model.safetensors", scratch)
+        fields = json.loads((folder / "config.json").read_text()) | changes
+        present = {name: value for name, value in fields.items() if value is not None}
+        Path(scratch, "config.json").write_text(json.dumps(present))
+        model = AutoModelForCausalLM.from_pretrained(
+            scratch, dtype=torch.float32, experts_implementation="eager"
+        )
+    tokens = list(PROMPT)
+    for _ in range(NEW_TOKENS):
+        logprobs = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+        tokens.append(int(logprobs[-1].argmax()))
+    scores = [round(float(row[token]), 6) for row, token in zip(logprobs, tokens[1:], strict=True)]
+    return {"changes": changes, "token_ids": tokens[len(PROMPT) :], "logprobs": scores}
+
+
+def stacked_shapes(model):
+    """The tensors of a checkpoint saved as transformers holds it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        model.save_pretrained(scratch, save_original_format=False)
+        with safe_open(Path(scratch, "model.safetensors"), "pt") as file:
+            return {name: file.get_slice(name).get_shape() for name in sorted(file.keys())}
+
+
+def make(model_type):
+    folder, model = OUT / model_type, random_model(model_type)
+    model.save_pretrained(folder)
+    (folder / "generation_config.json").unlink()
+    variants = {"saved": {}} | VARIANTS.get(model_type, {})
+    expected = {
+        "method": f"transformers {transformers.__version__}, float32, greedy",
+        "prompt": PROMPT,
+        "cases": {name: score(folder, changes) for name, changes in variants.items()},
+        "stacked": stacked_shapes(model),
+    }
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
+    shutil.rmtree(OUT, ignore_errors=True)
+    with torch.no_grad():
+        for family in FAMILIES:
+            make(family)
