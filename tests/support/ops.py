@@ -1,12 +1,19 @@
-"""Calls each operation on NumPy inputs, so that back ends can be compared."""
+"""Calls each operation, or a whole model, on NumPy inputs, so that back ends can be compared."""
 
 import numpy as np
 import paddle
 
+from headway.models.decoder import Decoder
+from headway.models.source import ModelSource
 from headway.ops import bfloat16
 from headway.ops.base import Sequences
+from headway.ops.cpu import CpuOps
 from headway.ops.draws import Draws
 from headway.ops.workspace import host_view
+from headway.v1.worker_pb2 import Batch
+from headway.worker.exchange import GrpcExchange
+from headway.worker.group import Mail
+from headway.worker.lockstep import Step
 
 tensor = paddle.to_tensor
 
@@ -27,6 +34,25 @@ def linear(ops, x, weight, start=None, scale=1.0):
     out = paddle.zeros([len(x), len(weight)]) if start is None else tensor(start)
     ops.linear(tensor(x), ops.pack(weight[None]), out, scale, start is not None)
     return out.numpy()
+
+
+def swiglu(ops, x, gate_up):
+    out = paddle.zeros([len(x), len(gate_up) // 2])
+    ops.swiglu(tensor(x), ops.pack(gate_up[None], gated=True), out)
+    return out.numpy()
+
+
+def norm_qk(ops, qkv, weight, query_width, group):
+    qkv = tensor(qkv)
+    ops.norm_qk(qkv, tensor(weight), query_width, len(weight) - query_width, group, 0.01)
+    return qkv.numpy()
+
+
+def route(ops, scores, top_k, normalise=True, bias=None):
+    ids, shares = paddle.zeros([len(scores), top_k], "int32"), paddle.zeros([len(scores), top_k])
+    bias = None if bias is None else tensor(bias)
+    ops.route(tensor(scores), ids, shares, normalise=normalise, bias=bias)
+    return ids.numpy(), shares.numpy()
 
 
 def experts(ops, x, ids, gate_up, down, first=0):
@@ -77,4 +103,26 @@ def draws(noise, temperature=1, top_p=1, min_p=0, top_k=0, given=-1, alternative
         ints(ids * rows),
         np.array(penalties * rows, np.float32),
         np.array(shifts * rows, np.float32),
+        np.full(rows, -1, np.int32),
+        np.empty((0, 0), np.int32),
     )
+
+
+def masked(draws, allowed, mask_rows):
+    """`allowed` is boolean, [masks, vocabulary]. The spare bits of the last word are set."""
+    padded = np.pad(allowed, [(0, 0), (0, -allowed.shape[1] % 32)], constant_values=True)
+    masks = np.packbits(padded, axis=1, bitorder="little").view(np.int32)
+    return draws._replace(mask_rows=ints(mask_rows), masks=masks)
+
+
+def logits(folder, ops=None, tokens=range(100, 120), wanted=(3, 19)):
+    """One pass over up to 64 tokens, on one rank."""
+    ops, source, count = ops or CpuOps(1), ModelSource(folder), len(tokens)
+    spec = source.config.spec
+    model, exchange = Decoder(source, ops, range(spec.experts), 64), GrpcExchange(spec, 0, 1)
+    exchange.begin(Step(Batch(), [count]), Mail(1, {}))
+    caches = [
+        ops.new_cache(2, 32, spec.kv_heads, spec.head_size, "float32") for _ in range(spec.layers)
+    ]
+    sequences = Sequences(ints([0, count]), ints(range(count)), ints([0, 2]), ints([1, 0]), 32)
+    return model.logits(model(ints(tokens), sequences, caches, exchange, list(wanted))).numpy()
