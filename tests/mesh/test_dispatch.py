@@ -4,6 +4,7 @@ a step for as long as a test needs."""
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import httpx
 import pytest
 
 from headway import RequestError
@@ -57,6 +58,9 @@ def test_a_full_queue_answers_at_once_and_the_others_go_on(rank_zero, workers):
             wait_for(front, running=1, waiting=index)
         with pytest.raises(RequestError, match=r"RESOURCE_EXHAUSTED: the queue .* is full: 2"):
             front.client.complete("x")
+        refused = front.post("/v1/completions", {"prompt": "x", "stream": True})
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert refused.json()["error"]["type"] == "rate_limit_error"
     assert [len(future.result().token_ids) for future in sent] == [2, 2, 2]
 
 
@@ -75,6 +79,13 @@ def test_deadlines_and_cancellations_count_in_every_state(rank_zero, workers):
             wait_for(front, running=1, waiting=1)
             with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
                 next(send(5, timeout=0.3))
+            with pytest.raises(httpx.ReadTimeout):
+                httpx.post(
+                    f"{front.url}/v1/completions",
+                    json={"prompt": "x"},
+                    timeout=0.3,
+                    trust_env=False,
+                )
             queued.cancel()
             prefilling.cancel()
             wait_for(front, running=0, waiting=0)

@@ -91,7 +91,9 @@ def test_a_raw_prompt_can_spell_special_tokens(vocabulary):
 
 def chat_with(folder, template):
     (tiny.write(folder) / "chat_template.jinja").write_text(template)
-    return bytes(Vocabulary(folder).encode_chat([{"role": "user", "content": "<é>"}], None, 999)).decode()
+    return bytes(
+        Vocabulary(folder).encode_chat([{"role": "user", "content": "<é>"}], None, 999)
+    ).decode()
 
 
 def test_templates_have_the_helpers_that_transformers_gives(tmp_path):
@@ -137,4 +139,7 @@ def test_a_start_token_is_added_to_a_prompt_and_not_doubled_in_a_chat(tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"post_processor": processor}))
     vocabulary = Vocabulary(tmp_path)
     assert vocabulary.encode("a", 99) == [ROLE, 97]
-    assert vocabulary.encode_chat([{"role": "user", "content": "a"}], None, 99)[:2] == [ROLE, ord("u")]
+    assert vocabulary.encode_chat([{"role": "user", "content": "a"}], None, 99)[:2] == [
+        ROLE,
+        ord("u"),
+    ]

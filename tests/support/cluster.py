@@ -8,12 +8,14 @@ import time
 import urllib.error
 import urllib.request
 
+import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from headway import Client
 from headway.launcher.plan import Ports
 
+HEADWAY = (sys.executable, "-m", "headway")
 PATIENCE = 120  # Seconds. Only a failing test waits this long.
 
 
@@ -33,18 +35,14 @@ def is_gone(process):
 
 
 class Service:
-    def __init__(self, log, arguments, env=None, prefix=()):
-        self._log, self.arguments, self._env, self._prefix = (
-            log,
-            [*map(str, arguments)],
-            env,
-            prefix,
-        )
+    def __init__(self, log, arguments, env=None, prefix=(), program=HEADWAY):
+        self._log, self._env, self._program = log, env, [*prefix, *program]
+        self.arguments = [*map(str, arguments)]
         self.start()
 
     def start(self):
         with self._log.open("a") as output:
-            command = [*self._prefix, sys.executable, "-m", "headway", *self.arguments]
+            command = [*self._program, *self.arguments]
             self.process = psutil.Popen(
                 command, stdout=output, stderr=output, stdin=subprocess.DEVNULL, env=self._env
             )
@@ -92,13 +90,22 @@ class Front:
     def __init__(self, service, host="127.0.0.1"):
         self.service = service
         self.address = f"{host}:{service.flag('--grpc-port')}"
-        self._url = f"http://{host}:{service.flag('--http-port')}"
+        self.url = f"http://{host}:{service.flag('--http-port')}"
         self.client = Client(self.address)
+
+    @property
+    def schedulers(self):
+        """A launcher's, for another router."""
+        lines = [child.cmdline() for child in self.service.children("headway scheduler")]
+        return [int(line[line.index("--grpc-port") + 1]) for line in lines]
+
+    def post(self, path, body, **options):
+        return httpx.post(self.url + path, json=body, timeout=PATIENCE, trust_env=False, **options)
 
     def get(self, path):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            with opener.open(self._url + path, timeout=PATIENCE) as response:
+            with opener.open(self.url + path, timeout=PATIENCE) as response:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
@@ -146,12 +153,20 @@ class Cluster(contextlib.AbstractContextManager):
         self._services.append(Service(log, arguments, **options))
         return self._services[-1]
 
+    def run(self, name, *command, **options):
+        """Somebody else's program."""
+        log = self._folder / f"{len(self._services)}-{name}.log"
+        self._services.append(Service(log, command, program=(), **options))
+        return self._services[-1]
+
     def serve(self, model, *flags, **options):
         return self._front("serve", model, *flags, **options)
 
-    def router(self, model, schedulers, *flags):
-        addresses = ",".join(f"127.0.0.1:{s.flag('--grpc-port')}" for s in schedulers)
-        return self._front("router", model, "--schedulers", addresses, *flags)
+    def router(self, model, schedulers, *flags, **options):
+        """Schedulers are services or ports."""
+        ports = [s if isinstance(s, int) else s.flag("--grpc-port") for s in schedulers]
+        addresses = ",".join(f"127.0.0.1:{port}" for port in ports)
+        return self._front("router", model, "--schedulers", addresses, *flags, **options)
 
     def workers(self, model, ranks, *flags):
         peers = ",".join(self.address() for _ in range(ranks))
@@ -181,7 +196,7 @@ class Cluster(contextlib.AbstractContextManager):
             front.client.close()
         for service in self._services:
             service.kill()
-            print(f"--- headway {' '.join(service.arguments)}\n{service.output}")
+            print(f"--- {' '.join(service.arguments)}\n{service.output}")
         assert not [s.arguments for s in self._services if "Traceback" in s.output]
 
 

@@ -23,6 +23,7 @@ def random_requests(count, seed=0, vocab=256, longest=90, most_tokens=40):
         {"repetition_penalty": 1.4},
         {"logit_bias": {3: 2.5, 70: -100}},
         {"prompt_logprobs": 2},
+        {"regex": r"[a-f]{2}(-[0-9]{3}é){200,}", "ignore_eos": False},
     ]
     requests = []
     for index in range(count):

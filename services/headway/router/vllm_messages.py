@@ -45,7 +45,7 @@ def read_request(request: Any) -> GenerateRequest:
             raise invalid(f"{field.name} is not supported")
     try:
         return GenerateRequest(**fields)
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise invalid(f"a token id is outside the vocabulary: {error}") from None
 
 

@@ -101,7 +101,7 @@ def _show(
                 yield response
     except RequestError as error:
         raise HeadwayError(_explain(error, calling.address)) from None
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise HeadwayError(f"cannot send this request: {error}") from None
 
 

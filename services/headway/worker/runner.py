@@ -11,6 +11,7 @@ from headway.ops.draws import Ints
 from headway.v1.worker_pb2 import Batch, ForwardComplete
 from headway.worker.exchange import GrpcExchange
 from headway.worker.group import Mail
+from headway.worker.guides import Guides
 from headway.worker.kv_pool import KvPool
 from headway.worker.lockstep import Step
 from headway.worker.sampler import find_picks, sample
@@ -27,12 +28,12 @@ class Runner:
         self._sequences: dict[int, Sequence] = {}
         self._ended = 0.0
 
-    def run(self, step: Step, mail: Mail) -> ForwardComplete:
+    def run(self, step: Step, mail: Mail, guides: Guides) -> ForwardComplete:
         batch = step.batch
         result = ForwardComplete(
             epoch=batch.epoch, step=batch.step, group_token_counts=step.token_counts
         )
-        self._apply(batch)
+        self._apply(batch, guides)
         self._exchange.begin(step, mail)
         ran = [self._sequences[sequence_id] for sequence_id in batch.sequence_ids]
         counts = list(batch.token_counts)
@@ -51,13 +52,14 @@ class Runner:
         result.seconds = self._ended - started
         return result
 
-    def _apply(self, batch: Batch) -> None:
+    def _apply(self, batch: Batch, guides: Guides) -> None:
         if batch.step == 1:
             self._sequences.clear()
         for sequence_id in batch.released:
             del self._sequences[sequence_id]
         for admission in batch.admitted:
-            self._sequences[admission.id] = Sequence(admission)
+            guide = guides.get(batch.epoch, admission.id)
+            self._sequences[admission.id] = Sequence(admission, guide)
         for sequence_id, block in zip(batch.grown, batch.grown_block_ids, strict=True):
             self._sequences[sequence_id].blocks.append(block)
 

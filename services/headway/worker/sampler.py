@@ -35,6 +35,8 @@ def sample(model: Decoder, hidden: Tensor, picks: list[Pick], result: ForwardCom
             sequence = pick.sequence
             if token < 0 or sequence.id in tokens:
                 tokens[sequence.id] = -1
+                if sequence.guide is not None and sequence.guide.error:
+                    result.grammar_errors[sequence.id] = sequence.guide.error
             elif pick.given >= 0:
                 _copy_scores(drawn, index, pick, result.prompt_logprobs[sequence.id].tokens.add())
             else:
@@ -65,6 +67,12 @@ def _draws(picks: list[Pick]) -> Draws:
     edits = [pick.sequence.edits for pick in picks if pick.given < 0]
     edit_counts = [len(pick.sequence.edits.ids) if pick.given < 0 else 0 for pick in picks]
     seeds = np.array([sequence.seed for sequence in sequences], np.int64)
+    mask_rows, masks = np.full(len(picks), -1, np.int32), list[bytes]()
+    for row, pick in enumerate(picks):
+        if pick.sequence.guide is not None and pick.given < 0:
+            mask_rows[row] = len(masks)
+            masks.append(pick.sequence.guide.mask())
+    words = len(masks[0]) // 4 if masks else 0
     return Draws(
         temperature=np.array(temperature, np.float32),
         top_p=np.array(top_p, np.float32),
@@ -77,8 +85,8 @@ def _draws(picks: list[Pick]) -> Draws:
         edit_ids=np.frombuffer(bytearray().join(e.ids for e in edits), np.int32),
         edit_penalties=np.frombuffer(bytearray().join(e.penalties for e in edits), np.float32),
         edit_shifts=np.frombuffer(bytearray().join(e.shifts for e in edits), np.float32),
-        mask_rows=np.full(len(picks), -1, np.int32),
-        masks=np.empty((0, 0), np.int32),
+        mask_rows=mask_rows,
+        masks=np.frombuffer(bytearray().join(masks), np.int32).reshape(len(masks), words),
     )
 
 

@@ -38,7 +38,8 @@ def parse(kind: type[Kind], data: bytearray) -> Kind:
 def for_completions(body: schema.CompletionRequest) -> list[GenerateRequest]:
     if body.best_of not in (None, 1, body.n):
         raise ApiError(400, "best_of above n is not supported", "unsupported_value", "best_of")
-    fields = _shared(body) | {"logprobs": body.logprobs}
+    fields = _shared(body)
+    fields["logprobs"] = body.logprobs
     fields.setdefault("max_tokens", DEFAULT_COMPLETION_TOKENS)
     if body.echo:
         fields |= {"return_prompt_token_ids": True, "prompt_logprobs": body.logprobs}
