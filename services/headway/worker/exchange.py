@@ -41,6 +41,9 @@ class GrpcExchange:
         self._mail, self._step = mail, step.batch.step
         self._guests = [peer for peer in self._peers if step.token_counts[peer]]
 
+    def end(self) -> None:
+        """Nothing is left in flight that the next step could mistake for its own."""
+
     def dispatch(self, layer: int, x: Tensor, ids: Tensor) -> Dispatched:
         slots = {}
         for peer in self._peers:

@@ -2,14 +2,15 @@
 
 import time
 from itertools import accumulate
+from typing import Protocol
 
 import numpy as np
 
 from headway.models.decoder import Decoder
+from headway.models.exchange import Exchange
 from headway.ops.base import Sequences
 from headway.ops.draws import Ints
 from headway.v1.worker_pb2 import Batch, ForwardComplete
-from headway.worker.exchange import GrpcExchange
 from headway.worker.group import Mail
 from headway.worker.kv_pool import KvPool
 from headway.worker.lockstep import Step
@@ -18,9 +19,17 @@ from headway.worker.sequence import Sequence
 from headway.worker.settings import Compute
 
 
+class Transport(Exchange, Protocol):
+    """An exchange that is told of each step. `end` follows `begin`, even if the step fails."""
+
+    def begin(self, step: Step, mail: Mail) -> None: ...
+
+    def end(self) -> None: ...
+
+
 class Runner:
     def __init__(
-        self, model: Decoder, exchange: GrpcExchange, kv_blocks: int, compute: Compute
+        self, model: Decoder, exchange: Transport, kv_blocks: int, compute: Compute
     ) -> None:
         self._model, self._exchange, self._block_size = model, exchange, compute.block_size
         self.kv = KvPool(model.spec, model.ops, kv_blocks, compute)
@@ -28,12 +37,18 @@ class Runner:
         self._ended = 0.0
 
     def run(self, step: Step, mail: Mail) -> ForwardComplete:
+        try:
+            self._exchange.begin(step, mail)
+            return self._run(step)
+        finally:
+            self._exchange.end()
+
+    def _run(self, step: Step) -> ForwardComplete:
         batch = step.batch
         result = ForwardComplete(
             epoch=batch.epoch, step=batch.step, group_token_counts=step.token_counts
         )
         self._apply(batch)
-        self._exchange.begin(step, mail)
         ran = [self._sequences[sequence_id] for sequence_id in batch.sequence_ids]
         counts = list(batch.token_counts)
         token_ids, sequences = self._advance(ran, counts)

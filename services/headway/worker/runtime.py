@@ -17,6 +17,8 @@ def start(compute: Compute, threads: int) -> "Ops":
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ[name] = str(paddle_threads)
     os.environ["OMP_WAIT_POLICY"] = "passive"
+    if compute.exchange == "collective":
+        os.environ.setdefault("GLOG_minloglevel", "1")  # Paddle would log each connection.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No ccache found")
         import paddle

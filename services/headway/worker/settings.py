@@ -54,4 +54,6 @@ class Compute:
     cpu_isa: Literal["auto", "avx512", "avx2", "neon", "portable"] = option(
         "auto", "The instruction set of the native CPU kernels."
     )
-    exchange: Literal["grpc"] = option("grpc", "What carries tokens between ranks.")
+    exchange: Literal["grpc", "collective"] = option(
+        "grpc", "What carries tokens between ranks: gRPC streams, or paddle.distributed."
+    )

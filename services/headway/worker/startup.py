@@ -17,7 +17,7 @@ from headway.worker.memory import plan_kv_blocks
 from headway.worker.settings import Compute
 
 if TYPE_CHECKING:
-    from headway.worker.runner import Runner
+    from headway.worker.runner import Runner, Transport
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,6 @@ class Startup:
     def load(self, check: Callable[[], None]) -> "Runner":
         """`check` is called after each layer, and raises to give up."""
         from headway.models.decoder import Decoder
-        from headway.worker.exchange import GrpcExchange
         from headway.worker.runner import Runner
 
         spec, compute, experts = self._source.config.spec, self._compute, self._experts
@@ -65,8 +64,7 @@ class Startup:
         kv_tokens = kv_blocks * compute.block_size
         positions = min(spec.context_length, kv_tokens)
         decoder = Decoder(self._source, self._ops, experts, positions, on_layer)
-        exchange = GrpcExchange(spec, self._rank, len(self._addresses))
-        runner = Runner(decoder, exchange, kv_blocks, compute)
+        runner = Runner(decoder, self._exchange(), kv_blocks, compute)
         log.info(
             "loaded %s%s in %.1f s; threads: %d; KV pool: %d blocks (%s)",
             format_bytes(spec.weight_bytes(len(experts))),
@@ -77,3 +75,13 @@ class Startup:
             format_bytes(kv_tokens * spec.kv_bytes_per_token(compute.kv_dtype)),
         )
         return runner
+
+    def _exchange(self) -> "Transport":
+        from headway.worker.collective import CollectiveExchange
+        from headway.worker.communicator import for_device
+        from headway.worker.exchange import GrpcExchange
+
+        spec, rank, ranks = self._source.config.spec, self._rank, len(self._addresses)
+        if self._compute.exchange == "collective" and ranks > 1 and spec.sparse_layers:
+            return CollectiveExchange(spec, rank, ranks, for_device(rank, self._addresses))
+        return GrpcExchange(spec, rank, ranks)
