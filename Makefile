@@ -13,7 +13,7 @@ install: .venv/.installed
 serve: install
 	$(BIN)/headway serve --ranks 2 $(ARGS)
 
-test: .venv/.extra-test
+test: .venv/.extra-test .venv/.extra-tracing
 	$(BIN)/pytest $(ARGS)
 
 test-model: .venv/.extra-test
@@ -22,7 +22,7 @@ test-model: .venv/.extra-test
 test-interop: .venv/.extra-test .venv/.extra-interop
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m interop $(ARGS)
 
-lint: .venv/.extra-lint
+lint: .venv/.extra-lint .venv/.extra-tracing
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

@@ -13,14 +13,16 @@ from typing import Annotated, Any
 import typer
 
 from headway.common.errors import HeadwayError
+from headway.common.logs import Fields, start_log
 from headway.common.model_files import DEFAULT_MODEL
 from headway.common.options import PREFIX, flag, variable
-from headway.common.process import report, start_service
-from headway.common.settings import Links
+from headway.common.process import follow_launcher, report
+from headway.common.settings import Links, Observing
+from headway.common.tracing import Tracer
 from headway.launcher.settings import Shape
 from headway.router.settings import Discovery, Listening, Presenting, Routing
 from headway.scheduler.settings import SchedulerPlace, Scheduling
-from headway.terminal.settings import Calling
+from headway.terminal.settings import Calling, Watching
 from headway.worker.settings import Compute, WorkerPlace
 
 app = typer.Typer(
@@ -70,6 +72,12 @@ def command(function: Callable[..., None]) -> None:
     app.command(function.__name__, help=function.__doc__)(run)
 
 
+def _start(observing: Observing, place: Fields) -> Tracer:
+    start_log(place, as_json=observing.log_format == "json", requests=observing.log_requests)
+    follow_launcher()
+    return Tracer(observing.otlp_endpoint, place)
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"headway {version('headway')}")
@@ -97,6 +105,7 @@ def serve(
     scheduling: Scheduling,
     compute: Compute,
     links: Links,
+    observing: Observing,
     model: Model = DEFAULT_MODEL,
 ) -> None:
     """Start a router, and a scheduler and a worker for each rank."""
@@ -104,9 +113,8 @@ def serve(
 
     for name in _variables:  # The children get their settings as flags, and each its own port.
         os.environ.pop(name, None)
-    main.serve(
-        model, shape, plan.Settings(listening, presenting, routing, scheduling, compute, links)
-    )
+    settings = plan.Settings(listening, presenting, routing, scheduling, compute, links, observing)
+    main.serve(model, shape, settings)
 
 
 @command
@@ -116,30 +124,40 @@ def router(
     discovery: Discovery,
     routing: Routing,
     links: Links,
+    observing: Observing,
     model: Model = DEFAULT_MODEL,
 ) -> None:
     """Run one router. It reads only the model's tokenizer and config."""
-    start_service("router")
+    tracer = _start(observing, {"service": "router"})
     from headway.router import main
 
-    asyncio.run(main.run(model, listening, presenting, discovery, routing, links))
+    asyncio.run(main.run(model, listening, presenting, discovery, routing, links, tracer))
+    tracer.flush()
 
 
 @command
-def scheduler(place: SchedulerPlace, scheduling: Scheduling, links: Links) -> None:
+def scheduler(
+    place: SchedulerPlace, scheduling: Scheduling, links: Links, observing: Observing
+) -> None:
     """Run one rank's scheduler."""
-    start_service(f"scheduler {place.rank}")
+    tracer = _start(observing, {"service": "scheduler", "group": place.group, "rank": place.rank})
     from headway.scheduler import main
 
-    asyncio.run(main.run(place, scheduling, links))
+    asyncio.run(main.run(place, scheduling, links, tracer))
+    tracer.flush()
 
 
 @command
 def worker(
-    place: WorkerPlace, compute: Compute, links: Links, model: Model = DEFAULT_MODEL
+    place: WorkerPlace,
+    compute: Compute,
+    links: Links,
+    observing: Observing,
+    model: Model = DEFAULT_MODEL,
 ) -> None:
     """Run one rank's worker."""
-    start_service(f"worker {place.rank}")
+    observing = dataclasses.replace(observing, otlp_endpoint=None)  # Its scheduler has the spans.
+    _start(observing, {"service": "worker", "group": place.group, "rank": place.rank})
     from headway.worker import main
 
     main.run(model, place, compute, links)
@@ -169,6 +187,14 @@ def chat(
     from headway.terminal import talk
 
     talk.chat(calling, system, max_tokens)
+
+
+@command
+def top(watching: Watching) -> None:
+    """Watch every rank's queue, batches and KV use, and the time to first token."""
+    from headway.terminal import top
+
+    top.top(watching)
 
 
 def main() -> None:

@@ -86,7 +86,9 @@ def test_a_scheduler_talks_to_its_own_worker_and_its_router_only(group):
     for rank, scheduler in enumerate(group.schedulers):
         own_port = int(scheduler.flag("--grpc-port"))
         dialled = {
-            c.raddr.port for c in scheduler.process.net_connections() if c.laddr.port != own_port
+            c.raddr.port
+            for c in scheduler.process.net_connections()
+            if c.raddr and c.laddr.port != own_port
         }
         assert dialled == {int(group.peers[rank].rpartition(":")[2])}
 

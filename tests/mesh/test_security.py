@@ -88,8 +88,9 @@ def test_a_service_needs_a_certificate_from_the_meshs_authority(mesh):
         files = (Path(path).read_bytes() for path in ((paths.key, paths.cert) if paths else ()))
         return grpc.ssl_channel_credentials(trusted, *files)
 
-    services = mesh.front.service.children("--role")
-    ports = [c.laddr.port for s in services for c in s.net_connections() if c.status == "LISTEN"]
+    lines = [worker.cmdline() for worker in mesh.front.service.children("headway worker")]
+    peers = {peer for line in lines for peer in line[line.index("--peers") + 1].split(",")}
+    ports = [*mesh.front.schedulers, *(peer.rpartition(":")[2] for peer in peers)]
     assert len(ports) == 6
     for port in ports:
         assert check_health(f"127.0.0.1:{port}", bearing(mesh.inner), name)

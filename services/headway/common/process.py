@@ -1,8 +1,7 @@
-"""A service's life as a process: its log, and its tie to `headway serve`."""
+"""A service's life as a process: its signals, and its tie to `headway serve`."""
 
 import asyncio
 import json
-import logging
 import os
 import signal
 import sys
@@ -20,15 +19,7 @@ SUPERVISED = "HEADWAY_SUPERVISED"
 DETAIL = 15
 
 
-def start_service(name: str) -> None:
-    handler = logging.StreamHandler()
-    line = f"%(asctime)s %(levelname)s {name.replace('%', '%%')}: %(message)s"
-    handler.setFormatter(logging.Formatter(line, "%H:%M:%S"))
-    log = logging.getLogger("headway")
-    log.addHandler(handler)
-    logging.addLevelName(DETAIL, "DETAIL")
-    log.setLevel(logging.INFO if SUPERVISED in os.environ else DETAIL)
-    log.propagate = False
+def follow_launcher() -> None:
     if SUPERVISED in os.environ:
         threading.Thread(target=_answer_launcher, daemon=True).start()
 

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import Literal
 
 from headway.common.options import option
 
@@ -23,4 +24,15 @@ class Links:
     mesh_key: str | None = option(None, "The PEM key of --mesh-cert.", metavar="FILE")
     mesh_ca: str | None = option(
         None, "The PEM certificates that other services' must be signed by.", metavar="FILE"
+    )
+
+
+@dataclass(frozen=True)
+class Observing:
+    """Logs and traces."""
+
+    log_format: Literal["text", "json"] = option("text", "How log lines are written.")
+    log_requests: bool = option(False, "Log a line for each request, without its text.")
+    otlp_endpoint: str | None = option(
+        None, "Send OpenTelemetry spans to this collector, over OTLP/gRPC.", metavar="URL"
     )

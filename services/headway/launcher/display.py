@@ -67,12 +67,14 @@ def how_to_call(names: str, listening: Listening, security: Security, context: i
     flags += " --tls" if security.identity else ""
     plain, url = ("", f"https://{http}") if security.identity else (" -plaintext", f"http://{http}")
     key = f' -H "Authorization: Bearer ${API_KEY}"' if security.key else ""
+    watch = "" if url == "http://127.0.0.1:8000" else f" --url {url}"
     request = '{"prompt": "The capital of France is", "max_tokens": 16}'
     return f"""
 Headway is ready: {names}, with a context of {context:,} tokens. Try:
 
   {command} chat{flags}
   {command} generate --chat "Why do buses arrive in bunches?"{flags}
+  {command} top{watch}
   curl{key} -d '{request}' {url}/v1/completions
   grpcurl{plain}{key} -d '{request}' {grpc} headway.v1.Inference/Generate
 

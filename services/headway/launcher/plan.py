@@ -10,7 +10,7 @@ from headway.common.errors import HeadwayError
 from headway.common.net import LOOPBACK, join_address, reserve
 from headway.common.options import to_arguments
 from headway.common.resources import available_memory, cpu_quota, cpu_sockets
-from headway.common.settings import Links
+from headway.common.settings import Links, Observing
 from headway.launcher.settings import Shape
 from headway.models.spec import ModelSpec
 from headway.router.settings import Discovery, Listening, Presenting, Routing
@@ -28,6 +28,7 @@ class Settings(NamedTuple):
     scheduling: Scheduling
     compute: Compute
     links: Links
+    observing: Observing
 
 
 class Group(NamedTuple):
@@ -82,6 +83,7 @@ def plan_services(
     folder: Path, groups: list[Group], settings: Settings, ports: Ports
 ) -> list[Service]:
     """The router comes last."""
+    shared = to_arguments(settings.links, settings.observing)
     services, schedulers, model = [], [], str(folder.absolute())
     for group in groups:
         workers = [join_address(LOOPBACK, ports.take()) for _ in range(group.size)]
@@ -89,17 +91,17 @@ def plan_services(
             port = ports.take()
             schedulers.append(join_address(LOOPBACK, port))
             label = f"rank {rank}" + (f" of group {group.label}" if len(groups) > 1 else "")
-            place = ["--rank", str(rank), "--role", group.role]
+            place = ["--rank", str(rank), "--role", group.role, "--group", group.label]
             work = ["worker", *place, "--peers", ",".join(workers)]
-            work += to_arguments(settings.compute, settings.links)
-            schedule = ["scheduler", *place, "--group", group.label, "--worker", worker]
+            work += to_arguments(settings.compute) + shared
+            schedule = ["scheduler", *place, "--worker", worker]
             schedule += ["--grpc-port", str(port)]
-            schedule += to_arguments(settings.scheduling, settings.links)
+            schedule += to_arguments(settings.scheduling) + shared
             services += [
                 Service(f"worker of {label}", [*work, model]),
                 Service(f"scheduler of {label}", schedule),
             ]
     discovery = Discovery(schedulers=",".join(schedulers))
     route = to_arguments(settings.listening, settings.presenting, discovery)
-    route += to_arguments(settings.routing, settings.links)
+    route += to_arguments(settings.routing) + shared
     return [*services, Service("router", ["router", *route, model])]

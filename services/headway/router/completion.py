@@ -3,13 +3,15 @@
 import time
 from collections import deque
 
+from headway.common.logs import Fields, log_request
+from headway.common.tracing import Span
 from headway.router.detokenizer import Detokenizer, StopStrings
-from headway.router.metrics import RequestMetrics
+from headway.router.metrics import FAILURES, RequestMetrics
 from headway.router.tool_parser import ToolCallParser
 from headway.router.validation import Prepared
 from headway.router.vocabulary import Vocabulary
 from headway.v1.common_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
-from headway.v1.inference_pb2 import GenerateResponse
+from headway.v1.inference_pb2 import GenerateResponse, Timings, Usage
 from headway.v1.scheduler_pb2 import Boarding, Output
 
 MAX_TOKENS_A_RESPONSE = 256
@@ -32,9 +34,8 @@ class Completion:
         self._calls = ToolCallParser(tools) if tools else None
         self._markers = vocabulary.special_markers if tools else {}
         self._metrics, self._arrived = metrics, arrived
-        self._boarding = Boarding()
-        self._tokens = 0
-        self._first_at = self._last_at = 0.0
+        self.usage, self.timings = Usage(prompt_tokens=len(self._prompt)), Timings()
+        self._last_at = 0.0
 
     def respond(self, unread: deque[Output]) -> GenerateResponse:
         """Takes some outputs: one, unless the client has fallen behind."""
@@ -55,12 +56,26 @@ class Completion:
             self._account(response)
         return response
 
+    def close(self, outcome: str, span: Span) -> None:
+        self._metrics.ended(outcome)
+        fields: Fields = {
+            "request_id": self._request_id,
+            "outcome": outcome,
+            "prompt_tokens": self.usage.prompt_tokens,
+            "completion_tokens": self.usage.completion_tokens,
+            "cached_tokens": self.usage.cached_tokens,
+            "ttft_seconds": round(self.timings.time_to_first_token_seconds, 6),
+        }
+        span.end(fields, failed=outcome in FAILURES)
+        trace: Fields = {"traceparent": span.traceparent} if span.traceparent else {}
+        log_request("a request ended", fields | trace)
+
     def _add_token(self, output: Output, response: GenerateResponse) -> None:
         response.token_ids.append(output.token_id)
         if output.HasField("logprobs"):
             response.logprobs.append(output.logprobs)
-        if output.HasField("boarding") and not self._boarding.step:  # The first rank's counts.
-            self._boarding.CopyFrom(output.boarding)
+        if not self._last_at:
+            self._first_token(output.boarding)
         finish = output.finish_reason
         text = "" if finish == FINISH_REASON_STOP else self._text.push(output.token_id)
         text += self._markers.get(output.token_id, "")
@@ -79,22 +94,29 @@ class Completion:
         response.text += text
         response.finish_reason = finish
 
+    def _first_token(self, boarding: Boarding) -> None:
+        self._last_at, self.usage.cached_tokens = time.monotonic(), boarding.cached_tokens
+        seconds = self._last_at - self._arrived
+        self.timings = Timings(
+            time_to_first_token_seconds=seconds,
+            queue_seconds=boarding.queue_seconds,
+            first_step=boarding.step,
+            steps_missed=boarding.steps_missed,
+            router_seconds=max(0, seconds - boarding.queue_seconds - boarding.prefill_seconds),
+            step_wait_seconds=boarding.step_wait_seconds,
+            room_wait_seconds=boarding.queue_seconds - boarding.step_wait_seconds,
+            prefill_seconds=boarding.prefill_seconds,
+        )
+        self._metrics.first_token(self.timings)
+
     def _account(self, response: GenerateResponse) -> None:
         now, count = time.monotonic(), len(response.token_ids)
-        if not self._tokens:
-            self._first_at = self._last_at = now
-            self._metrics.time_to_first_token.observe(now - self._arrived)
-        for _ in range(count - (not self._tokens)):
+        for _ in range(count - (not self.usage.completion_tokens)):
             self._metrics.inter_token_latency.observe((now - self._last_at) / count)
-        self._tokens += count
+        self.usage.completion_tokens += count
         self._last_at = now
-        if not response.finish_reason:
-            return
-        self._metrics.duration.observe(now - self._arrived)
-        usage, timings = response.usage, response.timings
-        usage.prompt_tokens, usage.completion_tokens = len(self._prompt), self._tokens
-        usage.cached_tokens = self._boarding.cached_tokens
-        timings.time_to_first_token_seconds = self._first_at - self._arrived
-        timings.total_seconds = now - self._arrived
-        timings.queue_seconds = self._boarding.queue_seconds
-        timings.first_step, timings.steps_missed = self._boarding.step, self._boarding.steps_missed
+        if response.finish_reason:
+            self.timings.total_seconds = now - self._arrived
+            self._metrics.duration.observe(self.timings.total_seconds)
+            response.usage.CopyFrom(self.usage)
+            response.timings.CopyFrom(self.timings)

@@ -11,6 +11,7 @@ from grpc import StatusCode
 
 from headway.common import rpc
 from headway.common.errors import RequestError, invalid
+from headway.common.tracing import Tracer
 from headway.router.arrival import Arrival
 from headway.router.balancer import Balancer
 from headway.router.completion import Completion
@@ -21,6 +22,7 @@ from headway.router.metrics import RequestMetrics
 from headway.router.settings import Routing
 from headway.router.validation import Prepared, prepare
 from headway.router.vocabulary import Vocabulary
+from headway.v1.common_pb2 import FinishReason
 from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse
 
 # A larger request is prepared on another thread, so that it does not hold up running streams.
@@ -37,9 +39,14 @@ Part = tuple[int, GenerateResponse]  # Of completion number prompt * n + sample.
 
 class Router:
     def __init__(
-        self, vocabulary: Vocabulary, names: list[str], routing: Routing, network: rpc.Network
+        self,
+        vocabulary: Vocabulary,
+        names: list[str],
+        routing: Routing,
+        network: rpc.Network,
+        tracer: Tracer,
     ) -> None:
-        self.vocabulary, self.names = vocabulary, names
+        self.vocabulary, self.names, self._tracer = vocabulary, names, tracer
         self.metrics = RequestMetrics()
         self.mesh = Mesh(vocabulary.config_digest, network)
         balancer = Balancer(round_robin=routing.routing == "round-robin")
@@ -68,8 +75,8 @@ class Router:
         cancels them all.
         """
         self.calls += 1
+        streams: list[AsyncGenerator[Part]] = []
         try:
-            streams: list[AsyncGenerator[Part]] = []
             for prepared in await self._prepare(requests, n):
                 cached = asyncio.Event() if n > 1 and _worth_sharing(prepared) else None
                 for sample in range(n):
@@ -78,6 +85,10 @@ class Router:
             async with aclosing(streams[0] if len(streams) == 1 else merge(streams)) as parts:
                 async for part in parts:
                     yield part
+        except RequestError as error:
+            if not streams:  # Otherwise each completion has counted itself.
+                self.metrics.ended(error.code.name.lower())
+            raise
         finally:
             self.calls -= 1
             if self._drained is not None and not self.calls:
@@ -132,16 +143,23 @@ class Router:
         if cached is not None and sample:
             await cached.wait()
         completion = Completion(prepared, self.vocabulary, self.metrics, arrival.at)
-        journey = Journey(self._roads, prepared.submission, prepared.request.request_id)
-        with closing(journey):
-            while True:
-                response = completion.respond(await journey.outputs())
-                if cached is not None:
-                    cached.set()
-                if response.finish_reason:
-                    break
-                journey.advance(response)
-                yield index, response
+        span, outcome = self._tracer.start("generate", arrival.traceparent, arrival.at), "cancelled"
+        try:
+            with closing(Journey(self._roads, prepared.submission, span)) as journey:
+                while True:
+                    response = completion.respond(await journey.outputs())
+                    if cached is not None:
+                        cached.set()
+                    if response.finish_reason:
+                        break
+                    journey.advance(response)
+                    yield index, response
+            outcome = FinishReason.Name(response.finish_reason).removeprefix("FINISH_REASON_")
+        except RequestError as error:
+            outcome = error.code.name
+            raise
+        finally:
+            completion.close(outcome.lower(), span)
         yield index, response
 
 

@@ -14,6 +14,7 @@ from headway.router.core import Router
 from headway.router.openai.errors import ApiError
 from headway.router.openai.routes import make_routes
 from headway.router.openai.schema import ChatRequest, CompletionRequest
+from headway.router.rank_metrics import scrape_targets
 from headway.router.security import REFUSAL, Security
 
 
@@ -42,6 +43,11 @@ def make_app(router: Router, security: Security) -> FastAPI:
             generate_latest(router.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4
         )
 
+    @app.get("/metrics/targets")
+    async def targets() -> list[dict[str, Any]]:
+        """Where Prometheus finds the schedulers' and workers' own metrics."""
+        return scrape_targets(router.mesh)
+
     @guarded.get("/openapi.json", include_in_schema=False)
     async def openapi() -> dict[str, Any]:
         _, bodies = models_json_schema(
@@ -59,6 +65,7 @@ def make_app(router: Router, security: Security) -> FastAPI:
     @app.exception_handler(ApiError)
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: ApiError | RequestError) -> Response:
+        router.metrics.ended("invalid_argument")  # It never reached the request path.
         return ApiError.of(error).response()
 
     @app.exception_handler(HTTPException)

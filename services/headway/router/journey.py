@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from grpc import StatusCode
 
 from headway.common.errors import RequestError
+from headway.common.logs import Fields, log_request
+from headway.common.tracing import Span
 from headway.router import validation
 from headway.router.balancer import Balancer
 from headway.router.link import RankLink, RankLostError, Ticket
@@ -16,8 +18,6 @@ from headway.router.mesh import Mesh
 from headway.router.metrics import RequestMetrics
 from headway.v1.inference_pb2 import GenerateResponse
 from headway.v1.scheduler_pb2 import Output, Submission
-
-log = logging.getLogger(__name__)
 
 # A strike is a failed step that the request was in, with no token for it since the last strike.
 # Batch-mates get strikes together, so suspects then run one at a time: the innocent make progress.
@@ -40,8 +40,9 @@ class Journey:
     """It moves only when its client reads, so a request never runs at two ranks, and what the next
     rank starts from is exactly what has been delivered."""
 
-    def __init__(self, roads: Roads, submission: Submission, request_id: str) -> None:
-        self._roads, self._submission, self._request_id = roads, submission, request_id
+    def __init__(self, roads: Roads, submission: Submission, span: Span) -> None:
+        self._roads, self._submission, self._span = roads, submission, span
+        submission.traceparent = span.traceparent
         self._ticket: Ticket | None = None
         self._leased: Ticket | None = None  # The prefill rank's, until the decode rank answers.
         self._fingerprint = b""  # Of the rank that it was last sent to.
@@ -109,6 +110,7 @@ class Journey:
             and self._strikes < SUSPECT_STRIKES
             and any(heir.fingerprint == self._fingerprint for heir in heirs or ())
         )
+        self._span.event("sent", {"group": rank.status.group, "rank": rank.status.rank})
         return rank.submit(self._submission, tokens)
 
     async def _hold(self) -> list[RankLink]:
@@ -154,13 +156,16 @@ class Journey:
         self._ticket, self._last_loss, self._submission.resumed = None, str(loss), True
         self._strikes += loss.aboard
         if self._strikes >= MAX_STRIKES:
-            log.error("gave up on the request %r, which may kill workers", self._request_id)
+            fields: Fields = {"request_id": self._submission.request_id}
+            log_request("gave up on a request that may kill workers", fields, logging.ERROR)
             raise RequestError(
                 StatusCode.ABORTED,
                 f"the request's group failed {MAX_STRIKES} times in a row while running it, so it "
                 f"may be the cause; the last time: {loss}",
             )
         self._roads.metrics.replays.inc()
+        self._span.event("replay", {"cause": str(loss)})
+        log_request("replaying", {"request_id": self._submission.request_id, "cause": str(loss)})
 
     def _end_lease(self) -> None:
         if self._leased is not None:

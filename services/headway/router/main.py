@@ -16,10 +16,11 @@ from headway.common.errors import HeadwayError
 from headway.common.net import join_address, reserve, split_addresses
 from headway.common.process import DETAIL, on_sigterm, report, until_first
 from headway.common.settings import Links
+from headway.common.tracing import Tracer
 from headway.router.core import Router
 from headway.router.grpc_api import InferenceService
 from headway.router.http_api import make_app
-from headway.router.metrics import RankCollector
+from headway.router.rank_metrics import RankCollector
 from headway.router.security import KeyInterceptor, read_security
 from headway.router.settings import Discovery, Listening, Presenting, Routing
 from headway.router.vllm_api import VllmService
@@ -45,6 +46,7 @@ async def run(
     discovery: Discovery,
     routing: Routing,
     links: Links,
+    tracer: Tracer,
 ) -> None:
     names = split_addresses(discovery.schedulers, "--schedulers")
     if not names:
@@ -57,7 +59,7 @@ async def run(
     folder = model_files.fetch(model, weights=False)
     vocabulary = Vocabulary(folder, presenting.tool_format)
     served = [name.strip() for name in (presenting.served_model_name or model).split(",")]
-    router = Router(vocabulary, served, routing, network)
+    router = Router(vocabulary, served, routing, network, tracer)
     router.metrics.registry.register(RankCollector(router.mesh))
 
     server = grpc.aio.server(
@@ -77,7 +79,8 @@ async def run(
             make_app(router, security),
             ssl_certfile=listening.tls_cert,
             ssl_keyfile=listening.tls_key,
-            log_level="warning",
+            log_config=None,
+            access_log=False,
             lifespan="off",
             limit_concurrency=MAX_CALLS,
             timeout_graceful_shutdown=FLUSH_SECONDS,

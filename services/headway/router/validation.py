@@ -54,6 +54,7 @@ def prepare(request: GenerateRequest, vocabulary: Vocabulary, context: int) -> P
             *(() if request.ignore_eos else vocabulary.end_ids),
         ],
         sampling=_sampling(request, vocabulary),
+        request_id=request.request_id,
         priority=request.priority,
         cache_salt=request.cache_salt,
         prompt_token_ids=_prompt(request, tools, vocabulary, context),

@@ -33,7 +33,7 @@ class Counters:
     kv_transfer_bytes: int = 0
     kv_transfers: int = 0
     kv_transfer_failures: int = 0
-    kv_transfer_seconds: float = 0.0
+    step_tokens: int = 0
 
 
 class Scheduler:
@@ -97,7 +97,6 @@ class Scheduler:
             return
         counters.kv_transfers += 1
         counters.kv_transfer_failures += not ended.whole
-        counters.kv_transfer_seconds += ended.seconds
         if ended.whole:  # Otherwise it computes what it lacks, like any other request.
             start, request.computed = request.computed, len(request.tokens) - 1
             if self._caching:
@@ -225,8 +224,10 @@ class Scheduler:
                 step=step,
                 steps_missed=step - request.arrival_step - 1,
                 cached_tokens=hits,
+                step_wait_seconds=request.step_wait,
             )
         if lease is not None and request.remaining > 1:
+            request.pulled = True
             wanted = -(-(len(request.tokens) - 1) // self._block_size)
             self.transfers.pull(request, lease, range(len(cached), wanted))
         else:
@@ -267,5 +268,6 @@ class Scheduler:
         self._tokens_computed += tokens
         self._budget.observe(tokens, result.group_token_counts, result.seconds)
         self._counters.steps += 1
+        self._counters.step_tokens += tokens
         self._counters.empty_steps += not aboard
         self._counters.step_gap_seconds = result.gap_seconds

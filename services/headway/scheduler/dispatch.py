@@ -23,6 +23,7 @@ class Dispatcher:
         self._in_flight = False
         self._chosen = False  # Whether `eager` has fixed the next step's new requests.
         self._held: dict[int, Request] = {}
+        self._newcomers: dict[int, Request] = {}  # Since the step in flight began.
 
     @property
     def waiting(self) -> int:
@@ -38,6 +39,8 @@ class Dispatcher:
 
     def submit(self, request: Request, now: float) -> None:
         request.arrival_step = self._sealed
+        if self._in_flight:
+            self._newcomers[request.id] = request
         new = request.lease is None
         if self._chosen and new:
             self._held[request.id] = request
@@ -49,6 +52,7 @@ class Dispatcher:
 
     def cancel(self, request_id: int, now: float) -> None:
         self._held.pop(request_id, None)
+        self._newcomers.pop(request_id, None)
         self.scheduler.cancel(request_id)
         self._advance(now)
 
@@ -65,6 +69,9 @@ class Dispatcher:
         if (result.epoch, result.step) != (self.epoch, self._sealed) or not self._in_flight:
             return []
         self._in_flight = False
+        while self._newcomers:
+            _, request = self._newcomers.popitem()
+            request.step_wait = now - request.arrived
         progress = self.scheduler.complete(result)
         self._advance(now)
         return progress

@@ -1,6 +1,7 @@
 """The scheduler process: two streams to its worker, and one from each router."""
 
 import asyncio
+import dataclasses
 import gc
 import logging
 from contextlib import suppress
@@ -11,8 +12,11 @@ import grpc
 from headway.common import rpc
 from headway.common.duplex import converse, pour
 from headway.common.net import check_address
+from headway.common.probes import Probes
 from headway.common.process import DETAIL, on_sigterm, report, until_first
 from headway.common.settings import Links
+from headway.common.tracing import Tracer
+from headway.scheduler.journal import Journal
 from headway.scheduler.rank import Rank, WorkerLink
 from headway.scheduler.service import SchedulerService
 from headway.scheduler.settings import SchedulerPlace, Scheduling
@@ -29,8 +33,10 @@ MAX_CALLS = 1024
 FLUSH_SECONDS = 0.2  # For the last outputs to leave. A router replays any that do not.
 
 
-async def run(place: SchedulerPlace, settings: Scheduling, links: Links) -> None:
-    network, rank = rpc.Network(links), Rank(place, settings)
+async def run(place: SchedulerPlace, settings: Scheduling, links: Links, tracer: Tracer) -> None:
+    network, journal = rpc.Network(links), Journal(place, tracer)
+    probes = Probes(place.host, place.http_port, journal.registry)
+    rank = Rank(dataclasses.replace(place, http_port=probes.port), settings, journal)
     worker = WorkerStub(network.async_channel(check_address(place.worker, "--worker")))
     server = grpc.aio.server(options=network.server_options, maximum_concurrent_rpcs=MAX_CALLS)
     add_SchedulerServicer_to_server(SchedulerService(rank), server)
@@ -38,6 +44,7 @@ async def run(place: SchedulerPlace, settings: Scheduling, links: Links) -> None
     rank.watchers.add(health.refresh)
     log.log(DETAIL, "listening on %s", network.listen(server, place.host, place.grpc_port))
     await server.start()
+    probes.started, probes.cause = True, lambda: rank.cause
     gc.freeze()
     try:
         await until_first(

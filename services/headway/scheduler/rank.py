@@ -18,6 +18,7 @@ from headway.scheduler.cache_feed import CacheFeed
 from headway.scheduler.core import Counters, Scheduler
 from headway.scheduler.dispatch import Dispatcher
 from headway.scheduler.grammars import Grammars
+from headway.scheduler.journal import Journal
 from headway.scheduler.request import Progress, Request
 from headway.scheduler.settings import SchedulerPlace, Scheduling
 from headway.v1.common_pb2 import Lease
@@ -52,8 +53,8 @@ class WorkerLink(NamedTuple):
 class Rank:
     """It lives as long as the process; its dispatcher, only as long as an epoch."""
 
-    def __init__(self, place: SchedulerPlace, settings: Scheduling) -> None:
-        self._place, self._settings = place, settings
+    def __init__(self, place: SchedulerPlace, settings: Scheduling, journal: Journal) -> None:
+        self._place, self._settings, self._journal = place, settings, journal
         self._name = f"rank {place.rank} of group {place.group}"
         self._counters = Counters()
         self._ids = itertools.count(1)
@@ -94,6 +95,7 @@ class Rank:
         if submission.hand_off:
             request.offer = Lease(address=self._info.address, key=secrets.token_bytes(16))
         self._owners[request.id] = owner
+        self._journal.begin(request, submission)
         if submission.grammar:
             self._grammars.compile(request, submission)
         else:
@@ -103,7 +105,7 @@ class Rank:
 
     def cancel(self, request_id: int) -> None:
         """Ends a request, or its lease. An id that has ended is ignored."""
-        if self._forget(request_id) and self._dispatcher is not None:
+        if self._forget(request_id, "cancelled") and self._dispatcher is not None:
             self._dispatcher.cancel(request_id, time.monotonic())
             self._changed()
 
@@ -125,14 +127,11 @@ class Rank:
             dispatcher.wake(message.wake, now)
             return
         elif kind == "forward_complete":
-            for progress in dispatcher.complete(message.forward_complete, now):
-                self._report(progress, message.forward_complete)
+            self._on_forward_complete(message.forward_complete, dispatcher, now)
         elif kind == "transfer_ended":
             request = dispatcher.scheduler.transfers.pinned.get(message.transfer_ended.id)
-            if (
-                request is not None and request.drawn
-            ):  # Its lease has ended, and with it the request.
-                self._forget(request.id)
+            if request is not None and request.drawn:  # Its lease has ended.
+                self._forget(request.id, "handed_off")
             dispatcher.transfer_ended(message.transfer_ended, now)
         elif kind == "compiled":
             self._on_compiled(message.compiled, dispatcher, now)
@@ -150,7 +149,7 @@ class Rank:
         self.cache_feed.follow(BlockPool(0))
         for request_id, owner in list(self._owners.items()):
             owner.fail(request_id, self._unavailable(), aboard=request_id in aboard)
-            self._forget(request_id)
+            self._forget(request_id, "lost")
         self._changed()
 
     def status(self) -> RankStatus:
@@ -162,6 +161,8 @@ class Rank:
             cause=self.cause,
             fingerprint=self._info.fingerprint,
             max_model_len=self._max_model_len,
+            http_port=self._place.http_port,
+            worker_http_address=self._info.http_address,
             max_queue=self._settings.max_queue,
             kv_blocks=self._info.kv_blocks,
             **vars(self._counters),
@@ -174,11 +175,21 @@ class Rank:
             status.backlog_tokens = dispatcher.backlog + self._grammars.backlog
         return status
 
-    def _report(self, progress: Progress, result: ForwardComplete) -> None:
-        request_id = progress.request.id
+    def _on_forward_complete(
+        self, result: ForwardComplete, dispatcher: Dispatcher, now: float
+    ) -> None:
+        tokens, budget = self._counters.step_tokens, self._counters.step_token_budget
+        for progress in dispatcher.complete(result, now):
+            self._report(progress, result, now)
+        self._journal.batch(self._counters.step_tokens - tokens, budget)
+
+    def _report(self, progress: Progress, result: ForwardComplete, now: float) -> None:
+        request_id, boarding = progress.request.id, progress.request.boarding
+        if progress.first and boarding is not None:
+            boarding.prefill_seconds = now - progress.request.arrived - boarding.queue_seconds
         self._owners[request_id].progress(progress, result)
         if progress.finish or progress.token == -1:
-            self._forget(request_id)
+            self._forget(request_id, "finished" if progress.token != -1 else "failed")
         elif progress.handed_off:
             loop = asyncio.get_running_loop()
             loop.call_later(self._settings.lease_seconds, self.cancel, request_id)
@@ -189,11 +200,13 @@ class Rank:
         if compiled.error:
             error = invalid(f"the constraint cannot be used: {compiled.error}")
             self._owners[request.id].fail(request.id, error)
-            self._forget(request.id)
+            self._forget(request.id, "failed")
         else:
+            request.arrived = now
             dispatcher.submit(request, now)
 
-    def _forget(self, request_id: int) -> bool:
+    def _forget(self, request_id: int, outcome: str) -> bool:
+        self._journal.end(request_id, outcome)
         self._grammars.drop(request_id)
         if (owner := self._owners.pop(request_id, None)) is not None:
             owner.forget(request_id)

@@ -24,6 +24,7 @@ class Request:
     salt: str
     arrived: float
     arrival_step: int = 0  # The last step sealed before it came.
+    step_wait: float = 0.0  # Seconds until that step ended.
     standing: float = 0.0  # See order.py.
     computed: int = 0
     scored: int = 0  # Prompt log-probabilities delivered.
@@ -32,6 +33,7 @@ class Request:
     boarding: Boarding | None = None
     drawn: int = 0  # Tokens drawn at this rank.
     lease: Lease | None = None  # Where to pull its blocks from, until it is admitted.
+    pulled: bool = False
     offer: Lease | None = None  # What to offer its blocks under, after its first token.
 
     @staticmethod

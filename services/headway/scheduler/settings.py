@@ -19,6 +19,9 @@ class SchedulerPlace:
     worker: str = option("127.0.0.1:50200", "This rank's worker.", metavar="HOST:PORT")
     host: str = option(LOOPBACK, "The address to listen on.")
     grpc_port: int = option(50100, "The port to listen on.", min=1, max=65535)
+    http_port: int = option(
+        0, "The port for probes and metrics; 0 picks a free one.", min=0, max=65535
+    )
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,11 @@ class Group:
     def epoch(self) -> int:
         return self._mail.epoch
 
+    @property
+    def cause(self) -> str:
+        """Why the group is not whole; empty if it is."""
+        return self._lockstep.cause
+
     def link(self, peer: int, outbox: PeerOutbox) -> bool:
         """Returns False if that peer is linked already."""
         with self._event() as lockstep:

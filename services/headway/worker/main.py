@@ -12,6 +12,7 @@ import grpc
 from headway.common import model_files, rpc
 from headway.common.errors import HeadwayError
 from headway.common.net import join_address, split_addresses
+from headway.common.probes import Probes
 from headway.common.process import DETAIL, report
 from headway.common.settings import Links
 from headway.v1.exchange_pb2 import Hello
@@ -20,6 +21,7 @@ from headway.v1.transfer_pb2_grpc import add_TransferServicer_to_server
 from headway.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from headway.worker.group import Group
 from headway.worker.guides import Guides
+from headway.worker.metrics import WorkerMetrics
 from headway.worker.peers import Peers
 from headway.worker.service import WorkerService
 from headway.worker.settings import MAX_RANKS, Compute, WorkerPlace
@@ -35,9 +37,14 @@ SPARE_CALLS = 32  # The scheduler's streams, health checks and reflection.
 
 def run(model: str, place: WorkerPlace, compute: Compute, links: Links) -> None:
     addresses, network = _group_addresses(place), rpc.Network(links)
+    if links.mesh_cert and compute.exchange == "collective":
+        log.warning("the collective exchange is neither encrypted nor covered by --mesh-cert")
+    metrics = WorkerMetrics(place)
+    probes = Probes(place.host, place.http_port, metrics.registry)
     startup = Startup(model, place.rank, addresses, compute)
     info = startup.info
     info.address, info.role = addresses[place.rank], place.role or ""
+    info.http_address = f"{info.address.rpartition(':')[0]}:{probes.port}"
     hello = Hello(
         rank=place.rank,
         ranks=len(addresses),
@@ -48,7 +55,7 @@ def run(model: str, place: WorkerPlace, compute: Compute, links: Links) -> None:
     ending = SimpleQueue[Exception | None]()  # Another thread's failure, or None for SIGTERM.
     group = Group(hello.rank, hello.ranks)
     peers = Peers(group, hello, addresses, network, ending.put)
-    transfers = Transfers(group, info.fingerprint, network)
+    transfers = Transfers(group, info.fingerprint, network, metrics.kv_transfer)
     service = WorkerService(group, peers, transfers, ending.put)
 
     calls = CALLS_A_RANK * len(addresses) + MAX_COPIES + SPARE_CALLS
@@ -70,22 +77,30 @@ def run(model: str, place: WorkerPlace, compute: Compute, links: Links) -> None:
             raise failure
 
     guides = Guides(group, model_files.fetch(model, weights=False))
-    runner = startup.load(check)
+    runner = startup.load(check, metrics)
     gc.freeze()  # A full collection over Paddle's modules would stall a step.
     signal.signal(signal.SIGTERM, lambda *_: ending.put(None))
     transfers.open(runner.kv)
     service.open(info, guides, runner.run)
+    probes.started, probes.cause = True, lambda: group.cause
     report("started")
     if (failure := ending.get()) is not None:
         raise failure
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     log.info("draining")
     health.set(serving=False)
+    probes.cause = lambda: "it is shutting down"
     peers.drain(group.epoch, links.drain_seconds)
 
 
 def _group_addresses(place: WorkerPlace) -> list[str]:
     addresses = split_addresses(place.peers, "--peers")
+    if place.ranks is not None and addresses and "{rank}" in addresses[-1]:
+        *fixed, pattern = addresses
+        further = [pattern.replace("{rank}", str(rank)) for rank in range(len(fixed), place.ranks)]
+        addresses = fixed + further
+    if place.ranks not in (None, len(addresses) or 1) or "{rank}" in "".join(addresses):
+        raise HeadwayError("--peers must name every worker, or end with a {rank} for --ranks")
     if not addresses:  # Decode workers dial this address, so it cannot be a wildcard.
         host = socket.gethostname() if place.host in ("0.0.0.0", "::") else place.host
         addresses = [join_address(host, place.grpc_port or DEFAULT_PORT)]

@@ -15,6 +15,8 @@ from headway.worker.group import Mail
 from headway.worker.guides import Guides
 from headway.worker.kv_pool import KvPool
 from headway.worker.lockstep import Step
+from headway.worker.meter import Meter
+from headway.worker.metrics import WorkerMetrics
 from headway.worker.sampler import find_picks, sample
 from headway.worker.sequence import Sequence
 from headway.worker.settings import Compute
@@ -30,10 +32,18 @@ class Transport(Exchange, Protocol):
 
 class Runner:
     def __init__(
-        self, model: Decoder, exchange: Transport, kv_blocks: int, compute: Compute
+        self,
+        model: Decoder,
+        exchange: Transport,
+        kv_blocks: int,
+        compute: Compute,
+        metrics: WorkerMetrics,
     ) -> None:
+        self._metrics = metrics
+        metrics.expert_tokens = np.zeros(model.spec.experts, np.int64)
         self._model, self._exchange, self._block_size = model, exchange, compute.block_size
         self.kv = KvPool(model.spec, model.ops, kv_blocks, compute)
+        self._on_cpu = self.kv.caches[0].place.is_cpu_place()
         self._sequences: dict[int, Sequence] = {}
         self._ended = 0.0
 
@@ -55,16 +65,21 @@ class Runner:
         token_ids, sequences = self._advance(ran, counts)
         picks = find_picks(ran, counts)
 
+        meter = Meter(self._exchange, on_cpu=self._on_cpu)
         started = time.perf_counter()
         if ran:
             wanted = [pick.row for pick in picks]
-            hidden = self._model(token_ids, sequences, self.kv.caches, self._exchange, wanted)
+            hidden = self._model(token_ids, sequences, self.kv.caches, meter, wanted)
             sample(self._model, hidden, picks, result)
         else:
-            self._model.forward_empty(self._exchange)
+            self._model.forward_empty(meter)
         result.gap_seconds = started - self._ended if batch.step > 1 else 0.0
         self._ended = time.perf_counter()
         result.seconds = self._ended - started
+        meter.record(self._metrics)
+        self._metrics.step.observe(result.seconds)
+        if len(ran) > len(batch.admitted):  # Otherwise the rank may simply have been idle.
+            self._metrics.gap.observe(result.gap_seconds)
         return result
 
     def _apply(self, batch: Batch, guides: Guides) -> None:

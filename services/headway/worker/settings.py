@@ -17,10 +17,21 @@ class WorkerPlace:
         "Every worker of the group, this one included, in order of rank. Default: a group of one.",
         metavar="HOST:PORT,...",
     )
+    ranks: int | None = option(
+        None,
+        "The group's size. The last of --peers then stands for every further rank, "
+        "with the number in place of {rank}.",
+        min=1,
+        max=MAX_RANKS,
+    )
+    group: str = option("0", "Its group's label in logs and metrics.")
     role: Role | None = option(None, "What its group does. Default: as its scheduler says.")
     host: str = option(LOOPBACK, "The address to listen on.")
     grpc_port: int | None = option(
         None, "The port to listen on. Default: its own in --peers, or 50200.", min=1, max=65535
+    )
+    http_port: int = option(
+        0, "The port for probes and metrics; 0 picks a free one.", min=0, max=65535
     )
 
 

@@ -14,6 +14,7 @@ from headway.v1.common_pb2 import Fingerprint
 from headway.v1.worker_pb2 import WorkerInfo
 from headway.worker import runtime
 from headway.worker.memory import plan_kv_blocks
+from headway.worker.metrics import WorkerMetrics
 from headway.worker.settings import Compute
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Startup:
             vocab_size=spec.vocab_size,
         )
 
-    def load(self, check: Callable[[], None]) -> "Runner":
+    def load(self, check: Callable[[], None], metrics: WorkerMetrics) -> "Runner":
         """`check` is called after each layer, and raises to give up."""
         from headway.models.decoder import Decoder
         from headway.worker.runner import Runner
@@ -64,7 +65,7 @@ class Startup:
         kv_tokens = kv_blocks * compute.block_size
         positions = min(spec.context_length, kv_tokens)
         decoder = Decoder(self._source, self._ops, experts, positions, on_layer)
-        runner = Runner(decoder, self._exchange(), kv_blocks, compute)
+        runner = Runner(decoder, self._exchange(), kv_blocks, compute, metrics)
         log.info(
             "loaded %s%s in %.1f s; threads: %d; KV pool: %d blocks (%s)",
             format_bytes(spec.weight_bytes(len(experts))),

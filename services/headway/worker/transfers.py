@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import grpc
+from prometheus_client import Histogram
 
 from headway.common import rpc
 from headway.common.fingerprint import differences
@@ -45,8 +46,10 @@ class Transfers(TransferServicer):
     """Blocks are touched only under the lock, and only for a transfer that is still open. So once
     one has been closed, which takes at most a chunk's time, its blocks are safe to use again."""
 
-    def __init__(self, group: Group, fingerprint: Fingerprint, network: rpc.Network) -> None:
-        self._group, self._fingerprint = group, fingerprint
+    def __init__(
+        self, group: Group, fingerprint: Fingerprint, network: rpc.Network, seconds: Histogram
+    ) -> None:
+        self._group, self._fingerprint, self._seconds = group, fingerprint, seconds
         self._lock = threading.Condition()
         self._epoch = 0
         self._open: dict[int, _Transfer] = {}
@@ -142,7 +145,8 @@ class Transfers(TransferServicer):
             if not self._is_open(transfer):
                 return
             self._drop(transfer)
-        transfer.report.seconds = time.monotonic() - transfer.started
+        if transfer.report.whole:
+            self._seconds.observe(time.monotonic() - transfer.started)
         message = AttachResponse(transfer_ended=transfer.report)
         self._group.tell_scheduler(transfer.report.epoch, message)
 
