@@ -51,6 +51,7 @@ class Options(TypedDict, total=False):
     return_prompt_token_ids: bool | None
     json_object: bool | None
     json_schema: str | Mapping[str, Any] | None
+    lenient_schema: bool | None
     regex: str | None
     choice: Sequence[str] | None
     tools: Sequence[Tool] | None

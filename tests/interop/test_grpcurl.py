@@ -2,21 +2,20 @@
 
 import json
 import os
-import shutil
 import subprocess
 
 import pytest
 
 from tests.support.certificates import issue
 from tests.support.cluster import wait_until
+from tests.support.manifests import program
 
 pytestmark = [pytest.mark.interop, pytest.mark.conda]
 
 
 def grpcurl(*arguments, transport=("-plaintext",)):
-    assert shutil.which("grpcurl"), "this test needs grpcurl on the PATH"
     return subprocess.run(
-        ["grpcurl", *transport, *arguments], capture_output=True, text=True, check=False
+        [program("grpcurl"), *transport, *arguments], capture_output=True, text=True, check=False
     )
 
 
@@ -34,8 +33,8 @@ def test_generate(reference):
     printed = grpcurl("-d", json.dumps({"prompt": "hello", **options}), *call).stdout
     responses = json.loads("[" + printed.replace("}\n{", "},{") + "]")
     expected = reference.client.complete("hello", **options)
-    assert [token for r in responses for token in r["tokenIds"]] == list(expected.token_ids)
-    assert responses[-1]["finishReason"] == "FINISH_REASON_LENGTH"
+    assert [token for r in responses for token in r["token_ids"]] == list(expected.token_ids)
+    assert responses[-1]["finish_reason"] == "FINISH_REASON_LENGTH"
     assert "InvalidArgument" in grpcurl("-d", "{}", *call).stderr
 
 
@@ -56,7 +55,7 @@ def test_with_tls_and_a_key(cluster, tiny_model, tmp_path):
         return grpcurl(*options, *call, transport=transport)
 
     key = ("-H", "Authorization: Bearer s3cret")
-    assert "finishReason" in generate(*key).stdout
+    assert "finish_reason" in generate(*key).stdout
     assert "Unauthenticated" in generate().stderr
     assert "Unauthenticated" in generate("-H", "Authorization: Bearer wrong").stderr
     assert generate(*key, transport=("-plaintext", "-connect-timeout", "2")).returncode
@@ -72,5 +71,5 @@ def test_with_a_key_and_no_tls_and_vllms_service(cluster, tiny_model, reference)
     env = os.environ | {"HEADWAY_API_KEY": "s3cret"}
     front = cluster.router(tiny_model, reference.schedulers, env=env).wait_ready()
     call = (front.address, "vllm.grpc.engine.VllmEngine/GetModelInfo")
-    assert '"vocabSize": 259' in grpcurl("-H", "Authorization: Bearer s3cret", *call).stdout
+    assert '"vocab_size": 259' in grpcurl("-H", "Authorization: Bearer s3cret", *call).stdout
     assert "Unauthenticated" in grpcurl(*call).stderr

@@ -223,6 +223,7 @@ def test_metrics_start_at_zero_and_count_each_request_once(mesh):
         "time_to_first_token_seconds_count": 1,
         "inter_token_latency_seconds_count": 19,
         "request_duration_seconds_count": 1,
+        "requests_total": 1,
         "steps_total": 20,
         "empty_steps_total": 0,
         "prefill_tokens_total": 5,

@@ -16,24 +16,21 @@ from tests.support.workload import alone, random_requests
 
 REQUESTS_A_FAULT = 20
 LIVENESS = 2
+RANKS = [(f"decode-{g}", r) for g in (0, 1) for r in (0, 1)] + [(f"prefill-{g}", 0) for g in (0, 1)]
 
 
-def strike(launcher, rng):
-    """Hits a random rank's service, once it is up. Returns what it did."""
+def strike(front, rng):
+    """Hits a service of a random rank that is up. Returns what it did."""
     kind, fault = rng.choice(["worker", "scheduler"]), rng.choice(["kill", "freeze", "pause"])
-    role, rank = rng.choice([("prefill", 0), ("decode", 0), ("decode", 1)])
-    which, pause = rng.randrange(2), rng.uniform(0, 1.4 * LIVENESS)
+    ranks, pause = rng.sample(RANKS, len(RANKS)), rng.uniform(0, 1.4 * LIVENESS)
 
-    def listening():
-        with contextlib.suppress(psutil.Error):
-            found = launcher.children(f"headway {kind} --rank {rank} --role {role}")
-            found = [
-                p for p in found if p.status() != psutil.STATUS_STOPPED and p.net_connections()
-            ]
-            return sorted(found, key=psutil.Process.cmdline)
+    def find():
+        ready = dict(zip(RANKS, front.series("rank_ready"), strict=True))
+        for group, rank in filter(ready.get, ranks):
+            for child in front.service.children(f"{kind} --rank {rank}", f"--group {group}"):
+                return child
 
-    found = wait_until(listening)
-    victim = found[which % len(found)]
+    victim = wait_until(find)
     with contextlib.suppress(psutil.NoSuchProcess):
         victim.kill() if fault == "kill" else victim.suspend()
         if fault == "pause":
@@ -49,7 +46,9 @@ def test_every_stream_equals_its_reference(cluster, tiny_model, reference, pytes
     expected = alone(reference.client, requests)
     shape = ("--groups", 2, "--prefill-ranks", 1, "--decode-ranks", 2, "--kv-blocks", 24)
     flags = ("--liveness-seconds", LIVENESS, "--max-restarts", 1000, "--hold-seconds", PATIENCE)
-    front = cluster.serve(tiny_model, *shape, *flags, "--max-step-tokens", 40).wait_ready(6)
+    front = cluster.serve(
+        tiny_model, *shape, *flags, "--max-step-tokens", 40, "--lease-seconds", 3600
+    ).wait_ready(6)
     wait_until(lambda: "Headway is ready" in front.service.output)
     permits, ended = threading.Semaphore(0), []
 
@@ -77,7 +76,10 @@ def test_every_stream_equals_its_reference(cluster, tiny_model, reference, pytes
                 front.wait_ready(3)
                 permits.release(REQUESTS_A_FAULT)
                 wait_until(lambda: len(ended) > fault * REQUESTS_A_FAULT + 2)  # noqa: B023
-                done[strike(front.service, rng)] += 1
+                done[strike(front, rng)] += 1
+                if fault % 3 == 2:  # A later fault would wipe a leak out, along with its pool.
+                    wait_until(lambda: len(ended) == (fault + 1) * REQUESTS_A_FAULT)  # noqa: B023
+                    front.wait_idle()
         finally:
             permits.release(len(sent))
     outcomes = Counter(future.result() for future in sent)

@@ -47,6 +47,11 @@ def test_who_boards_the_batch_after_the_one_in_flight(rank_zero, workers, policy
             wait_for(front, running=1, waiting=index)
     timings = [future.result().timings for future in sent]
     assert [t.first_step for t in timings] == steps
+    assert [t.step_wait_seconds > 0 for t in timings] == [step > 1 for step in steps]
+    assert [t.room_wait_seconds > 0 for t in timings] == [step == 3 for step in steps]
+    for t in timings:
+        parts = [t.router_seconds, t.step_wait_seconds, t.room_wait_seconds, t.prefill_seconds]
+        assert sum(parts) == pytest.approx(t.time_to_first_token_seconds)
     assert [t.steps_missed for t in timings] == [step == 3 for step in steps]
 
 

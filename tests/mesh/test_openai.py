@@ -1,10 +1,12 @@
 """OpenAI's routes give what gRPC gives."""
 
 import json
+import socket
 
 import httpx
 import pytest
 
+from headway.router.http_server import MAX_HEAD_BYTES
 from headway.router.openai.routes import MAX_BODY_BYTES
 from tests.support.cluster import PATIENCE
 from tests.support.tiny import SPECIAL
@@ -105,6 +107,8 @@ def test_defaults_and_the_fields_beyond_openais(reference):
     assert (
         choice["text"] == reference.client.complete("x", logit_bias={97: 4}, **PLAIN | extra).text
     )
+    greedy = reference.post(TEXT, PLAIN | {"prompt": "x", "top_p": 0}).json()["choices"][0]["text"]
+    assert greedy == reference.client.complete("x", **PLAIN | {"temperature": 0}).text
     body = {"prompt": "x", "structured_outputs": {"choice": ["yes"]}, "top_k": 10**12}
     assert reference.post(TEXT, body).json()["choices"][0]["text"] == "yes"
 
@@ -125,6 +129,7 @@ def test_defaults_and_the_fields_beyond_openais(reference):
         (TEXT, {"max_tokens": 8192, "stream": True}, 400, "context_length_exceeded", "8192"),
         (TEXT, {"prompt": "x" * 4_000_000}, 400, "context_length_exceeded", "has over 327"),
         (TEXT, {"prompt": [1] * 600_000}, 400, None, "over 524288 commas"),
+        (TEXT, {"prompt": ["x"] * 99, "stop": ["y" * 99_999]}, 400, None, "once for each prompt"),
         (TEXT, {"n": 0}, 400, None, "1 to 128 completions"),
         (TEXT, {"n": 65, "prompt": ["a", "b"]}, 400, None, "1 to 128 completions"),
         (TEXT, {"temperature": 1e300}, 400, None, "temperature is inf"),
@@ -172,6 +177,12 @@ def test_a_body_that_cannot_be_read(reference, content, status, cause):
     response = reference.post(TEXT, None, content=content())
     assert response.status_code == status
     assert cause in response.json()["error"]["message"]
+
+
+def test_headers_without_end_are_refused(reference):
+    with socket.create_connection(("127.0.0.1", httpx.URL(reference.url).port), PATIENCE) as link:
+        link.sendall(b"GET /health HTTP/1.1\r\nx: " + b"y" * MAX_HEAD_BYTES)
+        assert link.recv(4096).startswith(b"HTTP/1.1 400")
 
 
 def test_a_client_that_leaves_a_stream_cancels_all_its_choices(reference):

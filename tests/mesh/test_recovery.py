@@ -10,7 +10,7 @@ import pytest
 
 from headway import RequestError
 from headway.common.responses import join_responses
-from headway.router.journey import MAX_STRIKES
+from headway.router.probation import MAX_STRIKES
 from tests.support import tiny
 from tests.support.cluster import bits, is_gone, wait_until
 
@@ -133,6 +133,8 @@ def test_serve_outlives_a_poisonous_request_and_a_freeze_and_then_drains(
         with pytest.raises(RequestError, match=f"ABORTED: .* failed {MAX_STRIKES} times"):
             poison.result()
         assert [bits(mate.result()) for mate in mates] == [expected] * 4
+    with pytest.raises(RequestError, match="ABORTED: the same prompt"):
+        front.client.complete("poison")
     assert "worker of rank 0 stopped: it answered no ping" in launcher.output
     assert "status 70" in launcher.output and "starting it again in 0.4 s" in launcher.output
 

@@ -48,7 +48,7 @@ def test_a_constraint_leaves_log_probabilities_the_models_own(reference):
 
 
 def test_steps_go_on_while_a_grammar_compiles(reference):
-    fields = {f"k{i}": {"type": "string", "pattern": f"^a{{{i % 90}}}b.*{i}$"} for i in range(3500)}
+    fields = {f"k{i}": {"type": "string", "pattern": f"^a{{{i % 90}}}b.*{i}$"} for i in range(2000)}
     reference.wait_idle()
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(

@@ -1,15 +1,19 @@
 """The default model, against transformers' results and against itself."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 
 import pytest
+from llguidance import LLMatcher
 
 from headway.bench.footprint import peak_bytes
+from headway.common.guidance import LIMITS, load_tokenizer
 from headway.common.model_files import DEFAULT_MODEL, fetch
 from headway.models.source import ModelConfig
 from headway.router.vocabulary import Vocabulary
+from headway.worker.guides import Guide
 from tests.support.cluster import Cluster
 from tests.support.workload import alone, random_requests, together
 
@@ -87,6 +91,22 @@ def test_a_prefill_rank_and_two_decode_ranks_give_the_bits_of_one_rank(cluster, 
     assert decode == [0, 0] and prefill > 0
     assert all(front.series("kv_transfer_bytes_total")[:2])
     front.wait_idle()
+
+
+def test_a_grammar_taken_up_half_way_gives_the_masks_that_it_gave_live(folder):
+    """Its masks cost more than one step may spend, unless earlier ones have been worked out."""
+    tokenizer, grammar = load_tokenizer(folder), LLMatcher.grammar_from_regex("(.{0,100}a){50}")
+
+    def guide(output):
+        return Guide(LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS), output, masking)
+
+    tokens = tokenizer.tokenize_str(" and" * 6)
+    with ThreadPoolExecutor(1) as masking:
+        live = guide([])
+        for token in tokens:
+            live.mask()
+            live.advance(token)
+        assert any(live.mask()) and guide(tokens).mask() == live.mask()
 
 
 def test_a_chat_with_no_system_message_gets_the_date_once(folder):

@@ -1,4 +1,6 @@
+import asyncio
 import json
+from collections import deque
 
 import pytest
 from hypothesis import given
@@ -6,12 +8,17 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher
 
 from headway import RequestError
+from headway.router.completion import Completion
+from headway.router.grammar_check import GrammarChecker
+from headway.router.metrics import RequestMetrics
 from headway.router.tool_parser import ToolCallParser
 from headway.router.tools import FORMATS, plan_tools
 from headway.router.validation import prepare
 from headway.router.vocabulary import Vocabulary
+from headway.v1.common_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
 from headway.v1.inference_pb2 import GenerateRequest, Tool
-from tests.support.tiny import END
+from headway.v1.scheduler_pb2 import Output
+from tests.support.tiny import CONFIG, END, VOCAB
 from tests.support.tools import PLACE, TEMPLATES, TOOLS, with_template
 
 OSLO = '{"name": "weather", "arguments": {"city": "Oslo", "metric": true}}'
@@ -134,6 +141,20 @@ def test_what_the_grammar_of_a_strict_tool_allows(vocabularies, format, fields, 
     assert matcher.consume_tokens([*written.encode(), END]) == allowed
 
 
+def check(vocabulary, **fields):
+    prepared = prepare(GenerateRequest(**{"messages": HELLO} | fields), vocabulary, 8192)
+    asyncio.run(GrammarChecker().check(prepared.submission.grammar))
+    return prepared
+
+
+def chain(links):
+    """Flat as JSON, but deep enough as a schema to overflow the compiler's stack."""
+    arrays = {
+        str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(links)
+    }
+    return json.dumps({"$defs": arrays | {str(links): {}}, "$ref": "#/$defs/0"})
+
+
 def nested(depth):
     return '{"items": ' * depth + "{}" + "}" * depth
 
@@ -148,6 +169,7 @@ def nested(depth):
         ({"json_schema": '{"type": "array", "uniqueItems": true}'}, "uniqueItems"),
         ({"json_schema": '{"$ref": "other.json"}'}, "cannot be used"),
         ({"json_schema": json.dumps({"const": "x" * 300_000})}, "the limit is 262144"),
+        ({"json_schema": chain(3000)}, "too deep or too large to compile"),
         ({"regex": "(a"}, "unclosed group"),
         ({"choice": {}}, "choice has no texts"),
         ({"json_object": True, "ignore_eos": True}, "ignore_eos cannot go"),
@@ -163,7 +185,36 @@ def nested(depth):
 )
 def test_a_bad_constraint_or_tool_is_refused_by_name(vocabularies, fields, cause):
     with pytest.raises(RequestError, match=f"INVALID_ARGUMENT.*{cause}"):
-        prepare(GenerateRequest(**{"messages": HELLO} | fields), vocabularies["hermes"], 8192)
+        check(vocabularies["hermes"], **fields)
+
+
+def test_only_a_strict_schema_must_be_enforceable_as_a_whole(vocabularies):
+    unique = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    check(vocabularies["hermes"], json_schema=json.dumps(unique), lenient_schema=True)
+    strict = Tool(name="b", parameters=json.dumps(PLACE | {"$id": "urn:b"}), strict=True)
+    tools = [Tool(name="a", parameters=json.dumps(unique)), strict]
+    check(vocabularies["hermes"], tools=tools, tool_choice="required")
+
+
+def test_a_call_after_a_special_marker_is_allowed_and_parsed(tiny_model, tmp_path):
+    folder = with_template(tiny_model, tmp_path / "model", "granite")
+    tokenizer, marker = json.loads((folder / "tokenizer.json").read_text()), VOCAB
+    tokenizer["added_tokens"].append(
+        tokenizer["added_tokens"][0] | {"id": marker, "content": "<|tool_call|>"}
+    )
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"vocab_size": VOCAB + 1}))
+    vocabulary, tokens = Vocabulary(folder), [*b"So: ", marker, *f"[{OSLO}]".encode(), END]
+    prepared = check(
+        vocabulary, tools=[Tool(name="weather", parameters=json.dumps(PLACE), strict=True)]
+    )
+    assert LLMatcher(vocabulary.guidance, prepared.submission.grammar).consume_tokens(tokens)
+
+    outputs = deque(Output(token_id=token) for token in tokens)
+    outputs[-1].finish_reason = FINISH_REASON_STOP
+    response = Completion(prepared, vocabulary, RequestMetrics(), 0).respond(outputs)
+    assert (response.text, response.finish_reason) == ("So:", FINISH_REASON_TOOL_CALLS)
+    assert [(call.name, call.arguments) for call in response.tool_calls] == [CALLED[OSLO]]
 
 
 def test_a_template_with_no_place_for_tools_does_not_drop_them_in_silence(tiny_model):

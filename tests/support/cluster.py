@@ -138,7 +138,12 @@ class Front:
 
     def wait_idle(self):
         gauges = ("requests_waiting", "requests_running", "kv_blocks_in_use")
-        wait_until(lambda: not any(map(self.total, gauges)), "all blocks to return")
+
+        def idle():
+            values = [self.series(name) for name in gauges]
+            return all(values) and not any(map(sum, values))
+
+        wait_until(idle, "all blocks to return")
 
 
 class Cluster(contextlib.AbstractContextManager):

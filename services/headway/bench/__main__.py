@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from headway.bench import footprint, scheduling, speed
+from headway.bench import footprint, mesh, relay, scheduling, speed
 from headway.common import model_files
 from headway.common.errors import HeadwayError
 from headway.models.source import ModelConfig
@@ -17,6 +17,9 @@ BENCHMARKS = {
         scheduling.gap,
         scheduling.queue,
         scheduling.prefix,
+        mesh.routing,
+        mesh.recovery,
+        relay.relay,
     )
 }
 

@@ -24,7 +24,7 @@ def footprint(model: str, spec: ModelSpec) -> None:
             show(f"Idle mesh, --ranks {ranks}", [100 * idle], "% of a core", 2)
             show(
                 "  peak memory of a worker",
-                [peak_bytes(w) / 1e9 for w in mesh.services("worker")],
+                [peak_bytes(w) / 1e9 for w in mesh.services("headway worker")],
                 "GB",
                 2,
             )

@@ -35,7 +35,7 @@ def gap(model: str, spec: ModelSpec) -> None:
 
 def _gaps(mesh: Served, running: int) -> list[float]:
     """Listens to the scheduler as a second router would, until the requests start to end."""
-    arguments = mesh.services("scheduler")[0].cmdline()
+    arguments = mesh.services("headway scheduler")[0].cmdline()
     port = arguments[arguments.index("--grpc-port") + 1]
     silence = SimpleQueue[ServeRequest | None]()
     gaps: dict[int, float] = {}

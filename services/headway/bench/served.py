@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import psutil
@@ -14,32 +14,48 @@ from headway.client import Client
 from headway.common.errors import HeadwayError
 from headway.common.net import LOOPBACK, join_address
 from headway.launcher.plan import Ports
+from headway.terminal.scrape import Scraper
+
+READY_SECONDS = 600
 
 
 class Served(NamedTuple):
     address: str
     client: Client
+    scraper: Scraper
     launcher: psutil.Process
 
-    def services(self, kind: str) -> list[psutil.Process]:
-        return [child for child in self.launcher.children() if kind in child.cmdline()]
+    def services(self, *words: str) -> list[psutil.Process]:
+        lines = {child: " ".join(child.cmdline()) for child in self.launcher.children()}
+        return [child for child, line in lines.items() if all(word in line for word in words)]
 
 
 @contextmanager
 def served(model: str, *flags: str) -> Iterator[Served]:
     ports = Ports()
-    port = ports.take()
+    port, http_port = ports.take(), ports.take()
     command = [sys.executable, "-m", "headway", "serve", model, *flags]
-    command += ["--grpc-port", str(port), "--http-port", "0"]
+    command += ["--grpc-port", str(port), "--http-port", str(http_port)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             if not any("ready" in line for line in process.stdout or ()):
                 raise HeadwayError("the mesh did not start")
             address = join_address(LOOPBACK, port)
             with Client(address) as client:
-                yield Served(address, client, psutil.Process(process.pid))
+                scraper = Scraper(join_address(LOOPBACK, http_port), None)
+                yield Served(address, client, scraper, psutil.Process(process.pid))
         finally:
             process.terminate()
+
+
+def wait_ready(scraper: Scraper, ranks: int) -> None:
+    deadline = time.monotonic() + READY_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(HeadwayError):
+            if sum(scraper.scrape().series.get("rank_ready", {}).values()) >= ranks:
+                return
+        time.sleep(0.2)
+    raise HeadwayError(f"{ranks} ranks were not ready within {READY_SECONDS} s")
 
 
 def random_prompt(rng: random.Random, length: int, vocab_size: int) -> list[int]:

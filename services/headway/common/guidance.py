@@ -1,4 +1,4 @@
-"""llguidance, set up alike for the router, which checks grammars, and the worker."""
+"""llguidance, set up alike for the router and the worker."""
 
 from pathlib import Path
 

@@ -14,6 +14,7 @@ from headway.launcher.plan import Service
 
 MAX_LINE_BYTES = 1 << 16
 MAX_UNANSWERED = 3  # Pings, at two for each --liveness-seconds. Its peers notice first.
+STARTING_SECONDS = 90  # Of silence: loading a library can hold up a whole process.
 
 
 class Child:
@@ -26,12 +27,13 @@ class Child:
     ) -> None:
         self.service, self._on_event, self._on_line = service, on_event, on_line
         self._ping_seconds = liveness_seconds / 2
+        self._patience = max(MAX_UNANSWERED, STARTING_SECONDS / self._ping_seconds)
         self._process: asyncio.subprocess.Process | None = None
 
     async def run(self) -> str:
         """Runs the service until it ends, and returns the cause. Cancelling this kills it."""
         self._error = self._last_line = ""
-        self._started, self._unanswered = asyncio.Event(), 0
+        self._started, self._unanswered = False, 0
         pipe = asyncio.subprocess.PIPE
         self._process = process = await asyncio.create_subprocess_exec(
             *[sys.executable, "-P", "-m", "headway", *self.service.arguments],
@@ -62,12 +64,11 @@ class Child:
     async def _ping(self, process: asyncio.subprocess.Process) -> str:
         """Counts pings and not seconds, since the launcher may have been suspended itself."""
         assert process.stdin is not None
-        await self._started.wait()  # Loading a library can hold up a whole process.
-        while self._unanswered < MAX_UNANSWERED:
+        while self._unanswered < (MAX_UNANSWERED if self._started else self._patience):
             self._unanswered += 1
             process.stdin.write(b"?")
             await asyncio.sleep(self._ping_seconds)
-        return f"it answered no ping for {MAX_UNANSWERED * self._ping_seconds:g} s"
+        return f"it answered no ping for {self._unanswered * self._ping_seconds:g} s"
 
     async def _read_events(self, stream: asyncio.StreamReader) -> None:
         async for line in _lines(stream):
@@ -76,7 +77,7 @@ class Child:
             elif (event := json.loads(line))["event"] == "error":
                 self._error = event["message"]
             elif event["event"] in ("started", "alive"):
-                self._started.set()
+                self._started |= event["event"] == "started"
                 self._unanswered = 0
             else:
                 self._on_event(self.service, event)

@@ -19,5 +19,5 @@ class Shape:
         None, "And a decode group of this size.", min=1, max=MAX_RANKS
     )
     max_restarts: int = option(
-        10, "How often in a row a service is started again before `serve` gives up.", min=0
+        20, "How often in a row a service is started again before `serve` gives up.", min=0
     )

@@ -15,6 +15,7 @@ from headway.common.tracing import Tracer
 from headway.router.arrival import Arrival
 from headway.router.balancer import Balancer
 from headway.router.completion import Completion
+from headway.router.grammar_check import GrammarChecker
 from headway.router.journey import Journey, Roads
 from headway.router.merge import merge
 from headway.router.mesh import Mesh
@@ -52,6 +53,7 @@ class Router:
         balancer = Balancer(round_robin=routing.routing == "round-robin")
         self._roads = Roads(self.mesh, balancer, self.metrics, routing.hold_seconds)
         self._threads = ThreadPoolExecutor(PREPARING_THREADS)
+        self._grammars = GrammarChecker()
         self._preparing = self.calls = 0
         self._drained: asyncio.Event | None = None
 
@@ -128,7 +130,10 @@ class Router:
             raise RequestError(StatusCode.RESOURCE_EXHAUSTED, full)
         self._preparing += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+            prepared = await asyncio.get_running_loop().run_in_executor(self._threads, work)
+            for grammar in {one.submission.grammar for one in prepared} - {""}:
+                await self._grammars.check(grammar)
+            return prepared
         finally:
             self._preparing -= 1
 

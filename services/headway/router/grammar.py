@@ -1,11 +1,10 @@
-"""Turns a request's constraint and tools into one llguidance grammar, and checks it."""
+"""Turns a request's constraint and tools into one llguidance grammar."""
 
 import json
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 
-from headway.common import guidance
 from headway.common.errors import invalid
 from headway.router.json_text import read_object
 from headway.router.tools import ToolFormat, ToolUse
@@ -19,10 +18,10 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 
 
 def build_grammar(request: GenerateRequest, tools: ToolUse | None, vocabulary: Vocabulary) -> str:
-    """Empty if the output is free. Checking a large grammar takes long, but releases the GIL."""
+    """Empty if the output is free."""
     answer = _answer(request)
     if tools is not None and tools.forced:
-        rules = [f"start: {_calls(tools, listed=True)}"]
+        rules = ["start: calls", *_calls(tools)]
     elif tools is not None and tools.format is not None and (answer or tools.strict):
         rules = _answer_or_calls(answer, tools, tools.format, vocabulary)
     elif answer:
@@ -34,16 +33,9 @@ def build_grammar(request: GenerateRequest, tools: ToolUse | None, vocabulary: V
     grammar = "\n".join(rules)
     if (size := len(grammar.encode())) > MAX_CONSTRAINT_BYTES:
         raise invalid(f"the constraint has {size} bytes; the limit is {MAX_CONSTRAINT_BYTES}")
-    if isinstance(tokenizer := vocabulary.guidance, str):
-        raise invalid(f"the output cannot be constrained: {tokenizer}")
-    grammar = LLMatcher.grammar_from_lark(grammar)
-    failed, messages = LLMatcher.validate_grammar_with_warnings(
-        grammar, tokenizer, limits=guidance.LIMITS
-    )
-    if failed:
-        cause = messages[0].partition("\n   1 |")[0]  # The rest quotes our grammar, not theirs.
-        raise invalid(f"the constraint cannot be used: {guidance.brief(cause)}")
-    return grammar
+    if isinstance(vocabulary.guidance, str):
+        raise invalid(f"the output cannot be constrained: {vocabulary.guidance}")
+    return LLMatcher.grammar_from_lark(grammar)
 
 
 def _answer(request: GenerateRequest) -> str:
@@ -52,7 +44,9 @@ def _answer(request: GenerateRequest) -> str:
         case "json_object" if request.json_object:
             return _json({"type": "object"}, lenient=False)
         case "json_schema":
-            return _json(read_object(request.json_schema, "json_schema"), lenient=False)
+            return _json(
+                read_object(request.json_schema, "json_schema"), lenient=request.lenient_schema
+            )
         case "regex":
             return f"/{regex_to_lark(request.regex, '') or '()'}/"
         case "choice":
@@ -62,8 +56,17 @@ def _answer(request: GenerateRequest) -> str:
     return ""
 
 
-def _calls(tools: ToolUse, *, listed: bool) -> str:
-    return _json(tools.call_schema(listed=listed), lenient=not tools.strict)
+def _calls(tools: ToolUse) -> list[str]:
+    """The rules `one_call`, and `calls` for a list."""
+    rules, calls = [], []
+    for index, (name, schema) in enumerate(tools.callable.items()):
+        strict = name in tools.strict
+        held = {"type": "object"} | (schema if strict or tools.forced else {})
+        rules.append(f"arguments{index}: {_json(held, lenient=not strict)}")
+        start = json.dumps(f'{{"name": "{name}", "arguments": ')
+        calls.append(f'{start} arguments{index} "}}"')
+    more = "" if tools.single else '(", " one_call)*'
+    return [f'calls: "[" one_call {more} "]"', f"one_call: {' | '.join(calls)}", *rules]
 
 
 def _json(schema: dict[str, Any], *, lenient: bool) -> str:
@@ -81,9 +84,9 @@ def _answer_or_calls(
         return [json.dumps(marker), *([] if token is None else [f"<[{token}]>"])]
 
     openers = [spelling for opener in format.openers for spelling in spellings(opener)]
-    rules = [f"body: {_calls(tools, listed=not format.closer)}"]
+    rules = _calls(tools)
     closer = f'"\\n"? ({" | ".join(spellings(format.closer))})' if format.closer else ""
-    rules.append(f'call: "\\n"? body {closer}')
+    rules.append(f'call: "\\n"? {"one_call" if format.closer else "calls"} {closer}')
     if answer:
         rules += [f"opened: ({' | '.join(openers)}) call", f"answer: {answer}"]
         return ['start: answer | opened ("\\n" opened)*', *rules]

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections import deque
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from grpc import StatusCode
@@ -16,13 +15,11 @@ from headway.router.balancer import Balancer
 from headway.router.link import RankLink, RankLostError, Ticket
 from headway.router.mesh import Mesh
 from headway.router.metrics import RequestMetrics
+from headway.router.probation import BAN_SECONDS, MAX_STRIKES, SUSPECT_STRIKES, Probation
 from headway.v1.inference_pb2 import GenerateResponse
 from headway.v1.scheduler_pb2 import Output, Submission
 
-# A strike is a failed step that the request was in, with no token for it since the last strike.
-# Batch-mates get strikes together, so suspects then run one at a time: the innocent make progress.
-SUSPECT_STRIKES = 2
-MAX_STRIKES = 4
+MAX_LOSSES = 32  # Ranks lost in a row with no token in between, whoever is to blame.
 
 
 @dataclass
@@ -33,7 +30,7 @@ class Roads:
     balancer: Balancer
     metrics: RequestMetrics
     hold_seconds: float
-    probation: asyncio.Lock = field(default_factory=asyncio.Lock)
+    probation: Probation = field(default_factory=Probation)
 
 
 class Journey:
@@ -47,24 +44,22 @@ class Journey:
         self._leased: Ticket | None = None  # The prefill rank's, until the decode rank answers.
         self._fingerprint = b""  # Of the rank that it was last sent to.
         self._bound = False  # Once it has a result, it needs ranks that give the same bits.
-        self._lost_epoch = self._strikes = 0
+        self._lost_epoch = self._strikes = self._losses = 0
         self._last_loss = ""
 
     async def outputs(self) -> deque[Output]:
         """Waits for outputs, of which the caller takes at least one. Raises RequestError."""
         while True:
-            on_probation = self._strikes >= SUSPECT_STRIKES and self._ticket is None
             try:
-                async with self._roads.probation if on_probation else nullcontext():
-                    ticket = self._ticket = self._ticket or await self._board()
-                    await ticket.wait()
+                ticket = self._ticket or await self._start()
+                await ticket.wait()
             except RankLostError as loss:
                 self._note_loss(loss)
                 continue
             self._end_lease()
             self._bound = True
             if ticket.lease is None:  # Otherwise the decode rank has yet to survive it.
-                self._strikes = 0
+                self._strikes = self._losses = 0
             return ticket.unread
 
     def advance(self, response: GenerateResponse) -> None:
@@ -77,19 +72,39 @@ class Journey:
         self._ticket, self._leased, submission.hand_off = None, ticket, False
         submission.resumed = True
         usable = self._usable()
-        ranks = _with_role(usable, "decode") or _with_role(usable, "mixed")
-        if ranks or ticket.id in ticket.link.tickets:
+        if ranks := _with_role(usable, "decode") or _with_role(usable, "mixed"):
             submission.lease.CopyFrom(ticket.lease)
-            self._ticket = self._submit(ranks or [ticket.link])
+            self._ticket = self._submit(ranks)
             submission.ClearField("lease")
+        elif ticket.id in ticket.link.tickets:  # The prefill rank goes on, from its prefix cache.
+            self._end_lease()
+            self._ticket = self._submit([ticket.link])
 
     def close(self) -> None:
         self._end_lease()
         if self._ticket is not None:
             self._ticket.link.cancel(self._ticket)
 
-    async def _board(self) -> Ticket:
-        ranks, submission = await self._hold(), self._submission
+    async def _start(self) -> Ticket:
+        probation = self._roads.probation
+        if probation.is_banned(self._submission):
+            raise RequestError(
+                StatusCode.ABORTED,
+                f"the same prompt has brought its group down in the last {BAN_SECONDS:g} s",
+            )
+        while True:
+            ranks = await self._hold()
+            if self._strikes < SUSPECT_STRIKES:
+                self._ticket = self._board(ranks)
+                return self._ticket
+            async with probation.turn:  # Never kept while there is no rank to run on.
+                if ranks := self._usable():
+                    self._ticket = self._board(ranks)
+                    await self._ticket.wait()
+                    return self._ticket
+
+    def _board(self, ranks: list[RankLink]) -> Ticket:
+        submission = self._submission
         if not submission.resumed:
             ranks = self._fit(ranks)
         # A group's other ranks can seem ready for a moment after it has broken.
@@ -152,10 +167,18 @@ class Journey:
 
     def _note_loss(self, loss: RankLostError) -> None:
         self._end_lease()
-        self._lost_epoch = self._ticket.epoch if self._ticket else 0
+        epoch = self._ticket.epoch if self._ticket else 0
+        again, self._lost_epoch = epoch == self._lost_epoch, epoch  # One fault, seen twice.
         self._ticket, self._last_loss, self._submission.resumed = None, str(loss), True
-        self._strikes += loss.aboard
+        self._losses += 1
+        self._strikes += loss.aboard and not again
+        if self._losses >= MAX_LOSSES:
+            lost = f"lost its rank {self._losses} times with no progress; the last time: {loss}"
+            raise RequestError(StatusCode.UNAVAILABLE, f"the request {lost}")
+        if again:
+            return
         if self._strikes >= MAX_STRIKES:
+            self._roads.probation.ban(self._submission)
             fields: Fields = {"request_id": self._submission.request_id}
             log_request("gave up on a request that may kill workers", fields, logging.ERROR)
             raise RequestError(

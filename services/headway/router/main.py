@@ -3,8 +3,6 @@
 import asyncio
 import gc
 import logging
-from collections.abc import Generator
-from contextlib import contextmanager
 from ipaddress import ip_address
 
 import grpc
@@ -20,6 +18,7 @@ from headway.common.tracing import Tracer
 from headway.router.core import Router
 from headway.router.grpc_api import InferenceService
 from headway.router.http_api import make_app
+from headway.router.http_server import HttpProtocol, HttpServer
 from headway.router.rank_metrics import RankCollector
 from headway.router.security import KeyInterceptor, read_security
 from headway.router.settings import Discovery, Listening, Presenting, Routing
@@ -31,12 +30,6 @@ log = logging.getLogger(__name__)
 
 MAX_CALLS = 16_384
 FLUSH_SECONDS = 2  # For the last responses to leave.
-
-
-class _HttpServer(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Generator[None]:
-        yield  # Signals are for the process, not for one of its two servers.
 
 
 async def run(
@@ -74,11 +67,13 @@ async def run(
     router.mesh.watchers += [health.refresh, lambda: _report_ranks(router)]
     credentials = grpc.ssl_server_credentials([security.identity]) if security.identity else None
     grpc_address = rpc.listen(server, listening.host, listening.grpc_port, credentials)
-    http = _HttpServer(
+    http = HttpServer(
         uvicorn.Config(
             make_app(router, security),
             ssl_certfile=listening.tls_cert,
             ssl_keyfile=listening.tls_key,
+            http=HttpProtocol,
+            ws="none",
             log_config=None,
             access_log=False,
             lifespan="off",

@@ -16,6 +16,8 @@ from headway.router.link import RankLink
 log = logging.getLogger(__name__)
 
 RESOLVE_SECONDS = 2.0
+# Held requests wait for the rest of a group to report ready, or all would go to its first rank.
+GATHER_SECONDS = 0.1
 MAX_RANKS = 4096
 MAX_HELD = 4096
 
@@ -110,6 +112,6 @@ class Mesh:
             return
         self.ready, self.has_served = ready, self.has_served or bool(ready)
         change, self._change = self._change, asyncio.Event()
-        change.set()
+        asyncio.get_running_loop().call_later(0 if self._closed else GATHER_SECONDS, change.set)
         for watcher in self.watchers:
             watcher()

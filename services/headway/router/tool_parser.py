@@ -94,7 +94,7 @@ class ToolCallParser:
         name = value.get("name") if isinstance(value, dict) else None
         if not isinstance(name, str) or name not in self._tools.callable:
             raise ValueError("not a tool")
-        arguments = value.get("arguments", {})
+        arguments = value.get("arguments", value.get("parameters", {}))
         if not isinstance(arguments, dict):
             arguments = read_object(str(arguments), "the arguments")
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)

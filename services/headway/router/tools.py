@@ -48,25 +48,6 @@ class ToolUse:
     forced: bool  # The output is then a bare list of calls, whatever the format.
     single: bool
 
-    def call_schema(self, *, listed: bool) -> dict[str, Any]:
-        definitions, calls = {}, []
-        for index, (name, schema) in enumerate(self.callable.items()):
-            held = schema if self.forced or name in self.strict else {}
-            home = f"#/$defs/tool{index}"
-            definitions[f"tool{index}"] = {"type": "object"} | _moved(held, home)
-            calls.append(
-                {
-                    "type": "object",
-                    "properties": {"name": {"const": name}, "arguments": {"$ref": home}},
-                    "required": ["name", "arguments"],
-                    "additionalProperties": False,
-                }
-            )
-        if not listed:
-            return {"$defs": definitions, "anyOf": calls}
-        schema = {"$defs": definitions, "type": "array", "items": {"anyOf": calls}, "minItems": 1}
-        return schema | ({"maxItems": 1} if self.single else {})
-
 
 def plan_tools(
     request: GenerateRequest, format: ToolFormat | None, template: str
@@ -114,15 +95,3 @@ def _definition(tool: Tool, index: int) -> dict[str, Any]:
         raise invalid(f"{where} must describe an object")
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
-
-
-def _moved(schema: Any, home: str) -> Any:
-    """The schema as a part of another: its references to itself must start from its new home."""
-    if isinstance(schema, list):
-        return [_moved(item, home) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved(value, home) for key, value in schema.items()}
-    if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
-        moved["$ref"] = home + target[1:]
-    return moved

@@ -3,9 +3,10 @@
 import secrets
 from array import array
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from headway.common.errors import invalid
+from headway.common.errors import RequestError, invalid
 from headway.router.grammar import build_grammar
 from headway.router.json_text import read_object
 from headway.router.tools import ToolUse, plan_tools
@@ -93,7 +94,7 @@ def _prompt(
         for index, message in enumerate(request.messages):
             if message.role not in ROLES:
                 raise invalid(f"messages[{index}].role must be one of {', '.join(ROLES)}")
-        messages = [_message(message, index) for index, message in enumerate(request.messages)]
+        messages = [_message(message) for message in request.messages]
         ids = vocabulary.encode_chat(messages, tools, context)
     if not ids:
         raise invalid("the prompt is empty once it is tokenised")
@@ -103,15 +104,16 @@ def _prompt(
     return ids
 
 
-def _message(message: ChatMessage, index: int) -> dict[str, Any]:
+def _message(message: ChatMessage) -> dict[str, Any]:
     """As chat templates expect it."""
     fields: dict[str, Any] = {"role": message.role, "content": message.content}
     fields |= {
         name: value for name in ("name", "tool_call_id") if (value := getattr(message, name))
     }
     for call in message.tool_calls:
-        where = f"the arguments of a tool call in messages[{index}]"
-        function = {"name": call.name, "arguments": read_object(call.arguments or "{}", where)}
+        function: dict[str, Any] = {"name": call.name, "arguments": call.arguments}
+        with suppress(RequestError):  # A malformed call comes back along with its error.
+            function["arguments"] = read_object(call.arguments or "{}", "arguments")
         fields.setdefault("tool_calls", []).append(
             {"id": call.id, "type": "function", "function": function}
         )

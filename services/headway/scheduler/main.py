@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_CALLS = 1024
-FLUSH_SECONDS = 0.2  # For the last outputs to leave. A router replays any that do not.
+FLUSH_SECONDS = 2.0  # For the last outputs to leave. A router replays any that do not.
 
 
 async def run(place: SchedulerPlace, settings: Scheduling, links: Links, tracer: Tracer) -> None:
@@ -39,7 +39,7 @@ async def run(place: SchedulerPlace, settings: Scheduling, links: Links, tracer:
     rank = Rank(dataclasses.replace(place, http_port=probes.port), settings, journal)
     worker = WorkerStub(network.async_channel(check_address(place.worker, "--worker")))
     server = grpc.aio.server(options=network.server_options, maximum_concurrent_rpcs=MAX_CALLS)
-    add_SchedulerServicer_to_server(SchedulerService(rank), server)
+    add_SchedulerServicer_to_server(service := SchedulerService(rank), server)
     health = rpc.AsyncHealth(server, ["headway.v1.Scheduler"], lambda: not rank.cause)
     rank.watchers.add(health.refresh)
     log.log(DETAIL, "listening on %s", network.listen(server, place.host, place.grpc_port))
@@ -51,6 +51,7 @@ async def run(place: SchedulerPlace, settings: Scheduling, links: Links, tracer:
             _keep_worker(rank, worker, place.worker), _drain(rank, worker, links.drain_seconds)
         )
     finally:
+        service.close()
         await server.stop(FLUSH_SECONDS)
 
 

@@ -34,6 +34,8 @@ from headway.v1.worker_pb2 import (
 
 log = logging.getLogger(__name__)
 
+MAX_RESUMED = 65_536  # Room beyond --max-queue, so that no stream is cut for want of it.
+
 
 class Owner(Protocol):
     """The stream of the router that a request came from."""
@@ -80,12 +82,11 @@ class Rank:
 
     def submit(self, submission: Submission, owner: Owner) -> int:
         """Returns the request's id at this rank."""
-        # A draining rank still takes back its own hand-offs: there may be nowhere else to go.
-        if self._dispatcher is None or (self.cause and not submission.HasField("lease")):
+        # A draining rank still takes back a hand-off that has nowhere else to go.
+        if self._dispatcher is None or (self.cause and not submission.resumed):
             raise self._unavailable()
         limits.check(submission, self._max_model_len, self._info.vocab_size)
-        queue = self._settings.max_queue
-        room = 2 * queue + self._settings.max_running if submission.resumed else queue
+        room = self._settings.max_queue + (MAX_RESUMED if submission.resumed else 0)
         if self._dispatcher.waiting + len(self._grammars.compiling) >= room:
             raise RequestError(
                 StatusCode.RESOURCE_EXHAUSTED,
@@ -144,7 +145,10 @@ class Rank:
         """Gives every request back to its router, and forgets the cache, as the worker does."""
         if cause != self._cause:
             log.log(logging.WARNING if self._dispatcher else DETAIL, "not ready: %s", cause)
-        aboard = {r.id for r in self._dispatcher.scheduler.aboard} if self._dispatcher else set()
+        aboard = set(self._grammars.compiling)  # All that the worker was at work on.
+        if self._dispatcher is not None:
+            scheduler = self._dispatcher.scheduler
+            aboard |= scheduler.transfers.arriving | {request.id for request in scheduler.aboard}
         self._dispatcher, self._on_empty, self._cause = None, None, cause
         self.cache_feed.follow(BlockPool(0))
         for request_id, owner in list(self._owners.items()):

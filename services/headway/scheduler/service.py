@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 import grpc
 
 from headway.common.errors import RequestError, invalid
+from headway.common.process import until_first
 from headway.scheduler.rank import Rank
 from headway.scheduler.request import Progress
 from headway.v1.scheduler_pb2 import Failure, Output, ServeRequest, ServeResponse
@@ -80,6 +81,12 @@ class RouterStream:
 class SchedulerService(SchedulerServicer):
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
+        self._closing = False
+
+    def close(self) -> None:
+        """Ends every stream, once it has sent its news."""
+        self._closing = True
+        self._rank.close()
 
     async def Serve(  # type: ignore[override]  # The stubs omit the `context.write` style.
         self,
@@ -91,18 +98,20 @@ class SchedulerService(SchedulerServicer):
         async def write() -> None:
             while True:
                 await context.write(stream.take())
+                if self._closing and not stream.changed.is_set():
+                    return
                 await stream.changed.wait()
 
-        self._rank.watchers.add(stream.changed.set)
-        writer = asyncio.create_task(write())
-        try:
+        async def read() -> None:
             async for request in request_iterator:
                 stream.on_request(request)
+
+        self._rank.watchers.add(stream.changed.set)
+        try:
+            await until_first(read(), write())
         finally:
             self._rank.watchers.discard(stream.changed.set)
             stream.close()
-            writer.cancel()
-            await asyncio.gather(writer, return_exceptions=True)
 
 
 def _no_token(grammar_error: str | None) -> RequestError:

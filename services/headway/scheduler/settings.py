@@ -48,7 +48,7 @@ class Scheduling:
         256, "The most requests holding KV blocks at one rank.", min=1, max=4096
     )
     lease_seconds: float = option(
-        30.0, "How long a prefill rank keeps blocks for a decode rank.", min=0.001, max=3600
+        120.0, "How long a prefill rank keeps blocks for a decode rank.", min=0.001, max=3600
     )
     no_prefix_cache: bool = option(False, "Compute every prompt in full.")
     dispatch: Literal["forward-complete", "eager"] = option(

@@ -1,5 +1,6 @@
 """Follows sequences through their grammars, on threads beside the forward pass."""
 
+import functools
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +12,8 @@ from headway.v1.worker_pb2 import AttachResponse, CommandRequest, Compile, Compi
 from headway.worker.group import Group
 
 COMPILING_THREADS = 2  # So that one slow grammar does not hold up the others.
+KEPT_GRAMMARS = 16
+STACK_BYTES = 32 << 20  # The router has seen each grammar compile in an eighth of this.
 
 
 class Guide:
@@ -20,7 +23,12 @@ class Guide:
     def __init__(self, matcher: LLMatcher, output: list[int], masking: ThreadPoolExecutor) -> None:
         self._matcher, self._masking = matcher, masking
         self._mask = Future[bytes]()
-        self._mask.set_result(self._after(output))
+        # A mask for each token, as the first time: the limit on one mask's work counts on the
+        # states that earlier ones have cached.
+        mask = self._after([])
+        for token in output:
+            mask = self._after([token])
+        self._mask.set_result(mask)
 
     @property
     def error(self) -> str:
@@ -46,6 +54,10 @@ class Guides:
             ThreadPoolExecutor(COMPILING_THREADS),
             ThreadPoolExecutor(1),
         )
+        self._unused = functools.lru_cache(KEPT_GRAMMARS)(
+            functools.partial(LLMatcher, log_level=0, limits=guidance.LIMITS)
+        )
+        threading.stack_size(STACK_BYTES)
         self._lock = threading.Lock()
         self._guides: dict[tuple[int, int], Guide | None] = {}  # By epoch and sequence.
         group.watchers.append(self._begin_epoch)
@@ -69,7 +81,7 @@ class Guides:
         if isinstance(self._tokenizer, str):
             compiled.error = self._tokenizer
         else:
-            matcher = LLMatcher(self._tokenizer, order.grammar, log_level=0, limits=guidance.LIMITS)
+            matcher = self._unused(self._tokenizer, order.grammar).deep_copy()
             guide = Guide(matcher, list(order.output_token_ids), self._masking)
             compiled.error = guide.error
             with self._lock:

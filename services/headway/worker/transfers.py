@@ -4,6 +4,7 @@ import functools
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ CHUNK_BYTES = 1 << 20
 MAX_PULLS = 4  # At once; the others queue.
 MAX_COPIES = 64
 MAX_SOURCES = 256  # Channels kept open.
+MAX_ENDED = 4096
 PULL_SECONDS = 120.0
 OFFER_SECONDS = 1.0  # A copy can overtake its offer.
 
@@ -54,6 +56,7 @@ class Transfers(TransferServicer):
         self._epoch = 0
         self._open: dict[int, _Transfer] = {}
         self._offers: dict[bytes, _Transfer] = {}
+        self._ended = deque[bytes](maxlen=MAX_ENDED)  # Keys of leases that nobody came for.
         self._pulling = ThreadPoolExecutor(MAX_PULLS)
         self._copying = threading.Semaphore(MAX_COPIES)
         self._source = functools.lru_cache(MAX_SOURCES)(
@@ -91,7 +94,8 @@ class Transfers(TransferServicer):
         if not context.add_callback(self._copying.release):
             self._copying.release()
         with self._lock:
-            offer = self._lock.wait_for(lambda: self._offers.pop(request.key, None), OFFER_SECONDS)
+            patience = 0 if request.key in self._ended else OFFER_SECONDS
+            offer = self._lock.wait_for(lambda: self._offers.pop(request.key, None), patience)
         if offer is None:
             context.abort(grpc.StatusCode.NOT_FOUND, "the lease has ended")
         if not context.add_callback(lambda: self._close(offer)):
@@ -152,8 +156,9 @@ class Transfers(TransferServicer):
 
     def _drop(self, transfer: _Transfer) -> None:
         del self._open[transfer.report.id]
-        if transfer.key is not None:
-            self._offers.pop(transfer.key, None)
+        if transfer.key is not None and transfer.key in self._offers:
+            del self._offers[transfer.key]
+            self._ended.append(transfer.key)
         if transfer.call is not None:
             transfer.call.cancel()
 

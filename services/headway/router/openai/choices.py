@@ -91,7 +91,11 @@ class TextChoice:
         )
         tokens = [spell(token) for token in (*unscored, *(score.token_id for score in scores))]
         offsets = []
-        for data in tokens:
+        # A start token that the tokenizer added is no part of the echoed text.
+        added = bool(unscored and self._prompt) and not self._prompt.encode().startswith(
+            tokens[0].strip()
+        )
+        for data in [b"", *tokens[1:]] if added else tokens:
             offsets.append(self._offset)
             self._offset += len(self._decoder.decode(data))
         tops = []

@@ -1,10 +1,11 @@
 """Sends a call's completions: as one JSON body, or as server-sent events."""
 
+import asyncio
 import json
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any, Protocol
+from typing import Protocol
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -17,6 +18,8 @@ from headway.router.openai.choices import Json
 from headway.router.openai.errors import ApiError
 from headway.router.openai.schema import Shared
 from headway.v1.inference_pb2 import GenerateResponse, Usage
+
+INLINE_ITEMS = 64  # More are rendered on another thread, so that other streams go on.
 
 # Only ASCII: some clients split lines at U+2028 and the like.
 _dumps = json.JSONEncoder(separators=(",", ":")).encode
@@ -48,7 +51,7 @@ class Reply(Response):
                     await (self._stream(send) if self._request.stream else self._whole(send))
             except RequestError as error:
                 if self._begun:
-                    await self._write(send, _event(ApiError.of(error).body), last=True)
+                    await self._write(send, _event(_dumps(ApiError.of(error).body)), last=True)
                 else:
                     await ApiError.of(error).response()(scope, receive, send)
 
@@ -63,11 +66,11 @@ class Reply(Response):
         async for index, response in self._parts:
             gathered[index].append(response)
         choices = [
-            self._render(index, self._new_choice(index), join_responses(gathered[index]))
+            await self._render(index, self._new_choice(index), gathered.pop(index))
             for index in sorted(gathered)
         ]
-        body = self._head | {"choices": choices, "usage": self._usage_so_far()}
-        await self._write(send, _dumps(body), last=True)
+        body = _with_choices(self._head | {"usage": self._usage_so_far()}, choices)
+        await self._write(send, body, last=True)
 
     async def _stream(self, send: Send) -> None:
         options = self._request.stream_options
@@ -76,24 +79,32 @@ class Reply(Response):
         choices: dict[int, Choice] = {}
         early = defaultdict[int, list[GenerateResponse]](list)  # Scores of a prompt.
         async for index, response in self._parts:
+            early[index].append(response)
+            if not response.token_ids:
+                continue
             if index not in choices:
-                early[index].append(response)
-                if not response.token_ids:
-                    continue
-                choices[index], response = self._new_choice(index), join_responses(early.pop(index))
-            if (choice := self._render(index, choices[index], response)) is not None:
-                await self._write(send, _event(head | {"choices": [choice]}))
-        usage = _event(head | {"choices": [], "usage": self._usage_so_far()}) if counted else ""
-        await self._write(send, f"{usage}data: [DONE]\n\n", last=True)
+                choices[index] = self._new_choice(index)
+            if choice := await self._render(index, choices[index], early.pop(index)):
+                await self._write(send, _event(_with_choices(head, [choice])))
+        usage = _with_choices(head | {"usage": self._usage_so_far()}, [])
+        await self._write(send, (_event(usage) if counted else "") + _event("[DONE]"), last=True)
 
-    def _render(self, index: int, choice: Choice, response: GenerateResponse) -> Json | None:
-        rendered = choice.render(response)
+    async def _render(self, index: int, choice: Choice, parts: list[GenerateResponse]) -> str:
+        """The choice as JSON; empty if there is nothing to say."""
+
+        def work() -> tuple[GenerateResponse, str]:
+            response = parts[0] if len(parts) == 1 else join_responses(parts)
+            rendered = choice.render(response)
+            return response, "" if rendered is None else _dumps({"index": index} | rendered)
+
+        size = sum(1 + len(part.logprobs) + len(part.prompt_logprobs) for part in parts)
+        response, text = work() if size <= INLINE_ITEMS else await asyncio.to_thread(work)
         if response.finish_reason:
             self._usage.completion_tokens += response.usage.completion_tokens
             if index % self._request.n == 0:  # A prompt counts once.
                 self._usage.prompt_tokens += response.usage.prompt_tokens
                 self._usage.cached_tokens += response.usage.cached_tokens
-        return None if rendered is None else {"index": index} | rendered
+        return text
 
     def _usage_so_far(self) -> Json:
         usage = self._usage
@@ -117,5 +128,9 @@ class Reply(Response):
         await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
 
 
-def _event(value: Any) -> str:
-    return f"data: {_dumps(value)}\n\n"
+def _with_choices(head: Json, choices: list[str]) -> str:
+    return f'{_dumps(head)[:-1]},"choices":[{",".join(choices)}]}}'
+
+
+def _event(data: str) -> str:
+    return f"data: {data}\n\n"

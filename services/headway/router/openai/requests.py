@@ -13,6 +13,7 @@ from headway.router.openai.errors import ApiError
 from headway.v1.inference_pb2 import ChatMessage, GenerateRequest, Tool, ToolCall
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions alone.
+MAX_REPEATED_BYTES = 4 << 20
 
 _SAME_NAME = {
     *("max_tokens", "temperature", "top_p", "min_p", "seed", "ignore_eos", "stop_token_ids"),
@@ -49,6 +50,8 @@ def for_completions(body: schema.CompletionRequest) -> list[GenerateRequest]:
         prompts = [prompts]
     if len(prompts) > MAX_COMPLETIONS:
         raise invalid(f"prompt has {len(prompts)} entries; the limit is {MAX_COMPLETIONS}")
+    if len(prompts) * GenerateRequest(**fields).ByteSize() > MAX_REPEATED_BYTES:
+        raise invalid(f"the options, once for each prompt, are over {MAX_REPEATED_BYTES} bytes")
     name = "prompt" if isinstance(prompts[0], str) else "prompt_token_ids"
     return [GenerateRequest(**fields | {name: prompt}) for prompt in prompts]
 
@@ -79,6 +82,10 @@ def _shared(body: schema.Shared) -> dict[str, Any]:
     fields["top_k"] = max(-(2**31), min(body.top_k or 0, 2**31 - 1))
     fields["stop"] = [body.stop] if isinstance(body.stop, str) and body.stop else body.stop or []
     fields["logit_bias"] = {int(token): bias for token, bias in (body.logit_bias or {}).items()}
+    if body.top_p == 0:  # A common way to ask for the likeliest token.
+        fields |= {"top_p": 1, "top_k": 1}
+    if body.response_format is not None and body.response_format.json_schema is not None:
+        fields["lenient_schema"] = not body.response_format.json_schema.strict
     constraints = _constraints(body)
     if len(constraints) > 1:
         raise invalid("set only one constraint in response_format and structured_outputs")

@@ -41,7 +41,7 @@ class StreamOptions(Body):
 class NamedSchema(Body):
     name: str | None = None
     description: str | None = None
-    strict: bool | None = Field(None, description="A schema is always enforced.")
+    strict: bool | None = Field(None, description="Refuse keywords that cannot be enforced.")
     schema_: JsonObject = Field(default_factory=dict, alias="schema")
 
 
@@ -73,7 +73,9 @@ class Shared(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[TokenKey, float], Field(fail_fast=True)] | None = None
+    logit_bias: Annotated[dict[TokenKey, float], Field(fail_fast=True, max_length=1024)] | None = (
+        None
+    )
     stop: str | Texts | None = None
     stop_token_ids: TokenIds | None = None
     ignore_eos: bool | None = None
@@ -89,6 +91,7 @@ class Shared(Body):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
+    prompt_cache_options: JsonObject | None = None
 
 
 class CompletionRequest(Shared):

@@ -1,0 +1,11 @@
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: headway
+spec:
+  selector:
+    matchLabels: { app.kubernetes.io/name: headway }
+  podMetricsEndpoints:
+    - { port: http, interval: 15s }
+    - { port: scheduler-http, interval: 15s }
+    - { port: worker-http, interval: 15s }

@@ -1,0 +1,17 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../../../base/group]
+labels:
+  - pairs: { headway/group: prefill, headway/role: prefill }
+    includeSelectors: true
+patches:
+  - target: { name: headway-ranks }
+    patch: |
+      - { op: replace, path: /metadata/name, value: headway-prefill }
+  - target: { kind: StatefulSet }
+    patch: |
+      - { op: replace, path: /spec/serviceName, value: headway-prefill }
+      - { op: replace, path: /spec/replicas, value: 1 }
+      - op: replace
+        path: /spec/template/spec/containers/0/env/0
+        value: { name: HEADWAY_RANKS, value: "1" }

@@ -1,0 +1,27 @@
+# One group of two ranks with a GPU each. It has never run: see docs/gpu.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../../base]
+images:
+  - { name: headway, newName: headway, newTag: gpu } # Where you pushed it.
+patches:
+  - patch: |
+      apiVersion: apps/v1
+      kind: StatefulSet
+      metadata: { name: headway-ranks }
+      spec:
+        template:
+          spec:
+            tolerations:
+              - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
+            containers:
+              - name: worker
+                env:
+                  - { name: HEADWAY_DEVICE, value: gpu }
+                  - { name: HEADWAY_EXCHANGE, value: collective }
+                resources:
+                  limits: { nvidia.com/gpu: 1, memory: 16Gi }
+                volumeMounts:
+                  - { name: shm, mountPath: /dev/shm }
+            volumes:
+              - { name: shm, emptyDir: { medium: Memory, sizeLimit: 2Gi } } # For NCCL.

@@ -1,0 +1,50 @@
+rule_files: [../../deploy/prometheus/rules.yml]
+evaluation_interval: 1m
+tests:
+  - name: a healthy mesh, seen by two routers
+    interval: 1m
+    input_series:
+      - { series: 'headway_time_to_first_token_seconds_bucket{le="1"}', values: 0+10x30 }
+      - { series: 'headway_time_to_first_token_seconds_bucket{le="+Inf"}', values: 0+10x30 }
+      - { series: 'headway_ttft_part_seconds_sum{part="prefill",instance="a"}', values: 0+60x30 }
+      - { series: 'headway_ttft_part_seconds_sum{part="prefill",instance="b"}', values: 0+180x30 }
+      - { series: 'headway_ttft_part_seconds_count{part="prefill",instance="a"}', values: 0+60x30 }
+      - { series: 'headway_ttft_part_seconds_count{part="prefill",instance="b"}', values: 0+60x30 }
+      - { series: 'headway_kv_blocks_in_use{group="0",rank="0",instance="a"}', values: 50x30 }
+      - { series: 'headway_kv_blocks_in_use{group="0",rank="0",instance="b"}', values: 50x30 }
+      - { series: 'headway_kv_blocks{group="0",rank="0",instance="a"}', values: 100x30 }
+      - { series: 'headway_rank_ready{group="0",rank="0",instance="a"}', values: 1x30 }
+      - { series: 'headway_rank_ready{group="0",rank="0",instance="b"}', values: 0x30 }
+      - { series: 'headway_rank_requests_running{group="busy",rank="0"}', values: 3x30 }
+      - { series: 'headway_steps_total{group="busy",rank="0"}', values: 0+1x30 }
+      - { series: 'headway_rank_requests_running{group="idle",rank="0"}', values: 0x30 }
+      - { series: 'headway_steps_total{group="idle",rank="0"}', values: 7x30 }
+      - { series: headway_replays_total, values: 4x30 }
+    promql_expr_test:
+      - { expr: ALERTS, eval_time: 25m, exp_samples: [] }
+      - expr: headway:ttft_part_seconds:mean
+        eval_time: 25m
+        exp_samples: [{ labels: 'headway:ttft_part_seconds:mean{part="prefill"}', value: 2 }]
+  - name: everything wrong
+    interval: 1m
+    input_series:
+      - { series: 'headway_time_to_first_token_seconds_bucket{le="1"}', values: 0+1x30 }
+      - { series: 'headway_time_to_first_token_seconds_bucket{le="4"}', values: 0+10x30 }
+      - { series: 'headway_time_to_first_token_seconds_bucket{le="+Inf"}', values: 0+10x30 }
+      - { series: 'headway_kv_blocks_in_use{group="0",rank="0"}', values: 95x30 }
+      - { series: 'headway_kv_blocks{group="0",rank="0"}', values: 100x30 }
+      - { series: 'headway_preemptions_total{group="0",rank="1"}', values: 0+30x30 }
+      - { series: 'headway_rank_ready{group="1",rank="0"}', values: 0x30 }
+      - { series: 'headway_rank_requests_running{group="0",rank="0"}', values: 3x30 }
+      - { series: 'headway_steps_total{group="0",rank="0"}', values: 7x30 }
+      - { series: headway_replays_total, values: 0x20 1x10 }
+    promql_expr_test:
+      - expr: count by (alertname, group, rank) (ALERTS{alertstate="firing"})
+        eval_time: 25m
+        exp_samples:
+          - { labels: '{alertname="HeadwayFirstTokenSlow"}', value: 1 }
+          - { labels: '{alertname="HeadwayGroupStuck",group="0"}', value: 1 }
+          - { labels: '{alertname="HeadwayGroupDown",group="1"}', value: 1 }
+          - { labels: '{alertname="HeadwayKvPressure",group="0",rank="0"}', value: 1 }
+          - { labels: '{alertname="HeadwayKvPressure",group="0",rank="1"}', value: 1 }
+          - { labels: '{alertname="HeadwayReplays"}', value: 1 }

@@ -1,0 +1,107 @@
+"""A real Prometheus, with the shipped config, over two routers and a disaggregated mesh."""
+
+import json
+import re
+import shutil
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.cluster import wait_until
+from tests.support.manifests import DEPLOY, program
+
+pytestmark = pytest.mark.interop
+
+REQUESTS = 24
+
+
+def promtool(*arguments, **options):
+    done = subprocess.run(
+        [program("promtool"), *arguments], capture_output=True, text=True, check=False, **options
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_promtool_passes_the_config_and_the_rule_tests():
+    promtool("check", "config", DEPLOY / "prometheus/prometheus.yml")
+    promtool("test", "rules", Path(__file__).with_name("rules_test.yml"))
+
+
+def first_token_seconds(front, index):
+    sent = time.monotonic()
+    stream = front.client.generate([index] * 1500, max_tokens=5, ignore_eos=True)
+    next(stream)
+    seconds = time.monotonic() - sent
+    assert list(stream)[-1].finish_reason
+    return seconds
+
+
+def test_it_counts_every_request_once_and_every_query_runs(cluster, tiny_model, tmp_path):
+    import yaml  # Only `make test-interop` installs it.
+
+    flags = ("--prefill-ranks", 1, "--decode-ranks", 2, "--kv-blocks", 4096)
+    one = cluster.serve(tiny_model, *flags).wait_ready(3)
+    two = cluster.router(tiny_model, one.schedulers).wait_ready(3)
+    addresses = [front.url.removeprefix("http://") for front in (one, two)]
+    config = (DEPLOY / "prometheus/prometheus.yml").read_text()
+    config = config.replace('["127.0.0.1:8000"]', json.dumps(addresses))
+    (tmp_path / "prometheus.yml").write_text(config.replace("127.0.0.1:8000", addresses[0]))
+    shutil.copy(DEPLOY / "prometheus/rules.yml", tmp_path)
+    address = cluster.address()
+    cluster.run(
+        "prometheus",
+        *(program("prometheus"), f"--config.file={tmp_path / 'prometheus.yml'}"),
+        *(f"--storage.tsdb.path={tmp_path / 'data'}", f"--web.listen-address={address}"),
+    )
+
+    def ask(path, **parameters):
+        url = f"http://{address}/api/v1/{path}"
+        return httpx.get(url, params=parameters, trust_env=False).raise_for_status().json()["data"]
+
+    def value(query):
+        try:
+            return next((float(r["value"][1]) for r in ask("query", query=query)["result"]), None)
+        except httpx.HTTPError:  # It is still starting.
+            return None
+
+    wait_until(lambda: value("sum(up)") == 2 + 6, "both routers, and each scheduler and worker")
+    with ThreadPoolExecutor(4) as pool:
+        seen = list(
+            pool.map(first_token_seconds, [one, two] * (REQUESTS // 2), range(REQUESTS - 1))
+        )
+    sent = time.monotonic()
+    stream = two.client.generate("x", max_tokens=300, ignore_eos=True)
+    next(stream)
+    seen.append(time.monotonic() - sent)
+    next(stream)
+    one.service.children("headway worker --rank 1")[0].kill()
+    assert list(stream)[-1].usage.completion_tokens == 300
+
+    wait_until(lambda: value('sum(headway_requests_total{outcome="length"})') == REQUESTS)
+    assert value("sum(headway_time_to_first_token_seconds_count)") == REQUESTS
+    assert value("sum(headway_replays_total)") == 1
+    total = value("sum(headway_time_to_first_token_seconds_sum)")
+    print(f"mean TTFT: {total / REQUESTS:.4f} s here, {sum(seen) / REQUESTS:.4f} s at the client")
+    assert total == pytest.approx(sum(seen), rel=0.1)
+    assert value("sum(headway_ttft_part_seconds_sum)") == pytest.approx(total)
+    wait_until(lambda: value('ALERTS{alertname="HeadwayReplays"}'))
+
+    rules = yaml.safe_load((DEPLOY / "prometheus/rules.yml").read_text())
+    panels = json.loads((DEPLOY / "grafana/headway.json").read_text())["panels"]
+    shown = [t["expr"].replace("$__rate_interval", "5m") for p in panels for t in p["targets"]]
+    known = set(ask("label/__name__/values"))
+    for query in [*shown, *(rule["expr"] for group in rules["groups"] for rule in group["rules"])]:
+        assert set(re.findall(r"headway[\w:]+", query)) <= known, query
+        assert ask("query", query=query)["result"] or query not in shown, query
+    assert {rule["health"] for group in ask("rules")["groups"] for rule in group["rules"]} == {"ok"}
+
+    one.wait_ready(3)
+    [found] = json.loads(one.get("/metrics/targets")[1])
+    for target in [addresses[0], *found["targets"]]:
+        promtool(
+            "check", "metrics", input=httpx.get(f"http://{target}/metrics", trust_env=False).text
+        )
