@@ -129,9 +129,11 @@ def router(
 ) -> None:
     """Run one router. It reads only the model's tokenizer and config."""
     tracer = _start(observing, {"service": "router"})
+    import uvloop
+
     from headway.router import main
 
-    asyncio.run(main.run(model, listening, presenting, discovery, routing, links, tracer))
+    uvloop.run(main.run(model, listening, presenting, discovery, routing, links, tracer))
     tracer.flush()
 
 

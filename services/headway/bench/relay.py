@@ -5,8 +5,8 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from typing import Any
 
@@ -29,6 +29,7 @@ from headway.v1.scheduler_pb2 import Output, RankStatus, ServeRequest, ServeResp
 from headway.v1.scheduler_pb2_grpc import SchedulerServicer, add_SchedulerServicer_to_server
 
 STREAMS, TOKENS = 256, 100
+OFFERED = 20_000  # Tokens a second.
 
 
 class StandIn(SchedulerServicer):
@@ -39,7 +40,8 @@ class StandIn(SchedulerServicer):
         self._status = RankStatus(ready=True, role="mixed", max_model_len=spec.context_length)
         self._status.fingerprint.model_config = model_files.config_digest(config)
         self._outbox = asyncio.Queue[list[Output]]()
-        self.left: dict[int, int] = {}
+        self.left: dict[int, int] = {}  # Tokens, by request.
+        self.arrived = asyncio.Event()
 
     async def Serve(  # type: ignore[override]  # The stubs omit the `context.write` style.
         self, requests: AsyncIterator[ServeRequest], context: "grpc.aio.ServicerContext[Any, Any]"
@@ -48,6 +50,7 @@ class StandIn(SchedulerServicer):
             async for request in requests:
                 if request.HasField("submit"):
                     self.left[request.submit.id] = request.submit.max_tokens
+                    self.arrived.set()
 
         async def write() -> None:
             outputs: list[Output] = []
@@ -60,14 +63,10 @@ class StandIn(SchedulerServicer):
         await until_first(read(), write())
 
     def step(self) -> None:
-        outputs = [
-            Output(
-                id=id,
-                token_id=300 + left,
-                finish_reason=FINISH_REASON_LENGTH if left == 1 else None,
-            )
-            for id, left in self.left.items()
-        ]
+        outputs = [Output(id=id, token_id=300 + left) for id, left in self.left.items()]
+        for output in outputs:
+            if self.left[output.id] == 1:
+                output.finish_reason = FINISH_REASON_LENGTH
         self.left = {id: left - 1 for id, left in self.left.items() if left > 1}
         self._outbox.put_nowait(outputs)
 
@@ -90,24 +89,30 @@ async def _measure(model: str, spec: ModelSpec) -> None:
                     yield response
 
             def over_http() -> AsyncIterator[object]:
-                return _post(
+                return _events(
                     http_port, json.dumps({"prompt": "Hello", "max_tokens": TOKENS, "stream": True})
                 )
 
             await asyncio.to_thread(wait_ready, Scraper(f"{LOOPBACK}:{http_port}", None), 1)
             for name, stream in (("gRPC", over_grpc), ("HTTP", over_http)):
-                rounds = [await _rate(rank, router, stream) for _ in range(3)]
-                show(f"One router, {STREAMS} {name} streams", [a for a, _ in rounds], "tokens/s", 0)
-                show("  the router's CPU time for a token", [b for _, b in rounds], "us", 0)
+                for pace, label in ((None, "a message a token"), (OFFERED, f"{OFFERED} offered")):
+                    rounds = [await _rate(rank, router, stream, pace) for _ in range(3)]
+                    show(
+                        f"{STREAMS} {name} streams, {label}", [a for a, _ in rounds], "tokens/s", 0
+                    )
+                    show("  the router's CPU time for a token", [b for _, b in rounds], "us", 0)
             await _refusals(rank, http_port, over_http)
     await server.stop(1)
 
 
 async def _rate(
-    rank: StandIn, router: psutil.Process, stream: Callable[[], AsyncIterator[object]]
+    rank: StandIn,
+    router: psutil.Process,
+    stream: Callable[[], AsyncIterator[object]],
+    offered: int | None,
 ) -> tuple[float, float]:
-    """The rank stays at most two steps ahead of the clients. Only messages count as tokens, so
-    a router that falls behind and joins two gains nothing."""
+    """A router that falls behind its rank joins a stream's tokens into one message. With no rate
+    `offered`, the rank waits for the clients, and only messages count."""
     received, progress = 0, asyncio.Event()
 
     async def read() -> None:
@@ -119,10 +124,14 @@ async def _rate(
 
     readers = asyncio.gather(*(read() for _ in range(STREAMS)))
     while len(rank.left) < STREAMS:
-        await asyncio.sleep(0.05)
+        rank.arrived.clear()
+        await rank.arrived.wait()
     started, used = time.perf_counter(), cpu_seconds([router])
     for step in range(TOKENS):
         rank.step()
+        if offered is not None:
+            await asyncio.sleep(started + (step + 1) * STREAMS / offered - time.perf_counter())
+            continue
         with suppress(TimeoutError):
             async with asyncio.timeout(0.1):
                 while received < (step + 0.5) * STREAMS:
@@ -130,13 +139,14 @@ async def _rate(
                     await progress.wait()
     await readers
     seconds, used = time.perf_counter() - started, cpu_seconds([router]) - used
-    return min(received, STREAMS * TOKENS) / seconds, 1e6 * used / (STREAMS * TOKENS)
+    tokens = STREAMS * TOKENS if offered else min(received, STREAMS * TOKENS)
+    return tokens / seconds, 1e6 * used / tokens
 
 
 async def _refusals(rank: StandIn, port: int, stream: Callable[[], AsyncIterator[object]]) -> None:
     """Meanwhile another stream gets a token every 20 ms."""
     for name, body in (
-        ("a body of 64 MiB", " " * (64 << 20)),
+        ("a body of 5 MiB", " " * (5 << 20)),
         ("a prompt of 4 MB", json.dumps({"prompt": "Far too many words. " * 200_000})),
         ("500,000 token ids", json.dumps({"prompt": [7] * 500_000})),
     ):
@@ -145,10 +155,11 @@ async def _refusals(rank: StandIn, port: int, stream: Callable[[], AsyncIterator
         async def refuse(body: str = body) -> float:
             await asyncio.sleep(0.3)
             sent = time.perf_counter()
-            async with aclosing(_post(port, body)) as lines:
-                line = await anext(lines)
-            if b'"error"' not in line:
-                raise HeadwayError(f"a request was not refused: {line[:200]!r}")
+            reader, writer = await _send(port, body, "keep-alive")
+            status = await reader.readline()
+            writer.transport.abort()
+            if status.split()[1:2] not in ([b"400"], [b"413"]):
+                raise HeadwayError(f"a request was not refused: {status!r}")
             return time.perf_counter() - sent
 
         async def pace() -> None:
@@ -172,20 +183,25 @@ async def _refusals(rank: StandIn, port: int, stream: Callable[[], AsyncIterator
         )
 
 
-async def _post(port: int, body: str) -> AsyncGenerator[bytes]:
-    """Each line of JSON that comes back. A full HTTP client would cost more than the router."""
+async def _events(port: int, body: str) -> AsyncIterator[bytes]:
+    """A full HTTP client would cost more than the router."""
+    reader, writer = await _send(port, body, "close")
+    last = b""
+    async for line in reader:
+        if line.startswith(b"data: {"):
+            yield (last := line)
+    writer.close()
+    if b'"length"' not in last:
+        raise HeadwayError(f"a stream ended early: {last!r}")
+
+
+async def _send(
+    port: int, body: str, connection: str
+) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     reader, writer = await asyncio.open_connection(LOOPBACK, port)
-    head = (
-        f"POST /v1/completions HTTP/1.1\r\nconnection: close\r\ncontent-length: {len(body)}\r\n\r\n"
-    )
-    writer.write((head + body[: 4 << 20]).encode())
-    try:
-        with suppress(ConnectionError):
-            async for line in reader:
-                if line.startswith((b"data: {", b"{")):
-                    yield line
-    finally:
-        writer.close()
+    head = f"POST /v1/completions HTTP/1.1\r\nconnection: {connection}\r\n"
+    writer.write(f"{head}content-length: {len(body)}\r\n\r\n{body}".encode())
+    return reader, writer
 
 
 @contextmanager

@@ -28,6 +28,7 @@ class Completion:
         request, submission, tools = prepared
         self._request_id = request.request_id
         self._prompt = submission.prompt_token_ids
+        self._scoring = request.HasField("prompt_logprobs")
         self._echo = request.return_prompt_token_ids
         self._text = Detokenizer(vocabulary.tokenizer, self._prompt)
         self._stops = StopStrings(request.stop)
@@ -47,13 +48,13 @@ class Completion:
             output = unread.popleft()
             if output.HasField("token_id"):
                 self._add_token(output, response)
-            if output.prompt_logprobs:  # One step's worth is as much as a message should hold.
+            if self._scoring and output.prompt_logprobs:  # One step's worth fills a message.
                 response.prompt_logprobs.extend(output.prompt_logprobs)
                 break
             if response.finish_reason:
                 break
-        if response.token_ids:
-            self._account(response)
+        if count := len(response.token_ids):
+            self._account(response, count)
         return response
 
     def close(self, outcome: str, span: Span) -> None:
@@ -109,8 +110,8 @@ class Completion:
         )
         self._metrics.first_token(self.timings)
 
-    def _account(self, response: GenerateResponse) -> None:
-        now, count = time.monotonic(), len(response.token_ids)
+    def _account(self, response: GenerateResponse, count: int) -> None:
+        now = time.monotonic()
         for _ in range(count - (not self.usage.completion_tokens)):
             self._metrics.inter_token_latency.observe((now - self._last_at) / count)
         self.usage.completion_tokens += count

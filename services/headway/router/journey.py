@@ -40,6 +40,7 @@ class Journey:
     def __init__(self, roads: Roads, submission: Submission, span: Span) -> None:
         self._roads, self._submission, self._span = roads, submission, span
         submission.traceparent = span.traceparent
+        self._scoring = submission.sampling.HasField("prompt_logprobs")
         self._ticket: Ticket | None = None
         self._leased: Ticket | None = None  # The prefill rank's, until the decode rank answers.
         self._fingerprint = b""  # Of the rank that it was last sent to.
@@ -66,7 +67,8 @@ class Journey:
         """Notes what is being delivered of an unfinished request, and hands it off if it is due."""
         submission, ticket = self._submission, self._ticket
         submission.output_token_ids.extend(response.token_ids)
-        submission.scored += len(response.prompt_logprobs)
+        if self._scoring:
+            submission.scored += len(response.prompt_logprobs)
         if ticket is None or ticket.lease is None or ticket.unread:
             return
         self._ticket, self._leased, submission.hand_off = None, ticket, False

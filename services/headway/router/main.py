@@ -86,6 +86,7 @@ async def run(
         DETAIL, "gRPC on %s, HTTP on %s", grpc_address, join_address(*http_socket.getsockname()[:2])
     )
     gc.freeze()
+    gc.set_threshold(20_000)  # One step of many streams would set off several collections.
 
     async def serve_until_drained() -> None:
         serving = asyncio.create_task(http.serve([http_socket]))

@@ -20,7 +20,7 @@ _REASONS = {
 class ChatChoice:
     def __init__(self, vocabulary: Vocabulary, request: GenerateRequest, *, stream: bool) -> None:
         self._vocabulary, self._stream = vocabulary, stream
-        self._scored = request.HasField("logprobs")
+        self.scored = request.HasField("logprobs")
         self._begun, self._calls = False, 0
 
     def render(self, response: GenerateResponse) -> Json | None:
@@ -37,11 +37,11 @@ class ChatChoice:
             self._calls += 1
         if not self._stream:
             message |= {"content": response.text or (None if self._calls else ""), "refusal": None}
-        if not (message or response.finish_reason or self._scored):
+        if not (message or response.finish_reason or self.scored):
             return None
         return {
             "delta" if self._stream else "message": message,
-            "logprobs": self._logprobs(response) if self._scored else None,
+            "logprobs": self._logprobs(response) if self.scored else None,
             "finish_reason": _REASONS.get(response.finish_reason),
         }
 
@@ -62,11 +62,12 @@ class TextChoice:
         self, vocabulary: Vocabulary, request: GenerateRequest, body: CompletionRequest
     ) -> None:
         self._vocabulary, self._prompt, self._body = vocabulary, request.prompt, body
+        self.scored = body.logprobs is not None
         self._decoder, self._offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
 
     def render(self, response: GenerateResponse) -> Json | None:
         """An echoed prompt must come whole, in the first response."""
-        text, echoed = "", list(response.prompt_token_ids)
+        text, echoed = "", list(response.prompt_token_ids) if self._body.echo else []
         if echoed:
             decode = self._vocabulary.tokenizer.decode
             text = self._prompt or decode(echoed, skip_special_tokens=False)
@@ -75,12 +76,11 @@ class TextChoice:
             response.text, response.usage.completion_tokens = "", 0
             response.finish_reason = common_pb2.FINISH_REASON_LENGTH
         text += response.text
-        scored = self._body.logprobs is not None
-        if not (text or response.finish_reason or scored):
+        if not (text or response.finish_reason or self.scored):
             return None
         return {
             "text": text,
-            "logprobs": self._logprobs(echoed[:1], response) if scored else None,
+            "logprobs": self._logprobs(echoed[:1], response) if self.scored else None,
             "finish_reason": _REASONS.get(response.finish_reason),
         }
 

@@ -26,6 +26,8 @@ _dumps = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Choice(Protocol):
+    scored: bool
+
     def render(self, response: GenerateResponse) -> Json | None: ...
 
 
@@ -69,24 +71,24 @@ class Reply(Response):
             await self._render(index, self._new_choice(index), gathered.pop(index))
             for index in sorted(gathered)
         ]
-        body = _with_choices(self._head | {"usage": self._usage_so_far()}, choices)
+        body = _with_choices(_dumps(self._head | {"usage": self._usage_so_far()}), choices)
         await self._write(send, body, last=True)
 
     async def _stream(self, send: Send) -> None:
         options = self._request.stream_options
         counted = options is not None and options.include_usage
-        head = self._head | ({"usage": None} if counted else {})
+        head = _dumps(self._head | ({"usage": None} if counted else {}))
         choices: dict[int, Choice] = {}
         early = defaultdict[int, list[GenerateResponse]](list)  # Scores of a prompt.
         async for index, response in self._parts:
             early[index].append(response)
-            if not response.token_ids:
+            if index not in choices and not response.token_ids:
                 continue
             if index not in choices:
                 choices[index] = self._new_choice(index)
             if choice := await self._render(index, choices[index], early.pop(index)):
                 await self._write(send, _event(_with_choices(head, [choice])))
-        usage = _with_choices(head | {"usage": self._usage_so_far()}, [])
+        usage = _with_choices(_dumps(self._head | {"usage": self._usage_so_far()}), [])
         await self._write(send, (_event(usage) if counted else "") + _event("[DONE]"), last=True)
 
     async def _render(self, index: int, choice: Choice, parts: list[GenerateResponse]) -> str:
@@ -97,7 +99,9 @@ class Reply(Response):
             rendered = choice.render(response)
             return response, "" if rendered is None else _dumps({"index": index} | rendered)
 
-        size = sum(1 + len(part.logprobs) + len(part.prompt_logprobs) for part in parts)
+        size = len(parts)
+        if choice.scored:
+            size += sum(len(part.logprobs) + len(part.prompt_logprobs) for part in parts)
         response, text = work() if size <= INLINE_ITEMS else await asyncio.to_thread(work)
         if response.finish_reason:
             self._usage.completion_tokens += response.usage.completion_tokens
@@ -128,8 +132,8 @@ class Reply(Response):
         await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
 
 
-def _with_choices(head: Json, choices: list[str]) -> str:
-    return f'{_dumps(head)[:-1]},"choices":[{",".join(choices)}]}}'
+def _with_choices(head: str, choices: list[str]) -> str:
+    return f'{head[:-1]},"choices":[{",".join(choices)}]}}'
 
 
 def _event(data: str) -> str:
