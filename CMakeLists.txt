@@ -8,3 +8,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 add_subdirectory(protos)
 add_subdirectory(kernels/cpu)
+
+option(HEADWAY_CUDA "Also build the CUDA kernels, which needs nvcc" OFF)
+if(HEADWAY_CUDA)
+  add_subdirectory(kernels/cuda)
+endif()

@@ -1,0 +1,56 @@
+// Rotary embedding, the KV cache write, and causal attention over a paged cache.
+#pragma once
+
+#include "common.h"
+
+namespace headway {
+
+constexpr int kMaxHeadSize = 128;
+
+// One layer's cache: [blocks, 2, kv_heads, block_size, head_size].
+struct KvCache {
+  Bf16* data;
+  int kv_heads, block_size, head_size;
+
+  __host__ __device__ Bf16* key(int64_t block, int head, int position) const {
+    return data + ((block * 2 * kv_heads + head) * block_size + position % block_size) * head_size;
+  }
+  // From a key to its value.
+  __host__ __device__ int to_value() const { return kv_heads * block_size * head_size; }
+};
+
+// A sequence's rows are adjacent, at consecutive positions.
+struct Sequence {
+  int32_t first_row, rows, first_position, first_block;  // The last is an index into block_ids.
+};
+
+struct Place {
+  int32_t position, block;
+};
+
+struct Batch {
+  int rows, sequence_count;
+  const Place* places;  // [rows]
+  const Sequence* sequences;
+  const int32_t* block_ids;
+};
+
+struct Attention {
+  Batch batch;
+  KvCache cache;
+  int heads;
+  float scale;
+  float* qkv;  // [rows, heads + 2 * kv_heads, head_size]
+  float* out;  // [rows, heads, head_size]
+};
+
+// Rotates queries in place, and stores rotated keys and values. `rotation` is
+// [positions, 2, head_size / 2], the cosines and then the sines.
+void rotate_and_cache(cudaStream_t stream, const Attention& attention, const float* rotation);
+
+// How many floats of scratch `attend` needs; 0 for none, and then it takes null.
+int64_t partial_floats(const Attention& attention);
+
+void attend(cudaStream_t stream, const Attention& attention, float* partials);
+
+}  // namespace headway

@@ -1,0 +1,88 @@
+// Copies between tensors and the host, for the expert exchange and KV transfer.
+#pragma once
+
+#include "context.h"
+#include "rows.h"
+
+namespace headway {
+inline namespace HEADWAY_MODULE {
+
+class Copies {
+ public:
+  explicit Copies(Context& context) : context_(context) {}
+
+  void read(In tensor, In host) {
+    require(tensor.bytes() == host.bytes(), "a tensor and its host copy differ in size");
+    context_.select();
+    context_.download(host.host_memory("the copy"), device(tensor), host.bytes());
+  }
+
+  void write(In tensor, In host) {
+    require(tensor.bytes() == host.bytes(), "a tensor and its host copy differ in size");
+    context_.select();
+    context_.upload(device(tensor), host.host_memory("the copy"), host.bytes());
+  }
+
+  // These rows of a float32 tensor that is seen as [any, the width of `host`].
+  void read_rows(In tensor, In indices, In host) {
+    if (indices.size(0) == 0) return;
+    const Rows rows = stage_rows(tensor, indices, host);
+    gather_rows(context_.stream, rows.matrix, rows.indices, host.size(0), host.size(1),
+                rows.packed);
+    context_.download(rows.host, rows.packed, host.bytes());
+  }
+
+  void write_rows(In tensor, In indices, In host) {
+    if (indices.size(0) == 0) return;
+    const Rows rows = stage_rows(tensor, indices, host);
+    context_.upload(rows.packed, rows.host, host.bytes());
+    scatter_rows(context_.stream, rows.packed, rows.indices, host.size(0), host.size(1),
+                 rows.matrix);
+  }
+
+  // These blocks of a cache, as the rows of `host`. Any thread may call the two, during a forward
+  // pass too: they use the thread's own stream and no scratch, and are complete when they return.
+  void read_blocks(In cache, In blocks, In host) const { move_blocks(cache, blocks, host, true); }
+  void write_blocks(In cache, In blocks, In host) const { move_blocks(cache, blocks, host, false); }
+
+ private:
+  struct Rows {
+    float *matrix, *host, *packed;
+    const int32_t* indices;
+  };
+
+  void* device(In tensor) const { return tensor.device_memory("the tensor", context_.gpu); }
+
+  Rows stage_rows(In tensor, In indices, In host) {
+    const int count = indices.size(0), width = host.size(1);
+    require(width > 0, "rows are empty");
+    const int32_t* checked = indices.within("rows", count, 0, tensor.bytes() / 4 / width);
+    context_.select();
+    return {static_cast<float*>(device(tensor)), host.on_host<float>("the copy", {count, width}),
+            context_.scratch<float>("packed", int64_t(bucket(count)) * width),
+            context_.stage("indices", checked, count)};
+  }
+
+  void move_blocks(In cache, In blocks, In host, bool to_host) const {
+    const int count = blocks.size(0);
+    const size_t size = cache.bytes() / std::max(cache.size(0), 1);
+    const int32_t* ids = blocks.within("blocks", count, 0, cache.size(0));
+    char* pool = static_cast<char*>(device(cache));
+    auto* rows = host.on_host<uint8_t>("the copy", {count, int64_t(size)});
+    context_.select();
+    for (int first = 0, end = 1; first < count; first = end++) {
+      while (end < count && ids[end] == ids[end - 1] + 1) ++end;  // Neighbours go as one.
+      void *there = pool + ids[first] * size, *here = rows + first * size;
+      check(cudaMemcpyAsync(to_host ? here : there, to_host ? there : here, (end - first) * size,
+                            to_host ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice,
+                            cudaStreamPerThread),
+            "a copy of KV blocks");
+    }
+    check(cudaStreamSynchronize(cudaStreamPerThread), "a copy of KV blocks");
+  }
+
+  Context& context_;
+};
+
+}  // namespace HEADWAY_MODULE
+}  // namespace headway

@@ -1,0 +1,175 @@
+// Weights are the matrix instruction's tall operand and tokens its narrow one, so a few tokens
+// waste little. In every shape of tile, one lane sums an output over the whole depth with the same
+// instructions in the same order: a row's bits do not depend on its batch.
+#include "matmul.h"
+
+#include "narrow.h"
+
+namespace headway {
+namespace {
+
+constexpr int kThreads = 4 * kWarp;
+constexpr int kRowChunks = kStep / 8;  // A chunk is 16 bytes.
+constexpr int kStripChunks = kStripRows * kRowChunks;
+constexpr int kRowsAtOnce = kThreads / kRowChunks;
+static_assert(kStripChunks == kThreads, "each thread copies one chunk of each strip");
+
+// Each of the four warps holds the sums of `Strips` strips by `Octets` sets of 8 rows. `Stages`
+// steps are in shared memory or on their way there.
+template <int WarpsAcross, int Strips, int Octets, int Stages>
+struct Shape {
+  static constexpr int kWarpsAcross = WarpsAcross, kStrips = Strips, kOctets = Octets;
+  static constexpr int kStages = Stages;
+  static constexpr int kTileStrips = WarpsAcross * Strips, kTileRows = 4 / WarpsAcross * Octets * 8;
+  static constexpr int kStageChunks = kTileStrips * kStripChunks + kTileRows * kRowChunks;
+  static_assert(kPanelStrips % kTileStrips == 0);
+  static_assert(Stages * kStageChunks * sizeof(uint4) <= 99 << 10, "too much for sm_86 and sm_89");
+};
+
+using FewRows = Shape<4, 1, 2, 6>;
+using SomeRows = Shape<2, 4, 4, 4>;
+using ManyRows = Shape<2, 4, 8, 3>;
+
+// Odd rows swap their halves, so that two rows that are read together lie in different banks.
+__device__ __forceinline__ int row_chunk(int row, int chunk) {
+  return row * kRowChunks + (chunk ^ (row % 2 * 4));
+}
+
+// One step of one warp. `strips` and `rows` are its own, in shared memory.
+template <int Strips, int Octets>
+__device__ __forceinline__ void accumulate(float (&sums)[Strips][Octets][4], const uint4* strips,
+                                           const uint4* rows) {
+  const int lane = threadIdx.x % kWarp;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    uint4 x[Octets];
+    UNROLL for (int o = 0; o < Octets; ++o) {
+      x[o] = rows[row_chunk(o * 8 + lane / 4, half * 4 + lane % 4)];
+    }
+    UNROLL for (int s = 0; s < Strips; ++s) {
+      const uint4* operands = strips + s * kStripChunks + half * 2 * kWarp + lane;
+      const uint4 first = operands[0], second = operands[kWarp];
+      UNROLL for (int o = 0; o < Octets; ++o) mma(sums[s][o], first, x[o].x, x[o].y);
+      UNROLL for (int o = 0; o < Octets; ++o) mma(sums[s][o], second, x[o].z, x[o].w);
+    }
+  }
+}
+
+__device__ __forceinline__ void store(const Product& p, int64_t row, int column, float value) {
+  if (column >= p.weights.columns) return;
+  float* to = p.out + row * p.weights.columns + column;
+  *to = p.accumulate ? *to + value * p.scale : value * p.scale;
+}
+
+// `upper` and `lower` are a lane's sums for one row, from the two halves of a strip.
+__device__ __forceinline__ void finish(const Product& p, int64_t row, int strip, float upper,
+                                       float lower) {
+  const int column = strip * p.weights.strip_columns() + threadIdx.x % kWarp / 4;
+  if (!p.weights.gated) {
+    store(p, row, column, upper);
+    store(p, row, column + 8, lower);
+    return;
+  }
+  const float value = __fdividef(upper, 1.0f + expf(-upper)) * lower;
+  if (p.inner) {
+    p.inner[row * round_up(p.weights.columns, kStep) + column] = narrow(value);
+  } else {
+    store(p, row, column, value);
+  }
+}
+
+template <class S>
+__global__ void __launch_bounds__(kThreads, 2) gemm_kernel(const Product p) {
+  const int dense_first = blockIdx.y * S::kTileRows;
+  const Tile tile =
+      p.tiles ? p.tiles[blockIdx.y] : Tile{0, dense_first, min(S::kTileRows, p.rows - dense_first)};
+  if (tile.rows <= 0) return;
+
+  const int thread = threadIdx.x, steps = p.weights.steps();
+  const int first_strip = blockIdx.x * S::kTileStrips;
+  const auto* weights = reinterpret_cast<const uint4*>(p.weights.strip(tile.matrix, first_strip));
+  const auto* x = reinterpret_cast<const uint4*>(p.x);
+  int sources[S::kTileRows / kRowsAtOnce];  // The chunks of x that this thread copies at step 0.
+  UNROLL for (int i = 0; i < S::kTileRows / kRowsAtOnce; ++i) {
+    const int row = tile.first + min(i * kRowsAtOnce + thread / kRowChunks, tile.rows - 1);
+    sources[i] = (p.sources ? p.sources[row] : row) * steps * kRowChunks + thread % kRowChunks;
+  }
+
+  const auto strips_of = [](int step) {
+    return shared_memory<uint4>() + step % S::kStages * S::kStageChunks;
+  };
+  const auto rows_of = [&](int step) { return strips_of(step) + S::kTileStrips * kStripChunks; };
+  const auto fetch = [&](int step) {
+    if (step < steps) {
+      UNROLL for (int s = 0; s < S::kTileStrips; ++s) {
+        copy_async(strips_of(step) + s * kStripChunks + thread,
+                   weights + (step * kPanelStrips + s) * kStripChunks + thread);
+      }
+      UNROLL for (int i = 0; i < S::kTileRows / kRowsAtOnce; ++i) {
+        const int row = i * kRowsAtOnce + thread / kRowChunks, chunk = thread % kRowChunks;
+        copy_async(rows_of(step) + row_chunk(row, chunk),
+                   x + (sources[i] + step * kRowChunks), row < tile.rows);
+      }
+    }
+    commit_copies();  // Even an empty set, so that `wait_copies` counts steps.
+  };
+
+  const int own_strip = thread / kWarp % S::kWarpsAcross * S::kStrips;
+  const int own_row = thread / kWarp / S::kWarpsAcross * S::kOctets * 8;
+  float sums[S::kStrips][S::kOctets][4] = {};
+  for (int step = 0; step < S::kStages - 1; ++step) fetch(step);
+  for (int step = 0; step < steps; ++step) {
+    wait_copies<S::kStages - 2>();
+    __syncthreads();  // This step has arrived, and every warp has left the stage of the last.
+    fetch(step + S::kStages - 1);
+    if (own_row < tile.rows) {
+      accumulate(sums, strips_of(step) + own_strip * kStripChunks,
+                 rows_of(step) + own_row * kRowChunks);
+    }
+  }
+
+  UNROLL for (int o = 0; o < S::kOctets; ++o) {
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const int row = own_row + o * 8 + thread % 4 * 2 + i;
+      if (row >= tile.rows) continue;
+      const int target = p.targets ? p.targets[tile.first + row] : tile.first + row;
+      UNROLL for (int s = 0; s < S::kStrips; ++s) {
+        finish(p, target, first_strip + own_strip + s, sums[s][o][i], sums[s][o][2 + i]);
+      }
+    }
+  }
+}
+
+template <class S>
+void launch(cudaStream_t stream, const Product& product) {
+  const dim3 grid(product.weights.panels() * kPanelStrips / S::kTileStrips, product.tile_count);
+  const size_t shared_bytes = S::kStages * S::kStageChunks * sizeof(uint4);
+  Launch{"multiply", stream, grid, kThreads, shared_bytes}(gemm_kernel<S>, product);
+}
+
+__global__ void narrow_kernel(const float* x, int rows, int depth, Bf16* out) {
+  if (int(blockIdx.x) < rows) narrow_row(x, blockIdx.x, depth, out);
+}
+
+}  // namespace
+
+int tile_rows_for(int rows) {
+  if (rows <= FewRows::kTileRows) return FewRows::kTileRows;
+  return rows <= SomeRows::kTileRows ? SomeRows::kTileRows : ManyRows::kTileRows;
+}
+
+void multiply(cudaStream_t stream, const Product& product) {
+  switch (product.tile_rows) {
+    case FewRows::kTileRows:
+      return launch<FewRows>(stream, product);
+    case SomeRows::kTileRows:
+      return launch<SomeRows>(stream, product);
+    default:
+      return launch<ManyRows>(stream, product);
+  }
+}
+
+void narrow_rows(cudaStream_t stream, const float* x, int rows, int depth, Bf16* out) {
+  Launch{"narrow", stream, dim3(bucket(rows)), 256}(narrow_kernel, x, rows, depth, out);
+}
+
+}  // namespace headway

@@ -1,0 +1,152 @@
+#include "moe.h"
+
+#include <algorithm>
+
+#include "narrow.h"
+
+namespace headway {
+namespace {
+
+constexpr int kRouteWarps = 4, kSortThreads = 512, kCombineThreads = 256;
+
+// A warp's softmax over score_of(0), ..., score_of(n - 1). Lane i reads those at i, i + 32, ...
+struct Softmax {
+  float best = -INFINITY, total = 0;
+
+  template <class Score>
+  __device__ Softmax(int n, Score score_of) {
+    const int lane = threadIdx.x % kWarp;
+    for (int i = lane; i < n; i += kWarp) best = fmaxf(best, score_of(i));
+    best = reduce_lanes(best, Max{});
+    for (int i = lane; i < n; i += kWarp) total += expf(score_of(i) - best);
+    total = reduce_lanes(total, Sum{});
+  }
+  __device__ float operator()(float score) const { return expf(score - best) / total; }
+};
+
+// A warp for each token.
+__global__ void route_kernel(const Routing r) {
+  const int lane = threadIdx.x % kWarp;
+  const int64_t token = blockIdx.x * kRouteWarps + threadIdx.x / kWarp;
+  if (token >= r.tokens) return;
+  const float* scores = r.scores + token * r.experts;
+  int32_t* ids = r.ids + token * r.top_k;
+  const Softmax over_all(r.experts, [&](int e) { return scores[e]; });
+
+  Wide last = kAboveKeys;
+  for (int choice = 0; choice < r.top_k; ++choice) {
+    Wide next = 0;
+    for (int e = lane; e < r.experts; e += kWarp) {
+      const Wide key = key_of(r.bias ? over_all(scores[e]) + r.bias[e] : scores[e], e);
+      if (key < last && key > next) next = key;
+    }
+    last = reduce_lanes(next, Max{});
+    if (lane == choice % kWarp) ids[choice] = index_of(last);
+  }
+  // Normalised shares are the softmax of the chosen scores, which cannot become 0 / 0.
+  const auto chosen = [&](int choice) { return scores[ids[choice]]; };
+  const Softmax share = r.normalise ? Softmax(r.top_k, chosen) : over_all;
+  for (int choice = lane; choice < r.top_k; choice += kWarp) {
+    r.shares[token * r.top_k + choice] = share(chosen(choice));
+  }
+}
+
+// One block's counting sort. The order within an expert varies from run to run, and is harmless:
+// a row's result does not depend on its place in a tile.
+__device__ void sort_slots(const Experts& experts, const int32_t* ids, int slots, int top_k,
+                           const ExpertScratch& scratch) {
+  int *counts = shared_memory<int>(), *next = counts + experts.count;
+  const int thread = threadIdx.x, tile_rows = scratch.plan.rows;
+  const auto for_each_own_slot = [&](auto visit) {
+    for (int slot = thread; slot < slots; slot += kSortThreads) {
+      const uint32_t expert = uint32_t(ids[slot]) - uint32_t(experts.first);
+      if (expert < uint32_t(experts.count)) visit(slot, expert);
+    }
+  };
+  for (int e = thread; e < experts.count; e += kSortThreads) counts[e] = 0;
+  for (int t = thread; t < scratch.plan.count; t += kSortThreads) scratch.tiles[t].rows = 0;
+  __syncthreads();
+  for_each_own_slot([&](int, int expert) { atomicAdd(counts + expert, 1); });
+  __syncthreads();
+  for (int e = thread; e < experts.count; e += kSortThreads) {
+    int first = 0, tile = 0;
+    for (int before = 0; before < e; ++before) {
+      first += counts[before];
+      tile += ceil_div(counts[before], tile_rows);
+    }
+    next[e] = first;
+    for (int row = 0; row < counts[e]; row += tile_rows) {
+      scratch.tiles[tile++] = {e, first + row, min(tile_rows, counts[e] - row)};
+    }
+  }
+  __syncthreads();
+  for_each_own_slot([&](int slot, int expert) {
+    const int row = atomicAdd(next + expert, 1);
+    scratch.slots[row] = slot;
+    scratch.sources[row] = slot / top_k;
+  });
+}
+
+// The first block sorts while the others round the tokens.
+__global__ void __launch_bounds__(kSortThreads)
+    sort_kernel(const Experts experts, const float* x, const int32_t* ids, int tokens, int top_k,
+                const ExpertScratch scratch) {
+  if (blockIdx.x == 0) {
+    sort_slots(experts, ids, tokens * top_k, top_k, scratch);
+  } else if (int(blockIdx.x) <= tokens) {
+    narrow_row(x, blockIdx.x - 1, experts.gate_up.depth, scratch.x);
+  }
+}
+
+__global__ void combine_kernel(const float* outputs, const float* shares, float scale, int tokens,
+                               int top_k, int width, float* hidden) {
+  const int64_t token = blockIdx.x;
+  const int column = blockIdx.y * kCombineThreads + threadIdx.x;
+  if (token >= tokens || column >= width) return;
+  float sum = 0;
+  for (int choice = 0; choice < top_k; ++choice) {
+    const int64_t slot = token * top_k + choice;
+    sum = fmaf(shares[slot], outputs[slot * width + column], sum);
+  }
+  hidden[token * width + column] += sum * scale;
+}
+
+}  // namespace
+
+void route(cudaStream_t stream, const Routing& routing) {
+  const dim3 grid(ceil_div(bucket(routing.tokens), kRouteWarps));
+  Launch{"route", stream, grid, kRouteWarps * kWarp}(route_kernel, routing);
+}
+
+TilePlan plan_tiles(int slots, int experts) {
+  const int rows = tile_rows_for(ceil_div(slots, experts));
+  return {rows,
+          std::min(slots, slots / rows + experts)};  // An expert has one partial tile at most.
+}
+
+void run_experts(cudaStream_t stream, const Experts& experts, const float* x, const int32_t* ids,
+                 int tokens, int top_k, const ExpertScratch& scratch, float* out) {
+  Launch{"sort", stream, dim3(1 + bucket(tokens)), kSortThreads, 2 * experts.count * sizeof(int)}(
+      sort_kernel, experts, x, ids, tokens, top_k, scratch);
+
+  Product rising{experts.gate_up, scratch.x, scratch.plan.rows, scratch.plan.count};
+  rising.tiles = scratch.tiles;
+  rising.sources = scratch.sources;
+  rising.inner = scratch.inner;
+  multiply(stream, rising);
+
+  Product falling{experts.down, scratch.inner, scratch.plan.rows, scratch.plan.count};
+  falling.tiles = scratch.tiles;
+  falling.targets = scratch.slots;
+  falling.out = out;
+  multiply(stream, falling);
+}
+
+void combine(cudaStream_t stream, const float* outputs, const float* shares, float scale,
+             int tokens, int top_k, int width, float* hidden) {
+  const dim3 grid(bucket(tokens), ceil_div(width, kCombineThreads));
+  Launch{"combine", stream, grid, kCombineThreads}(combine_kernel, outputs, shares, scale, tokens,
+                                                   top_k, width, hidden);
+}
+
+}  // namespace headway

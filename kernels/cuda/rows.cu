@@ -1,0 +1,32 @@
+#include "rows.h"
+
+#include "device.h"
+
+namespace headway {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <bool Gather>
+__global__ void move_kernel(const float* from, const int32_t* indices, int width, float* to) {
+  const int64_t packed = blockIdx.x, spread = indices[packed];
+  from += (Gather ? spread : packed) * width;
+  to += (Gather ? packed : spread) * width;
+  for (int i = threadIdx.x; i < width; i += kThreads) to[i] = from[i];
+}
+
+}  // namespace
+
+void gather_rows(cudaStream_t stream, const float* matrix, const int32_t* indices, int count,
+                 int width, float* packed) {
+  Launch{"gather", stream, dim3(count), kThreads}(move_kernel<true>, matrix, indices, width,
+                                                  packed);
+}
+
+void scatter_rows(cudaStream_t stream, const float* packed, const int32_t* indices, int count,
+                  int width, float* matrix) {
+  Launch{"scatter", stream, dim3(count), kThreads}(move_kernel<false>, packed, indices, width,
+                                                   matrix);
+}
+
+}  // namespace headway
