@@ -1,0 +1,34 @@
+"""Rows for the expert exchange, and blocks for KV transfer."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from headway.ops.cuda_cases import floats, ints
+
+
+def test_rows_of_a_tensor(cuda, rng):
+    values, fresh, rows = floats(rng, 4, 3, 300), floats(rng, 3, 300), np.array([11, 0, 5])
+    tensor, copies = cuda.put(values), cuda.ops.copies
+    assert_array_equal(copies.read_rows(tensor, rows), values.reshape(12, 300)[rows])
+    assert copies.read_rows(tensor, rows[:0]).shape == (0, 300)
+    copies.write_rows(tensor, rows, fresh)
+    values.reshape(12, 300)[rows] = fresh
+    assert_array_equal(cuda.get(tensor), values)
+    with pytest.raises(ValueError, match="rows has a value out of range"):
+        copies.read_rows(tensor, np.array([12]))
+
+
+def test_blocks_of_a_cache(cuda, rng):
+    cache, copies = cuda.ops.new_cache(9, 5, 2, 6, "bfloat16"), cuda.ops.copies
+    cuda.ops.wait()
+    blocks, data = ints([8, 2, 3, 4, 0, 6, 5]), rng.integers(0, 255, (7, 240), np.uint8)
+    copies.write_blocks(cache, blocks, data)
+    expected = np.full((9, 240), 255, np.uint8)
+    expected[blocks] = data
+    assert cuda.get(cache).tobytes() == expected.tobytes()
+    assert_array_equal(copies.read_blocks(cache, blocks[::-1], 240), data[::-1])
+    with pytest.raises(ValueError, match="blocks has a value out of range"):
+        copies.write_blocks(cache, ints([9]), data[:1])
+    with pytest.raises(ValueError, match="the copy has the wrong shape"):
+        copies.read_blocks(cache, blocks, 239)

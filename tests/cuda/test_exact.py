@@ -1,0 +1,98 @@
+"""Invariant 5, kernel by kernel: the shape of a batch does not show in any bit."""
+
+import numpy as np
+import pytest
+
+from headway.ops.base import Sequences
+from headway.ops.cuda_cases import UNTOUCHED, ints, weights
+
+SIZES = (0, 1, 7, 16, 17, 64, 65, 129)  # Around each shape of tile.
+
+
+def floats(rng, *shape):
+    return rng.normal(size=shape).astype(np.float32)
+
+
+def same_bits(ours, theirs):
+    assert np.isfinite(theirs).all()
+    assert ours.shape == theirs.shape
+    assert ours.tobytes() == theirs.tobytes()
+
+
+ROW_BY_ROW = {
+    "embed": lambda d, rng, x: d.embed(weights(rng, 9, 70), ints(abs(x[:, 0]) * 99 % 9)),
+    "rms_norm": lambda d, rng, x: d.rms_norm(x, floats(rng, 201)),
+    "norm_qk": lambda d, rng, x: d.norm_qk(x, floats(rng, 160), 120, 40),
+    "linear": lambda d, rng, x: d.linear(x, weights(rng, 150, 201), accumulate=True),
+    "swiglu": lambda d, rng, x: d.swiglu(x, weights(rng, 2 * 70, 201)),
+    "route": lambda d, rng, x: d.route(x, 8, bias=floats(rng, 201) / 50),
+    "combine": lambda d, rng, x: d.combine(x.reshape(-1, 3, 67), x[:, :3]),
+}
+
+
+@pytest.mark.parametrize("operation", ROW_BY_ROW)
+def test_a_row_does_not_depend_on_its_batch(cuda, rng, operation):
+    def run(x):
+        return ROW_BY_ROW[operation](cuda, np.random.default_rng(1), x)
+
+    x = floats(rng, 150, 201)
+    whole = run(x)
+    assert len(np.unique(whole, axis=0)) > 1
+    for rows in SIZES:
+        same_bits(run(x[150 - rows :]), whole[150 - rows :])
+
+
+@pytest.mark.parametrize(
+    "among", [range(6), [0, 3, 5], [4]], ids=["spread", "empty experts", "all on one"]
+)
+def test_an_experts_output_does_not_depend_on_its_batch_or_its_rank(cuda, rng, among):
+    x, ids = floats(rng, 150, 100), ints(rng.choice(among, (150, 2)))
+    gate_up, down = weights(rng, 6, 2 * 70, 100), weights(rng, 6, 100, 70)
+    whole = cuda.experts(x, ids, gate_up, down)
+    assert not (whole == UNTOUCHED).any()
+    for rows in SIZES:
+        last = slice(150 - rows, None)
+        part = cuda.experts(x[last], ids[last], gate_up[2:], down[2:], first=2)
+        same_bits(part, np.where(ids[last, :, None] >= 2, whole[last], np.float32(UNTOUCHED)))
+
+
+@pytest.mark.parametrize(
+    ("heads", "size", "length", "block_size", "chunk"),
+    [
+        (3, 40, 70, 16, 1),
+        (3, 12, 150, 7, 13),
+        (3, 128, 150, 64, 32),
+        (1, 64, 700, 1, 100),  # Past the spans of one round of strands, with strands apart
+        (1, 64, 700, 24, 333),  # and together.
+    ],
+)
+def test_attention_does_not_depend_on_chunks_blocks_or_company(
+    cuda, rng, heads, size, length, block_size, chunk
+):
+    sequences = [floats(rng, rows, (heads + 2) * size) for rows in (21, length)]
+    together = cuda.attention(sequences, heads, 1, block_size, chunk)
+    for qkv, got in zip(sequences, together, strict=True):
+        same_bits(got, cuda.attention([qkv], heads, 1, 16, length)[0])
+
+
+def test_attention_takes_zero_tokens_and_sequences_without_rows(cuda, rng):
+    qkv, rotation = floats(rng, 2, 24), cuda.put(floats(rng, 2, 8))
+
+    def run(row_starts, block_starts):
+        rows = row_starts[-1]
+        batch = Sequences(ints(row_starts), ints(range(rows)), ints(block_starts), ints([0]), 4)
+        out, cache = cuda.blank(rows, 8), cuda.ops.new_cache(1, 4, 1, 8, "bfloat16")
+        cuda.ops.attention(cuda.put(qkv[:rows]), rotation, cuda.ops.layout(batch), cache, 1, out)
+        return cuda.get(out), cuda.get(cache)
+
+    assert (run([0, 0], [0, 1])[1] == -1).all()
+    same_bits(run([0, 0, 2, 2], [0, 0, 1, 1])[0], run([0, 2], [0, 1])[0])
+
+
+def test_sampling_does_not_depend_on_the_batch(cuda, rng):
+    logits, noise = floats(rng, 6, 5003) * 3, rng.random(6)
+    whole = np.column_stack(cuda.sample(logits, noise, top_p=0.9))
+    for row in range(6):
+        alone = cuda.sample(logits[row : row + 1], noise[row : row + 1], top_p=0.9)
+        same_bits(np.column_stack(alone), whole[row : row + 1])
+    assert len(cuda.sample(logits[:0], noise[:0]).ids) == 0
