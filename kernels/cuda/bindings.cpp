@@ -34,7 +34,7 @@ struct Layout {
   int blocks_needed = 0, positions_needed = 0;
 };
 
-// For one thread at a time. Calls only queue work on the stream, except `sample` and `wait`.
+// For one thread at a time. Calls only queue work on the stream, except `sample`.
 class Kernels {
  public:
   Kernels(int gpu, Context::Allocate allocate) : context_(gpu, std::move(allocate)) {}
@@ -42,11 +42,6 @@ class Kernels {
   Copies copies() { return Copies(context_); }
 
   void use_stream(uintptr_t handle) { context_.stream = reinterpret_cast<cudaStream_t>(handle); }
-
-  void wait() {
-    context_.select();
-    context_.wait();
-  }
 
   void pack(In rows, bool gated, In out) {
     const int count = rows.size(0), parts = gated ? 2 : 1;
@@ -339,6 +334,7 @@ void define(nb::module_& m) {
   nb::class_<Layout>(m, "Layout");
   const nb::call_guard<nb::gil_scoped_release> no_gil;
   nb::class_<Copies>(m, "Copies")
+      .def("wait", &Copies::wait, no_gil)
       .def("read", &Copies::read, no_gil)
       .def("write", &Copies::write, no_gil)
       .def("read_rows", &Copies::read_rows, no_gil)
@@ -349,7 +345,6 @@ void define(nb::module_& m) {
       .def(nb::init<int, Context::Allocate>())
       .def("copies", &Kernels::copies, nb::keep_alive<0, 1>())
       .def("use_stream", &Kernels::use_stream)
-      .def("wait", &Kernels::wait, no_gil)
       .def("pack", &Kernels::pack, no_gil)
       .def("embed", &Kernels::embed, no_gil)
       .def("rms_norm", &Kernels::rms_norm, no_gil)

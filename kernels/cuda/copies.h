@@ -11,6 +11,11 @@ class Copies {
  public:
   explicit Copies(Context& context) : context_(context) {}
 
+  void wait() {
+    context_.select();
+    context_.wait();
+  }
+
   void read(In tensor, In host) {
     require(tensor.bytes() == host.bytes(), "a tensor and its host copy differ in size");
     context_.select();
@@ -65,10 +70,11 @@ class Copies {
 
   void move_blocks(In cache, In blocks, In host, bool to_host) const {
     const int count = blocks.size(0);
-    const size_t size = cache.bytes() / std::max(cache.size(0), 1);
-    const int32_t* ids = blocks.within("blocks", count, 0, cache.size(0));
+    const size_t size = count ? host.bytes() / count : 1;
+    require(size > 0 && cache.bytes() % size == 0, "the cache is not made of blocks of this size");
+    const int32_t* ids = blocks.within("blocks", count, 0, cache.bytes() / size);
     char* pool = static_cast<char*>(device(cache));
-    auto* rows = host.on_host<uint8_t>("the copy", {count, int64_t(size)});
+    auto* rows = host.on_host<uint8_t>("the copy", {count, kAny});
     context_.select();
     for (int first = 0, end = 1; first < count; first = end++) {
       while (end < count && ids[end] == ids[end - 1] + 1) ++end;  // Neighbours go as one.

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.cuda import ROOT, builds
+from tests.cuda import INSTALLED, ROOT, builds
 
 TOOLS_PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
@@ -49,6 +49,7 @@ def sanitizer_environment():
     ]
     # Paddle leaks and mixes up its deletes, and the emulator's fibers cannot have shadow stacks.
     options = "detect_leaks=0:alloc_dealloc_mismatch=0:detect_stack_use_after_return=0"
+    options += ":malloc_context_size=2"  # Whole stacks would double the time that imports take.
     environment = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": options}
     if paddle := importlib.util.find_spec("paddle"):  # The sanitizer's dlopen ignores its run path.
         paths = [str(Path(paddle.origin).parent / "libs"), os.environ.get("LD_LIBRARY_PATH")]
@@ -66,6 +67,11 @@ def main():
         sys.exit(f"The CUDA tests need {', '.join(missing)}; see docs/gpu.md")
 
     emulated = builds.emulated()
+    if INSTALLED and not emulated:
+        from headway.worker import devices
+
+        if cause := devices.obstacle():
+            sys.exit(cause)
     print("Building for sm_80 and sm_90", "and for the emulator: no GPU" * emulated, flush=True)
     build([builds.EXTENSION, *[builds.EMULATOR] * emulated])
 

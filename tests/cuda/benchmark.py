@@ -55,8 +55,8 @@ def ceilings(driver, plan):
     source, target = (driver.blank(plan.copy_bytes // 4).raw for _ in range(2))
     values = np.random.default_rng(0).normal(size=(plan.square, plan.square)) / 8
     square = driver.put(values.astype(np.float16)).raw
-    copy = seconds(lambda _: target.__setitem__(..., source), driver.ops.wait, plan)
-    product = seconds(lambda _: square @ square, driver.ops.wait, plan)
+    copy = seconds(lambda _: target.__setitem__(..., source), driver.ops.copies.wait, plan)
+    product = seconds(lambda _: square @ square, driver.ops.copies.wait, plan)
     return 2 * plan.copy_bytes / copy, 2 * plan.square**3 / product
 
 
@@ -123,7 +123,7 @@ def measure(memory, model, plan, bandwidth, flops):
     driver, rng = cuda_driver(memory), np.random.default_rng(0)
     gate_up = stack(rng, model.experts, 2 * model.inner, model.width)
     down = stack(rng, model.experts, model.width, model.inner)
-    ours, wait = Ours(driver, model, gate_up, down, plan.copies), driver.ops.wait
+    ours, wait = Ours(driver, model, gate_up, down, plan.copies), driver.ops.copies.wait
     theirs = None
     if isinstance(memory, TorchMemory):
         theirs = Torch(memory.device, model, gate_up, down, plan.copies)

@@ -5,7 +5,7 @@ import functools
 import importlib.machinery
 import importlib.util
 
-from headway.ops.cuda_driver import visible_gpus
+from headway.ops.cuda_driver import gpu_memories
 from tests.cuda import ROOT
 
 EXTENSION, EMULATOR = "_cuda", "_cuda_emulated"
@@ -15,7 +15,7 @@ BUILT = "HEADWAY_CUDA_BUILT"  # Set in the environment once the builds are fresh
 
 
 def emulated():
-    return visible_gpus() == 0
+    return not gpu_memories()
 
 
 @functools.cache

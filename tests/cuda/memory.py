@@ -74,7 +74,7 @@ class PaddleGpuMemory(Memory):
         self.paddle = paddle
 
     def full(self, shape, dtype, value):
-        return self.paddle.to_tensor(np.full(shape, value, dtype), place=self.paddle.CUDAPlace(0))
+        return self.paddle.to_tensor(np.full(shape, value, dtype)).cuda(0)
 
     def stream(self):
         return self.paddle.device.current_stream("gpu:0").stream_base.cuda_stream

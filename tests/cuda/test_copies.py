@@ -21,7 +21,7 @@ def test_rows_of_a_tensor(cuda, rng):
 
 def test_blocks_of_a_cache(cuda, rng):
     cache, copies = cuda.ops.new_cache(9, 5, 2, 6, "bfloat16"), cuda.ops.copies
-    cuda.ops.wait()
+    cuda.ops.copies.wait()
     blocks, data = ints([8, 2, 3, 4, 0, 6, 5]), rng.integers(0, 255, (7, 240), np.uint8)
     copies.write_blocks(cache, blocks, data)
     expected = np.full((9, 240), 255, np.uint8)
@@ -30,5 +30,5 @@ def test_blocks_of_a_cache(cuda, rng):
     assert_array_equal(copies.read_blocks(cache, blocks[::-1], 240), data[::-1])
     with pytest.raises(ValueError, match="blocks has a value out of range"):
         copies.write_blocks(cache, ints([9]), data[:1])
-    with pytest.raises(ValueError, match="the copy has the wrong shape"):
+    with pytest.raises(ValueError, match="not made of blocks of this size"):
         copies.read_blocks(cache, blocks, 239)

@@ -49,6 +49,9 @@ class CudaCopies:
     def _host(self, values: Any, dtype: type | None = None) -> Any:
         return self._module.Buffer(np.require(values, dtype, ["C_CONTIGUOUS", "WRITEABLE"]))
 
+    def wait(self) -> None:
+        self._copies.wait()
+
     def read(self, tensor: Tensor, dtype: type) -> NDArray[Any]:
         values: NDArray[Any] = np.empty(tensor.shape, dtype)
         self._copies.read(self._of(tensor), self._host(values))
@@ -94,9 +97,6 @@ class CudaKernels:
 
     def _of(self, tensor: Tensor) -> Any:
         return _buffer_of(self._module, tensor)
-
-    def wait(self) -> None:
-        self._kernels.wait()
 
     def pack(self, stack: Bits, *, gated: bool = False) -> Tensor:
         count, rows, depth = stack.shape

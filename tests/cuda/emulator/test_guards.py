@@ -32,7 +32,7 @@ def python(*arguments, **environment):
 def test_the_sanitizer_stops_a_kernel_that_reads_one_element_too_far():
     report = python("-c", OVERRUN).stderr
     assert "AddressSanitizer: heap-buffer-overflow" in report
-    assert "norm.cu" in report
+    assert "norm_kernel" in report
 
 
 def test_the_tests_run_with_only_numpy_and_pytest_installed(tmp_path):
