@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import inspect
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -13,15 +12,17 @@ from typing import Annotated, Any
 
 import typer
 
-from headway.client import DEFAULT_ADDRESS, Client
-from headway.common.errors import HeadwayError, RequestError
+from headway.common.errors import HeadwayError
+from headway.common.logs import Fields, start_log
 from headway.common.model_files import DEFAULT_MODEL
-from headway.common.options import flag
-from headway.common.process import report, start_service
+from headway.common.options import PREFIX, flag, variable
+from headway.common.process import follow_launcher, report
+from headway.common.settings import Links, Observing
+from headway.common.tracing import Tracer
 from headway.launcher.settings import Shape
-from headway.router.settings import Listening, Routing
+from headway.router.settings import Discovery, Listening, Presenting, Routing
 from headway.scheduler.settings import SchedulerPlace, Scheduling
-from headway.v1.common_pb2 import FINISH_REASON_LENGTH
+from headway.terminal.settings import Calling, Watching
 from headway.worker.settings import Compute, WorkerPlace
 
 app = typer.Typer(
@@ -31,7 +32,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Model = Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")]
+Model = Annotated[
+    str, typer.Argument(help="A Hugging Face name, or a folder.", envvar=variable("model"))
+]
+
+_variables = {variable("model")}  # Of the environment, which set flags.
 
 
 def command(function: Callable[..., None]) -> None:
@@ -44,7 +49,10 @@ def command(function: Callable[..., None]) -> None:
             continue
         settings[parameter.name] = parameter.annotation
         for field in dataclasses.fields(parameter.annotation):
-            option = typer.Option(flag(field.name), **field.metadata)
+            _variables.add(name := variable(field.name))
+            option = typer.Option(
+                flag(field.name), envvar=name, show_envvar=False, **field.metadata
+            )
             annotation = Annotated[field.type, option]  # type: ignore[name-defined]
             parameters.append(
                 inspect.Parameter(
@@ -64,6 +72,12 @@ def command(function: Callable[..., None]) -> None:
     app.command(function.__name__, help=function.__doc__)(run)
 
 
+def _start(observing: Observing, place: Fields) -> Tracer:
+    start_log(place, as_json=observing.log_format == "json", requests=observing.log_requests)
+    follow_launcher()
+    return Tracer(observing.otlp_endpoint, place)
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"headway {version('headway')}")
@@ -76,87 +90,118 @@ def headway(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Serve Mixture-of-Experts language models."""
+    """Serve Mixture-of-Experts language models.
+
+    A service's flags can also be set in the environment: HEADWAY_MAX_QUEUE is --max-queue.
+    """
 
 
 @command
 def serve(
     shape: Shape,
     listening: Listening,
+    presenting: Presenting,
+    routing: Routing,
     scheduling: Scheduling,
     compute: Compute,
+    links: Links,
+    observing: Observing,
     model: Model = DEFAULT_MODEL,
 ) -> None:
     """Start a router, and a scheduler and a worker for each rank."""
-    from headway.launcher import main
+    from headway.launcher import main, plan
 
-    main.serve(model, shape, listening, scheduling, compute)
+    for name in _variables:  # The children get their settings as flags, and each its own port.
+        os.environ.pop(name, None)
+    settings = plan.Settings(listening, presenting, routing, scheduling, compute, links, observing)
+    main.serve(model, shape, settings)
 
 
 @command
-def router(listening: Listening, routing: Routing, model: Model = DEFAULT_MODEL) -> None:
+def router(
+    listening: Listening,
+    presenting: Presenting,
+    discovery: Discovery,
+    routing: Routing,
+    links: Links,
+    observing: Observing,
+    model: Model = DEFAULT_MODEL,
+) -> None:
     """Run one router. It reads only the model's tokenizer and config."""
-    start_service("router")
+    tracer = _start(observing, {"service": "router"})
     from headway.router import main
 
-    asyncio.run(main.run(model, listening, routing))
+    asyncio.run(main.run(model, listening, presenting, discovery, routing, links, tracer))
+    tracer.flush()
 
 
 @command
-def scheduler(place: SchedulerPlace, scheduling: Scheduling) -> None:
+def scheduler(
+    place: SchedulerPlace, scheduling: Scheduling, links: Links, observing: Observing
+) -> None:
     """Run one rank's scheduler."""
-    start_service(f"scheduler {place.rank}")
+    tracer = _start(observing, {"service": "scheduler", "group": place.group, "rank": place.rank})
     from headway.scheduler import main
 
-    asyncio.run(main.run(place, scheduling))
+    asyncio.run(main.run(place, scheduling, links, tracer))
+    tracer.flush()
 
 
 @command
-def worker(place: WorkerPlace, compute: Compute, model: Model = DEFAULT_MODEL) -> None:
+def worker(
+    place: WorkerPlace,
+    compute: Compute,
+    links: Links,
+    observing: Observing,
+    model: Model = DEFAULT_MODEL,
+) -> None:
     """Run one rank's worker."""
-    start_service(f"worker {place.rank}")
+    observing = dataclasses.replace(observing, otlp_endpoint=None)  # Its scheduler has the spans.
+    _start(observing, {"service": "worker", "group": place.group, "rank": place.rank})
     from headway.worker import main
 
-    main.run(model, place, compute)
+    main.run(model, place, compute, links)
+    os._exit(0)  # gRPC's stream threads would keep the process alive.
 
 
 @command
 def generate(
+    calling: Calling,
     prompt: Annotated[str, typer.Argument(help="The text to continue.")],
-    address: Annotated[
-        str, typer.Option(help="The router.", metavar="HOST:PORT")
-    ] = DEFAULT_ADDRESS,
     max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 256,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
-    seed: Annotated[int | None, typer.Option(help="Makes the result repeatable.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send PROMPT as a user's message.")] = False,
 ) -> None:
     """Stream a completion to standard output."""
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly under `| head`.
-    with Client(address) as client:
-        try:
-            for response in client.generate(
-                [{"role": "user", "content": prompt}] if chat else prompt,
-                max_tokens=max_tokens,
-                temperature=temperature,
-                seed=seed,
-            ):
-                print(response.text, end="", flush=True)
-        except RequestError as error:
-            if "failed to connect" in error.message or "errors resolving" in error.message:
-                raise HeadwayError(
-                    f"nothing answers at {address}: is `headway serve` running?"
-                ) from None
-            raise HeadwayError(str(error)) from None
-        except ValueError as error:
-            raise HeadwayError(f"cannot send this request: {error}") from None
-    if sys.stdout.isatty():
-        print()
-        if response.finish_reason == FINISH_REASON_LENGTH:
-            print(f"[stopped at --max-tokens {max_tokens}]", file=sys.stderr)
+    from headway.terminal import talk
+
+    talk.generate(calling, [{"role": "user", "content": prompt}] if chat else prompt, max_tokens)
+
+
+@command
+def chat(
+    calling: Calling,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens of an answer.")] = None,
+) -> None:
+    """Chat in the terminal, and see how fast each answer came."""
+    from headway.terminal import talk
+
+    talk.chat(calling, system, max_tokens)
+
+
+@command
+def top(watching: Watching) -> None:
+    """Watch every rank's queue, batches and KV use, and the time to first token."""
+    from headway.terminal import top
+
+    top.top(watching)
 
 
 def main() -> None:
+    for name, value in list(os.environ.items()):
+        # Kubernetes sets HEADWAY_GRPC_PORT=tcp://... wherever a Service is named headway-grpc.
+        if name.startswith(PREFIX) and value.startswith(("tcp://", "udp://", "sctp://")):
+            del os.environ[name]
     try:
         app(prog_name="headway")
     except HeadwayError as error:

@@ -5,25 +5,32 @@ import gc
 import logging
 from collections.abc import Generator
 from contextlib import contextmanager
+from ipaddress import ip_address
 
 import grpc
 import uvicorn
+from smg_grpc_proto.generated.vllm_engine_pb2_grpc import add_VllmEngineServicer_to_server
 
 from headway.common import model_files, rpc
 from headway.common.errors import HeadwayError
 from headway.common.net import join_address, reserve, split_addresses
-from headway.common.process import DETAIL, report
+from headway.common.process import DETAIL, on_sigterm, report, until_first
+from headway.common.settings import Links
+from headway.common.tracing import Tracer
 from headway.router.core import Router
 from headway.router.grpc_api import InferenceService
 from headway.router.http_api import make_app
-from headway.router.metrics import RankCollector
-from headway.router.settings import Listening, Routing
+from headway.router.rank_metrics import RankCollector
+from headway.router.security import KeyInterceptor, read_security
+from headway.router.settings import Discovery, Listening, Presenting, Routing
+from headway.router.vllm_api import VllmService
 from headway.router.vocabulary import Vocabulary
 from headway.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 
 log = logging.getLogger(__name__)
 
 MAX_CALLS = 16_384
+FLUSH_SECONDS = 2  # For the last responses to leave.
 
 
 class _HttpServer(uvicorn.Server):
@@ -32,26 +39,51 @@ class _HttpServer(uvicorn.Server):
         yield  # Signals are for the process, not for one of its two servers.
 
 
-async def run(model: str, listening: Listening, routing: Routing) -> None:
-    schedulers = split_addresses(routing.schedulers, "--schedulers")
-    if not schedulers:
+async def run(
+    model: str,
+    listening: Listening,
+    presenting: Presenting,
+    discovery: Discovery,
+    routing: Routing,
+    links: Links,
+    tracer: Tracer,
+) -> None:
+    names = split_addresses(discovery.schedulers, "--schedulers")
+    if not names:
         raise HeadwayError("--schedulers names no scheduler")
+    network, security = rpc.Network(links), read_security(listening)
     http_socket = reserve(listening.host, listening.http_port)
     http_socket.listen()
-    router = Router(Vocabulary(model_files.fetch(model, weights=False)), schedulers)
-    router.metrics.registry.register(
-        RankCollector(lambda: [link.status for link in router.links if link.status is not None])
-    )
+    if not security.key and not ip_address(http_socket.getsockname()[0]).is_loopback:
+        log.warning("there is no API key, so anyone who reaches %s may call", listening.host)
+    folder = model_files.fetch(model, weights=False)
+    vocabulary = Vocabulary(folder, presenting.tool_format)
+    served = [name.strip() for name in (presenting.served_model_name or model).split(",")]
+    router = Router(vocabulary, served, routing, network, tracer)
+    router.metrics.registry.register(RankCollector(router.mesh))
 
-    server = grpc.aio.server(options=rpc.PUBLIC_SERVER, maximum_concurrent_rpcs=MAX_CALLS)
+    server = grpc.aio.server(
+        interceptors=[KeyInterceptor(security)] if security.key else None,
+        options=rpc.PUBLIC_SERVER,
+        maximum_concurrent_rpcs=MAX_CALLS,
+    )
+    add_VllmEngineServicer_to_server(VllmService(router), server)
     add_InferenceServicer_to_server(InferenceService(router), server)
-    health = rpc.AsyncHealth(server, ["headway.v1.Inference"], lambda: router.ready)
-    router.watchers.append(health.refresh)
-    router.watchers.append(lambda: _report_ranks(router))
-    grpc_address = rpc.listen(server, listening.host, listening.grpc_port)
+    services = ["headway.v1.Inference", "vllm.grpc.engine.VllmEngine"]
+    health = rpc.AsyncHealth(server, services, lambda: not router.cause)
+    router.mesh.watchers += [health.refresh, lambda: _report_ranks(router)]
+    credentials = grpc.ssl_server_credentials([security.identity]) if security.identity else None
+    grpc_address = rpc.listen(server, listening.host, listening.grpc_port, credentials)
     http = _HttpServer(
         uvicorn.Config(
-            make_app(router), log_level="warning", lifespan="off", limit_concurrency=MAX_CALLS
+            make_app(router, security),
+            ssl_certfile=listening.tls_cert,
+            ssl_keyfile=listening.tls_key,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            limit_concurrency=MAX_CALLS,
+            timeout_graceful_shutdown=FLUSH_SECONDS,
         )
     )
     await server.start()
@@ -59,12 +91,23 @@ async def run(model: str, listening: Listening, routing: Routing) -> None:
         DETAIL, "gRPC on %s, HTTP on %s", grpc_address, join_address(*http_socket.getsockname()[:2])
     )
     gc.freeze()
+
+    async def serve_until_drained() -> None:
+        serving = asyncio.create_task(http.serve([http_socket]))
+        terminated = on_sigterm()
+        report("started")
+        await terminated.wait()
+        log.info("draining")
+        await router.drain(links.drain_seconds)
+        http.should_exit = True
+        await asyncio.gather(serving, server.stop(FLUSH_SECONDS))
+
     try:
-        await asyncio.gather(http.serve([http_socket]), *(link.run() for link in router.links))
+        await until_first(serve_until_drained(), router.mesh.run(names))
     finally:
         await server.stop(None)
 
 
 def _report_ranks(router: Router) -> None:
-    contexts = [link.status.max_model_len for link in router.links if link.ready and link.status]
+    contexts = [link.status.max_model_len for link in router.mesh.ready]
     report("ranks", ready=len(contexts), context=max(contexts, default=0))

@@ -12,8 +12,11 @@ from headway.ops.base import Sequences
 from headway.ops.draws import Ints
 from headway.v1.worker_pb2 import Batch, ForwardComplete
 from headway.worker.group import Mail
+from headway.worker.guides import Guides
 from headway.worker.kv_pool import KvPool
 from headway.worker.lockstep import Step
+from headway.worker.meter import Meter
+from headway.worker.metrics import WorkerMetrics
 from headway.worker.sampler import find_picks, sample
 from headway.worker.sequence import Sequence
 from headway.worker.settings import Compute
@@ -29,50 +32,64 @@ class Transport(Exchange, Protocol):
 
 class Runner:
     def __init__(
-        self, model: Decoder, exchange: Transport, kv_blocks: int, compute: Compute
+        self,
+        model: Decoder,
+        exchange: Transport,
+        kv_blocks: int,
+        compute: Compute,
+        metrics: WorkerMetrics,
     ) -> None:
+        self._metrics = metrics
+        metrics.expert_tokens = np.zeros(model.spec.experts, np.int64)
         self._model, self._exchange, self._block_size = model, exchange, compute.block_size
         self.kv = KvPool(model.spec, model.ops, kv_blocks, compute)
+        self._on_cpu = self.kv.caches[0].place.is_cpu_place()
         self._sequences: dict[int, Sequence] = {}
         self._ended = 0.0
 
-    def run(self, step: Step, mail: Mail) -> ForwardComplete:
+    def run(self, step: Step, mail: Mail, guides: Guides) -> ForwardComplete:
         try:
             self._exchange.begin(step, mail)
-            return self._run(step)
+            return self._run(step, guides)
         finally:
             self._exchange.end()
 
-    def _run(self, step: Step) -> ForwardComplete:
+    def _run(self, step: Step, guides: Guides) -> ForwardComplete:
         batch = step.batch
         result = ForwardComplete(
             epoch=batch.epoch, step=batch.step, group_token_counts=step.token_counts
         )
-        self._apply(batch)
+        self._apply(batch, guides)
         ran = [self._sequences[sequence_id] for sequence_id in batch.sequence_ids]
         counts = list(batch.token_counts)
         token_ids, sequences = self._advance(ran, counts)
         picks = find_picks(ran, counts)
 
+        meter = Meter(self._exchange, on_cpu=self._on_cpu)
         started = time.perf_counter()
         if ran:
             wanted = [pick.row for pick in picks]
-            hidden = self._model(token_ids, sequences, self.kv.caches, self._exchange, wanted)
+            hidden = self._model(token_ids, sequences, self.kv.caches, meter, wanted)
             sample(self._model, hidden, picks, result)
         else:
-            self._model.forward_empty(self._exchange)
+            self._model.forward_empty(meter)
         result.gap_seconds = started - self._ended if batch.step > 1 else 0.0
         self._ended = time.perf_counter()
         result.seconds = self._ended - started
+        meter.record(self._metrics)
+        self._metrics.step.observe(result.seconds)
+        if len(ran) > len(batch.admitted):  # Otherwise the rank may simply have been idle.
+            self._metrics.gap.observe(result.gap_seconds)
         return result
 
-    def _apply(self, batch: Batch) -> None:
+    def _apply(self, batch: Batch, guides: Guides) -> None:
         if batch.step == 1:
             self._sequences.clear()
         for sequence_id in batch.released:
             del self._sequences[sequence_id]
         for admission in batch.admitted:
-            self._sequences[admission.id] = Sequence(admission)
+            guide = guides.get(batch.epoch, admission.id)
+            self._sequences[admission.id] = Sequence(admission, guide)
         for sequence_id, block in zip(batch.grown, batch.grown_block_ids, strict=True):
             self._sequences[sequence_id].blocks.append(block)
 
