@@ -22,8 +22,8 @@ class Context {
   // CUDA keeps its current device for each thread, so every call from Python starts here.
   void select() const { check(cudaSetDevice(gpu), "choosing the GPU"); }
 
-  // A name and a size always give the same memory. With sizes that follow buckets, all of a name's
-  // buffers together take less than twice the largest.
+  // A name and a size always give the same memory. Sizes are a bucket times a width, so the
+  // buffers of one name and width together take less than twice the largest.
   template <class T>
   T* scratch(std::string_view name, int64_t count) {
     if (count == 0) return nullptr;

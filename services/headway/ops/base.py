@@ -4,12 +4,18 @@ Activations are contiguous float32 tensors, and results go into tensors that the
 step allocates little. Weights and KV caches are laid out as suits the back end that made them.
 """
 
-from typing import Any, NamedTuple, Protocol
+from __future__ import annotations
 
-from paddle import Tensor
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from headway.ops.bfloat16 import Bits
-from headway.ops.draws import Drawn, Draws, Ints
+from headway.ops.draws import Drawn, Draws, Floats, Ints
+
+if TYPE_CHECKING:  # The CUDA kernels are also driven where there is no Paddle.
+    from paddle import Tensor
 
 
 class Sequences(NamedTuple):
@@ -22,9 +28,35 @@ class Sequences(NamedTuple):
     block_size: int
 
 
+class Copies(Protocol):
+    """Between a back end's tensors and the host. Reads see every earlier operation."""
+
+    def wait(self) -> None:
+        """Returns once the device has done all that was asked of it."""
+
+    def read(self, tensor: Tensor, dtype: type) -> NDArray[Any]:
+        """The values, valid until the tensor changes. `dtype` is NumPy's name for their type."""
+
+    def write(self, tensor: Tensor, values: NDArray[Any]) -> None: ...
+
+    def read_rows(self, tensor: Tensor, rows: NDArray[Any]) -> Floats:
+        """These rows of a float32 tensor, which are counted along all its axes but the last."""
+
+    def write_rows(self, tensor: Tensor, rows: NDArray[Any], values: Floats) -> None: ...
+
+    def read_blocks(self, cache: Tensor, blocks: Ints, block_bytes: int) -> NDArray[np.uint8]:
+        """[blocks, block_bytes]. Any thread may copy blocks, and the copy is complete on return.
+
+        It does not wait for operations: those that use the blocks must have been waited for.
+        """
+
+    def write_blocks(self, cache: Tensor, blocks: Ints, data: NDArray[np.uint8]) -> None: ...
+
+
 class Ops(Protocol):
     # Back ends with the same identity give the same bits.
     identity: str
+    copies: Copies
 
     def pack(self, stack: Bits, *, gated: bool = False) -> Tensor:
         """Weights from [count, out, in]; if gated, [count, 2 * out, in] gate rows first."""

@@ -7,12 +7,15 @@ import paddle
 from paddle import Tensor
 
 from headway.ops import native
-from headway.ops.base import Sequences
+from headway.ops.base import Copies, Sequences
 from headway.ops.bfloat16 import Bits
 from headway.ops.draws import Drawn, Draws, Ints
+from headway.ops.workspace import HOST_COPIES
 
 
 class CpuOps:
+    copies: Copies = HOST_COPIES
+
     def __init__(self, threads: int, isa: str = "auto") -> None:
         self._module = native.load(isa)
         self._kernels = self._module.Kernels(threads)

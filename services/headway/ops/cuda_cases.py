@@ -198,7 +198,9 @@ def _route(
 ) -> Array:
     scores = floats(rng, 9, experts) * 2
     scores[0] = scores[0].round()  # Ties.
-    return driver.route(scores, top_k, normalise, floats(rng, experts) / np.float32(16) if bias else None)
+    return driver.route(
+        scores, top_k, normalise, floats(rng, experts) / np.float32(16) if bias else None
+    )
 
 
 def _experts(driver: Driver, rng: Generator, rows: int, among: list[int]) -> Array:

@@ -14,7 +14,7 @@ from headway.ops.draws import Drawn, Draws, Floats, Ints
 if TYPE_CHECKING:
     from paddle import Tensor
 
-    from headway.ops.base import Sequences
+    from headway.ops.base import Copies, Sequences
 
 
 class Memory(Protocol):
@@ -85,7 +85,7 @@ class CudaKernels:
         self._kernels = module.Kernels(
             memory.gpu, lambda size: _buffer_of(module, memory.empty([size], "uint8"))
         )
-        self.copies = CudaCopies(module, self._kernels.copies())
+        self.copies: Copies = CudaCopies(module, self._kernels.copies())
         self.follow_stream()
         # Tensor cores round differently from one architecture to the next.
         capability = module.describe(memory.gpu).capability

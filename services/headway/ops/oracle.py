@@ -8,14 +8,16 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
-from headway.ops.base import Sequences
+from headway.ops.base import Copies, Sequences
 from headway.ops.bfloat16 import Bits
 from headway.ops.draws import Drawn, Draws, Ints
+from headway.ops.workspace import HOST_COPIES
 
 
 class PaddleOps:
-    def __init__(self) -> None:
-        self.identity = f"paddle/{paddle.__version__}"
+    def __init__(self, copies: Copies = HOST_COPIES) -> None:
+        self.copies = copies
+        self.identity = f"paddle/{paddle.__version__}/{paddle.get_device().partition(':')[0]}"
 
     def pack(self, stack: Bits, *, gated: bool = False) -> Tensor:
         return paddle.to_tensor(stack.view("uint16"))  # Paddle reads uint16 as bfloat16.

@@ -1,4 +1,4 @@
-"""Memory for activations, kept from step to step."""
+"""Memory for activations, kept from step to step, and the host's view of CPU tensors."""
 
 import math
 from typing import Any
@@ -8,23 +8,28 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
+from headway.ops.draws import Floats, Ints
+
+FIXED_ROWS = 256  # Up to here, each batch-size bucket keeps its own memory, as a CUDA graph needs.
+
 
 class Workspace:
     """Named tensors that grow as needed. Asking again for the same shape costs a look-up."""
 
     def __init__(self) -> None:
-        self._storage: dict[str, Tensor] = {}
+        self._storage: dict[tuple[str, int], Tensor] = {}
         self._views: dict[str, tuple[tuple[int, ...], Tensor]] = {}
 
     def get(self, name: str, *shape: int, dtype: str = "float32") -> Tensor:
-        """Its content is undefined, and it shares memory with earlier tensors of this name."""
+        """Its content is undefined, and it may share memory with earlier tensors of this name."""
         last = self._views.get(name)
         if last is not None and last[0] == shape:
             return last[1]
-        size = math.prod(shape)
-        storage = self._storage.get(name)
+        size, bucket = math.prod(shape), 1 << (shape[0] - 1).bit_length()
+        key = (name, min(bucket, 2 * FIXED_ROWS))
+        storage = self._storage.get(key)
         if storage is None or storage.shape[0] < size:
-            storage = self._storage[name] = paddle.empty([1 << (size - 1).bit_length()], dtype)
+            storage = self._storage[key] = paddle.empty([bucket * math.prod(shape[1:])], dtype)
         view = storage[:size].reshape(shape)
         self._views[name] = (shape, view)
         return view
@@ -52,3 +57,40 @@ def host_view(tensor: Tensor) -> NDArray[Any]:
     if view is None:
         view = tensor.__dict__["host_view"] = np.asarray(_HostMemory(tensor))
     return view
+
+
+class HostCopies:
+    """The `Copies` of a back end on the CPU."""
+
+    def wait(self) -> None:
+        """Operations are complete when they return."""
+
+    def read(self, tensor: Tensor, dtype: type) -> NDArray[Any]:
+        return host_view(tensor)
+
+    def write(self, tensor: Tensor, values: NDArray[Any]) -> None:
+        host_view(tensor)[:] = values
+
+    def read_rows(self, tensor: Tensor, rows: NDArray[Any]) -> Floats:
+        return _rows(tensor).take(rows, axis=0)
+
+    def write_rows(self, tensor: Tensor, rows: NDArray[Any], values: Floats) -> None:
+        _rows(tensor)[rows] = values
+
+    def read_blocks(self, cache: Tensor, blocks: Ints, block_bytes: int) -> NDArray[np.uint8]:
+        return _blocks(cache, block_bytes)[blocks]
+
+    def write_blocks(self, cache: Tensor, blocks: Ints, data: NDArray[np.uint8]) -> None:
+        _blocks(cache, data.shape[1])[blocks] = data
+
+
+HOST_COPIES = HostCopies()
+
+
+def _rows(tensor: Tensor) -> Floats:
+    view = host_view(tensor)
+    return view.reshape(-1, view.shape[-1])
+
+
+def _blocks(cache: Tensor, block_bytes: int) -> NDArray[np.uint8]:
+    return host_view(cache).reshape(-1).view(np.uint8).reshape(-1, block_bytes)

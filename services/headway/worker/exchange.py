@@ -5,7 +5,7 @@ those experts. Summing them at the owner would save traffic, but make the order 
 depend on the size of the group.
 """
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,9 @@ from paddle import Tensor
 
 from headway.models.exchange import OwnExperts
 from headway.models.spec import ModelSpec
-from headway.ops.workspace import Workspace, host_view
+from headway.ops.base import Copies
+from headway.ops.draws import Floats, Ints
+from headway.ops.workspace import HOST_COPIES, Workspace
 from headway.v1.exchange_pb2 import PeerMessage, Rows
 from headway.worker.group import Mail
 from headway.worker.lockstep import ProtocolError, Step
@@ -30,8 +32,10 @@ class Dispatched(NamedTuple):
 
 
 class GrpcExchange:
-    def __init__(self, spec: ModelSpec, rank: int, ranks: int) -> None:
-        self._spec, self._rank = spec, rank
+    def __init__(
+        self, spec: ModelSpec, rank: int, ranks: int, copies: Copies = HOST_COPIES
+    ) -> None:
+        self._spec, self._rank, self._copies = spec, rank, copies
         self._peers = [peer for peer in range(ranks) if peer != rank]
         self._owner = np.repeat(np.arange(ranks), [len(s) for s in spec.expert_shares(ranks)])
         self._chunk_rows = max(1, CHUNK_BYTES // (4 * spec.hidden_size))
@@ -45,11 +49,14 @@ class GrpcExchange:
         """Nothing is left in flight that the next step could mistake for its own."""
 
     def dispatch(self, layer: int, x: Tensor, ids: Tensor) -> Dispatched:
-        slots = {}
+        slots: dict[int, Indices] = {}
+        if not self._peers:  # Reading the ids would make the host wait for the device.
+            return Dispatched(layer, slots)
+        chosen = self._copies.read(ids, np.int32)
         for peer in self._peers:
-            theirs = self._owner[host_view(ids)] == peer
+            theirs = self._owner[chosen] == peer
             rows = np.flatnonzero(theirs.any(axis=1))
-            self._send(peer, "tokens", layer, rows, host_view(x), host_view(ids))
+            self._send(peer, "tokens", layer, self._copies.read_rows(x, rows), chosen[rows])
             if len(rows):
                 slots[peer] = np.flatnonzero(theirs)
         return Dispatched(layer, slots)
@@ -70,15 +77,15 @@ class GrpcExchange:
         values = [
             np.frombuffer(c.values, np.float32) for chunks in arrived.values() for c in chunks
         ]
-        np.concatenate(values, out=host_view(x).reshape(-1))
-        np.concatenate(list(ids.values()), out=host_view(all_ids).reshape(-1))
+        self._copies.write(x, np.concatenate(values).reshape(rows, width))
+        self._copies.write(all_ids, np.concatenate(list(ids.values())).reshape(rows, top_k))
         experts(x, all_ids, out)
 
         first = 0
         for peer, theirs in ids.items():
             if len(theirs):
                 slots = first + np.flatnonzero(self._owner[theirs] == self._rank)
-                self._send(peer, "results", layer, slots, host_view(out).reshape(-1, width))
+                self._send(peer, "results", layer, self._copies.read_rows(out, slots))
                 first += len(theirs)
 
     def collect(self, handle: Dispatched, out: Tensor) -> None:
@@ -86,27 +93,21 @@ class GrpcExchange:
         for peer, slots in handle.slots.items():
             for chunk in self._receive(peer, "results", handle.layer):
                 rows = np.frombuffer(chunk.values, np.float32).reshape(-1, width)
-                host_view(out).reshape(-1, width)[slots[: len(rows)]] = rows
+                self._copies.write_rows(out, slots[: len(rows)], rows)
                 slots = slots[len(rows) :]
             if len(slots):
                 raise ProtocolError(f"rank {peer} left {len(slots)} expert results out")
 
     def _send(
-        self,
-        peer: int,
-        kind: Kind,
-        layer: int,
-        rows: Indices,
-        values: NDArray[Any],
-        ids: NDArray[Any] | None = None,
+        self, peer: int, kind: Kind, layer: int, values: Floats, ids: Ints | None = None
     ) -> None:
-        """Sends these rows of `values` and `ids`, in at least one chunk."""
-        for start in range(0, max(len(rows), 1), self._chunk_rows):
-            part = rows[start : start + self._chunk_rows]
+        """Sends the rows of `values` and `ids`, in at least one chunk."""
+        for start in range(0, max(len(values), 1), self._chunk_rows):
+            part = slice(start, start + self._chunk_rows)
             message = PeerMessage()
             chunk: Rows = getattr(message, kind)
             chunk.epoch, chunk.step, chunk.layer = self._mail.epoch, self._step, layer
-            chunk.more = start + len(part) < len(rows)
+            chunk.more = part.stop < len(values)
             chunk.values = values[part].tobytes()
             if ids is not None:
                 chunk.expert_ids = ids[part].tobytes()

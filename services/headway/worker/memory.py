@@ -6,20 +6,29 @@ from headway.models.spec import ModelSpec
 from headway.worker.settings import Compute
 
 RUNTIME_BYTES = 512 << 20  # Python, Paddle and activations.
+GPU_RUNTIME_BYTES = 2 << 30  # Activations, scratch and the libraries' own buffers.
 MAX_DEFAULT_BLOCKS = 1 << 17
 
 
-def plan_kv_blocks(spec: ModelSpec, experts: int, compute: Compute) -> int:
-    """The pool of a worker that holds this many experts of each layer."""
-    memory = compute.memory_mib << 20 if compute.memory_mib else available_memory()
+def plan_kv_blocks(
+    spec: ModelSpec, experts: int, compute: Compute, gpu_free_bytes: int | None = None
+) -> int:
+    """The pool of a worker that holds this many experts of each layer, on the CPU or on a GPU."""
+    limit = compute.memory_mib << 20 if compute.memory_mib else None
+    if gpu_free_bytes is None:
+        memory, runtime, percent = limit or available_memory(), RUNTIME_BYTES, 50
+    else:  # Nothing else wants a GPU's memory.
+        memory = min(limit or gpu_free_bytes, gpu_free_bytes)
+        runtime, percent = GPU_RUNTIME_BYTES, 90
     weights = spec.weight_bytes(experts)
     block_bytes = spec.kv_bytes_per_token(compute.kv_dtype) * compute.block_size
-    spare = memory - weights - RUNTIME_BYTES
-    blocks = compute.kv_blocks or max(1, min(spare // 2 // block_bytes, MAX_DEFAULT_BLOCKS))
+    spare = memory - weights - runtime
+    fitting = spare * percent // 100 // block_bytes
+    blocks = compute.kv_blocks or max(1, min(fitting, MAX_DEFAULT_BLOCKS))
     if blocks * block_bytes > spare:
         raise HeadwayError(
             f"too little memory: a worker has {format_bytes(memory)}, and needs "
-            f"{format_bytes(weights)} for weights, {format_bytes(RUNTIME_BYTES)} to run and "
+            f"{format_bytes(weights)} for weights, {format_bytes(runtime)} to run and "
             f"{format_bytes(blocks * block_bytes)} for {blocks} KV blocks"
         )
     return blocks

@@ -48,10 +48,12 @@ class Runner:
         self._ended = 0.0
 
     def run(self, step: Step, mail: Mail, guides: Guides) -> ForwardComplete:
+        self._model.ops.copies.wait()  # On a new thread, this also selects the worker's GPU.
         try:
             self._exchange.begin(step, mail)
             return self._run(step, guides)
         finally:
+            self._model.ops.copies.wait()  # Even a broken step must have left the KV blocks.
             self._exchange.end()
 
     def _run(self, step: Step, guides: Guides) -> ForwardComplete:
@@ -73,6 +75,7 @@ class Runner:
             sample(self._model, hidden, picks, result)
         else:
             self._model.forward_empty(meter)
+        self._model.ops.copies.wait()  # A step that samples nothing has only been queued so far.
         result.gap_seconds = started - self._ended if batch.step > 1 else 0.0
         self._ended = time.perf_counter()
         result.seconds = self._ended - started

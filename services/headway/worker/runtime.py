@@ -4,13 +4,14 @@ import os
 import warnings
 from typing import TYPE_CHECKING
 
+from headway.worker import devices
 from headway.worker.settings import Compute
 
 if TYPE_CHECKING:
     from headway.ops.base import Ops
 
 
-def start(compute: Compute, threads: int) -> "Ops":
+def start(compute: Compute, threads: int, gpu: int | None = None) -> "Ops":
     """Call this before anything imports Paddle, which reads the environment as it loads."""
     # With native kernels, Paddle's own thread pools would only compete with ours.
     paddle_threads = threads if compute.kernels == "paddle" else 1
@@ -19,14 +20,20 @@ def start(compute: Compute, threads: int) -> "Ops":
     os.environ["OMP_WAIT_POLICY"] = "passive"
     if compute.exchange == "collective":
         os.environ.setdefault("GLOG_minloglevel", "1")  # Paddle would log each connection.
+    if gpu is not None:
+        os.environ.update(FLAGS_selected_gpus=str(gpu))  # Or Paddle would also open GPU 0.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No ccache found")
         import paddle
 
     from headway.ops.cpu import CpuOps
+    from headway.ops.cuda import CudaOps
     from headway.ops.oracle import PaddleOps
 
     paddle.disable_signal_handler()  # It prints a C++ stack on a plain SIGTERM.
-    paddle.set_device("cpu")
+    paddle.set_device("cpu" if gpu is None else f"gpu:{gpu}")
     paddle.set_grad_enabled(False)
-    return PaddleOps() if compute.kernels == "paddle" else CpuOps(threads, compute.cpu_isa)
+    if gpu is None:
+        return PaddleOps() if compute.kernels == "paddle" else CpuOps(threads, compute.cpu_isa)
+    cuda = CudaOps(devices.load_extension(), gpu)
+    return PaddleOps(cuda.copies) if compute.kernels == "paddle" else cuda

@@ -47,18 +47,23 @@ class Compute:
     )
     memory_mib: int | None = option(
         None,
-        "Memory for each worker, in MiB. Default: what is available, shared among local workers.",
+        "Memory of the host or the GPU for each worker, in MiB. Default: a share of what is free.",
         min=1,
     )
     kv_blocks: int | None = option(
         None,
-        "KV blocks for each rank. Default: half of the memory that the weights leave.",
+        "KV blocks for each rank. Default: half of what the weights leave, or 90% on a GPU.",
         min=1,
         max=1 << 24,
     )
     block_size: int = option(16, "Tokens in a KV block.", min=1, max=1024)
     kv_dtype: Literal["bfloat16", "float32"] = option("bfloat16", "How keys and values are stored.")
-    device: Literal["auto", "cpu"] = option("auto", "Where the model runs.")
+    device: Literal["auto", "cpu", "gpu"] = option(
+        "auto", "Where the model runs; auto takes GPUs if the machine and the install allow."
+    )
+    gpu: int | None = option(
+        None, "The GPU to run on. Default: workers take the visible ones in turn.", min=0
+    )
     kernels: Literal["native", "paddle"] = option(
         "native", "Headway's kernels, or plain Paddle operations (slow, and not exact)."
     )

@@ -12,7 +12,7 @@ from headway.common.resources import cpu_quota, format_bytes
 from headway.models.source import ModelConfig, ModelSource
 from headway.v1.common_pb2 import Fingerprint
 from headway.v1.worker_pb2 import WorkerInfo
-from headway.worker import runtime
+from headway.worker import devices, runtime
 from headway.worker.memory import plan_kv_blocks
 from headway.worker.metrics import WorkerMetrics
 from headway.worker.settings import Compute
@@ -30,12 +30,18 @@ class Startup:
         self._rank, self._addresses, self._compute = rank, addresses, compute
         spec = ModelConfig(model_files.fetch(model, weights=False)).spec
         self._experts = spec.expert_shares(len(addresses))[rank]
-        kv_blocks = plan_kv_blocks(spec, len(self._experts), compute)
+        self._gpu = gpu = devices.open_gpu(compute, rank)
+        if gpu:
+            devices.check_fit(spec, compute)
+        elif compute.device == "auto" and rank == 0 and (mismatch := devices.mismatch()):
+            log.warning("running on the CPU, because %s", mismatch)
+        free_bytes = gpu.free_bytes if gpu else None
+        kv_blocks = plan_kv_blocks(spec, len(self._experts), compute, free_bytes)
         self._source = source = ModelSource(model_files.fetch(model, weights=True))
         for warning in source.warnings():
             log.warning("%s", warning)
         self._threads = compute.threads or cpu_quota()
-        self._ops = runtime.start(compute, self._threads)
+        self._ops = runtime.start(compute, self._threads, gpu.number if gpu else None)
         self.info = WorkerInfo(
             fingerprint=Fingerprint(
                 model_config=source.config.digest,
@@ -67,11 +73,11 @@ class Startup:
         decoder = Decoder(self._source, self._ops, experts, positions, on_layer)
         runner = Runner(decoder, self._exchange(), kv_blocks, compute, metrics)
         log.info(
-            "loaded %s%s in %.1f s; threads: %d; KV pool: %d blocks (%s)",
+            "loaded %s%s in %.1f s; %s; KV pool: %d blocks (%s)",
             format_bytes(spec.weight_bytes(len(experts))),
             f" with experts {experts[0]} to {experts[-1]}" if experts else "",
             time.monotonic() - started,
-            self._threads,
+            f"GPU {gpu.number}: {gpu.name}" if (gpu := self._gpu) else f"threads: {self._threads}",
             kv_blocks,
             format_bytes(kv_tokens * spec.kv_bytes_per_token(compute.kv_dtype)),
         )
@@ -85,4 +91,4 @@ class Startup:
         spec, rank, ranks = self._source.config.spec, self._rank, len(self._addresses)
         if self._compute.exchange == "collective" and ranks > 1 and spec.sparse_layers:
             return CollectiveExchange(spec, rank, ranks, for_device(rank, self._addresses))
-        return GrpcExchange(spec, rank, ranks)
+        return GrpcExchange(spec, rank, ranks, self._ops.copies)

@@ -1,0 +1,140 @@
+"""Whether workers run on GPUs, and on which. The launcher asks too, so this needs no Paddle."""
+
+import dataclasses
+import importlib
+import importlib.metadata
+import importlib.util
+from types import ModuleType
+from typing import NamedTuple
+
+from headway.common.errors import HeadwayError, first_line
+from headway.models.spec import ModelSpec
+from headway.ops import cuda_driver
+from headway.worker.settings import Compute
+
+EXTENSION = "headway.ops._cuda"
+OLDEST_CAPABILITY = 80
+
+
+class Gpu(NamedTuple):
+    number: int
+    name: str
+    free_bytes: int
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def has_extension() -> bool:
+    return importlib.util.find_spec(EXTENSION) is not None
+
+
+def obstacle() -> str | None:
+    """What keeps this machine from serving on a GPU, and what to install."""
+    if not cuda_driver.gpu_memories():
+        return (
+            "no GPU is visible: install NVIDIA's driver and check CUDA_VISIBLE_DEVICES, "
+            "or run `make install DEVICE=cpu`"
+        )
+    parts = {"the CUDA extension": has_extension()}
+    parts["paddlepaddle-gpu"] = installed_version("paddlepaddle-gpu") is not None
+    if missing := " and ".join(name for name, present in parts.items() if not present):
+        return f"there is a GPU, but this install lacks {missing}: run `make install DEVICE=gpu`"
+    if installed_version("paddlepaddle"):
+        return (
+            "paddlepaddle and paddlepaddle-gpu overwrite each other: "
+            "run `make clean install DEVICE=gpu`"
+        )
+    return None
+
+
+def mismatch() -> str | None:
+    """The obstacle, where a GPU or the extension shows that someone means to use one."""
+    return obstacle() if cuda_driver.gpu_memories() or has_extension() else None
+
+
+def usable_gpus(compute: Compute) -> range:
+    """The GPUs that workers with these settings take in turn; none means the CPU."""
+    if compute.device == "cpu":
+        if compute.gpu is not None:
+            raise HeadwayError("--gpu cannot go with --device cpu")
+        return range(0)
+    if cause := obstacle():
+        if compute.device == "gpu" or compute.gpu is not None:
+            raise HeadwayError(cause)
+        return range(0)
+    visible = range(len(cuda_driver.gpu_memories()))
+    if compute.gpu is None:
+        return visible
+    if compute.gpu not in visible:
+        raise HeadwayError(f"--gpu is {compute.gpu}, but the last visible GPU is {visible[-1]}")
+    return range(compute.gpu, compute.gpu + 1)
+
+
+def gpu_count(compute: Compute) -> int:
+    return len(usable_gpus(compute))
+
+
+def take_turn(compute: Compute, worker: int) -> Compute:
+    """The settings of a host's worker of this number, with its GPU named if it has one."""
+    gpus = usable_gpus(compute)
+    return dataclasses.replace(compute, gpu=gpus[worker % len(gpus)]) if gpus else compute
+
+
+def share_gpus(workers: int, compute: Compute) -> Compute:
+    """Limits the memory of a host's workers, if there are more of them than GPUs."""
+    gpus = usable_gpus(compute)
+    sharing = -(-workers // len(gpus))
+    if sharing == 1:
+        return compute
+    if compute.exchange == "collective":
+        raise HeadwayError(
+            f"--exchange collective needs a GPU for each of {workers} workers, but has {len(gpus)}"
+        )
+    share = min(cuda_driver.gpu_memories()[gpu] for gpu in gpus) // sharing >> 20
+    return dataclasses.replace(compute, memory_mib=compute.memory_mib or share)
+
+
+def load_extension() -> ModuleType:
+    try:
+        return importlib.import_module(EXTENSION)
+    except ImportError as error:
+        raise HeadwayError(
+            f"the CUDA extension does not load ({first_line(error)}): run `make install DEVICE=gpu`"
+        ) from None
+
+
+def open_gpu(compute: Compute, rank: int) -> Gpu | None:
+    """This worker's GPU, or None for the CPU."""
+    number = take_turn(compute, rank).gpu
+    if number is None:
+        return None
+    try:
+        card = load_extension().describe(number)
+    except RuntimeError as error:  # Such as a driver that is older than the toolkit.
+        raise HeadwayError(f"GPU {number} cannot be used: {error}") from None
+    if card.capability < OLDEST_CAPABILITY:
+        raise HeadwayError(
+            f"GPU {number} ({card.name}) is sm_{card.capability}; "
+            f"Headway needs sm_{OLDEST_CAPABILITY} or newer, or --device cpu"
+        )
+    return Gpu(number, card.name, card.free_bytes)
+
+
+def check_fit(spec: ModelSpec, compute: Compute) -> None:
+    """Refuses at start-up what the CUDA kernels would refuse in the first step."""
+    if compute.kernels != "native":
+        return
+    if compute.kv_dtype != "bfloat16":
+        raise HeadwayError(
+            f"--kv-dtype {compute.kv_dtype} needs --device cpu: "
+            "on a GPU, attention reads keys and values as bfloat16"
+        )
+    if spec.head_size > (most := load_extension().MAX_HEAD_SIZE):
+        raise HeadwayError(
+            f"the model's head size is {spec.head_size}; the CUDA kernels take at most {most}"
+        )
