@@ -1,0 +1,33 @@
+import os
+import types
+from pathlib import Path
+
+import pytest
+
+from headway.worker import runtime
+from headway.worker.settings import Compute
+from tests.cuda import ROOT, builds
+
+runtime.start(Compute(), threads=1)
+
+
+@pytest.fixture
+def start_gpu(monkeypatch):
+    """Gives the `cuda` back end, as a worker starts it."""
+    import paddle
+
+    if builds.emulated():
+        stream = types.SimpleNamespace(stream_base=types.SimpleNamespace(cuda_stream=7))
+        monkeypatch.setattr(paddle.device, "current_stream", lambda: stream)
+        monkeypatch.setattr(paddle, "set_device", lambda device: None)
+    monkeypatch.setattr(runtime.devices, "load_extension", builds.module)
+    yield lambda: runtime.start(Compute(), threads=1, gpu=0)
+    paddle.set_device("cpu")
+
+
+@pytest.fixture(scope="session")
+def on_gpu():
+    """The environment of a process that is to run on the GPU, or on the emulator."""
+    if not builds.emulated():
+        return os.environ.copy()
+    return os.environ | {"PYTHONPATH": f"{Path(__file__).parent / 'pretend'}{os.pathsep}{ROOT}"}

@@ -1,0 +1,108 @@
+"""Which device a worker takes, and what it says when it cannot."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import pytest
+
+from headway.common.errors import HeadwayError
+from headway.models.source import ModelConfig
+from headway.worker import devices
+from headway.worker.memory import GPU_RUNTIME_BYTES, plan_kv_blocks
+from headway.worker.settings import Compute
+from headway.worker.startup import Startup
+from tests.cuda import builds
+from tests.support import tiny
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def set_up(gpus=4, extension=True, packages=("paddlepaddle-gpu",)):
+        monkeypatch.setattr(devices.cuda_driver, "gpu_memories", lambda: [80 * GIB] * gpus)
+        monkeypatch.setattr(devices, "has_extension", lambda: extension)
+        monkeypatch.setattr(devices, "installed_version", dict.fromkeys(packages, "3").get)
+        monkeypatch.setattr(devices, "load_extension", builds.module)
+
+    set_up()
+    return set_up
+
+
+@pytest.fixture
+def model(tmp_path):
+    return tiny.write(tmp_path)
+
+
+def test_workers_take_the_gpus_in_turn(machine):
+    assert [devices.take_turn(Compute(), worker).gpu for worker in range(6)] == [0, 1, 2, 3, 0, 1]
+    assert devices.take_turn(Compute(gpu=2), 1).gpu == 2
+    settings = (Compute(), Compute(device="gpu"), Compute(gpu=3), Compute(device="cpu"))
+    assert [devices.gpu_count(compute) for compute in settings] == [4, 4, 1, 0]
+
+
+def test_only_workers_that_share_a_gpu_get_a_limit(machine):
+    assert devices.share_gpus(4, Compute(exchange="collective")).memory_mib is None
+    assert devices.share_gpus(5, Compute()).memory_mib == 40 << 10
+    with pytest.raises(HeadwayError, match="a GPU for each of 5 workers, but has 4"):
+        devices.share_gpus(5, Compute(exchange="collective"))
+
+
+@pytest.mark.parametrize(
+    ("install", "advice"),
+    [
+        ({"extension": False}, "lacks the CUDA extension: run `make install DEVICE=gpu`"),
+        ({"packages": ["paddlepaddle"]}, "lacks paddlepaddle-gpu: run `make install DEVICE=gpu`"),
+        ({"packages": ["paddlepaddle", "paddlepaddle-gpu"]}, "overwrite each other"),
+        ({"gpus": 0}, "no GPU is visible: install NVIDIA's driver"),
+    ],
+)
+def test_half_an_install_says_what_is_missing(machine, model, caplog, install, advice):
+    machine(**install)
+    for compute in (Compute(device="gpu"), Compute(gpu=0)):
+        with pytest.raises(HeadwayError, match=advice):
+            devices.gpu_count(compute)
+    started = Startup(str(model), 0, ["worker:1"], Compute(kv_blocks=8, threads=1))
+    assert started.info.fingerprint.kernels.startswith("cpu/")
+    assert "running on the CPU" in caplog.text and advice in caplog.text
+
+
+def test_a_cpu_install_on_a_cpu_machine_is_no_mismatch(machine):
+    machine(gpus=0, extension=False, packages=["paddlepaddle"])
+    assert (devices.gpu_count(Compute()), devices.mismatch()) == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("compute", "changes", "cause"),
+    [
+        (Compute(gpu=4), {}, "the last visible GPU is 3"),
+        (Compute(gpu=0, device="cpu"), {}, "cannot go with --device cpu"),
+        (Compute(kv_dtype="float32"), {}, "--kv-dtype float32 needs --device cpu"),
+        (Compute(), {"head_dim": 256}, "head size is 256"),
+        (Compute(kv_blocks=1 << 24, block_size=1024), {}, "too little memory"),
+    ],
+)
+def test_refusals_at_start_up(machine, tmp_path, compute, changes, cause):
+    with pytest.raises(HeadwayError, match=cause):
+        Startup(str(tiny.write(tmp_path, **changes)), 0, ["worker:1"], compute)
+
+
+def test_a_gpu_that_is_too_old_or_does_not_open(machine, monkeypatch):
+    machine(gpus=1000)
+    monkeypatch.setattr(devices, "load_extension", lambda: builds.load(builds.EXTENSION))
+    with pytest.raises(HeadwayError, match="GPU 999 cannot be used: choosing the GPU failed"):
+        devices.open_gpu(Compute(gpu=999), 0)
+    old = SimpleNamespace(describe=lambda gpu: SimpleNamespace(name="T4", capability=75))
+    monkeypatch.setattr(devices, "load_extension", lambda: old)
+    with pytest.raises(HeadwayError, match=r"GPU 0 \(T4\) is sm_75"):
+        devices.open_gpu(Compute(), 0)
+
+
+def test_the_pool_takes_most_of_what_is_free_on_the_gpu(model):
+    spec, compute = ModelConfig(model).spec, Compute()
+    free = (
+        GPU_RUNTIME_BYTES + spec.weight_bytes(32) + 1000 * 16 * spec.kv_bytes_per_token("bfloat16")
+    )
+    assert plan_kv_blocks(spec, 32, compute, free) == 900
+    assert plan_kv_blocks(spec, 32, dataclasses.replace(compute, memory_mib=9999), free) == 900
+    assert plan_kv_blocks(spec, 32, dataclasses.replace(compute, memory_mib=2050), free) < 900

@@ -1,0 +1,64 @@
+"""Whole forward passes through the `cuda` back end and its glue, against the `cpu` back end."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from headway.models.decoder import Decoder
+from headway.models.source import ModelSource
+from headway.ops.base import Sequences
+from headway.ops.cpu import CpuOps
+from headway.ops.cuda_cases import ints
+from headway.ops.workspace import Workspace
+from headway.v1.worker_pb2 import Batch
+from headway.worker.exchange import GrpcExchange
+from headway.worker.group import Mail
+from headway.worker.kv_pool import KvPool
+from headway.worker.lockstep import Step
+from headway.worker.settings import Compute
+from tests.support import families, tiny
+
+TOKENS = ints(np.random.default_rng(0).integers(0, 256, 40))
+
+
+class Rank:
+    def __init__(self, folder, ops):
+        source = ModelSource(folder)
+        spec = source.config.spec
+        self.model = Decoder(source, ops, range(spec.experts), 64)
+        self.kv = KvPool(spec, ops, 8, Compute(block_size=12))
+        self.exchange = GrpcExchange(spec, 0, 1, ops.copies)
+        self.exchange.begin(Step(Batch(), [1]), Mail(1, {}))
+
+    def logits(self, start=0, end=40, blocks=(3, 0, 1, 7)):
+        rows = end - start
+        batch = Sequences(ints([0, rows]), ints(range(start, end)), ints([0, 4]), ints(blocks), 12)
+        hidden = self.model(TOKENS[start:end], batch, self.kv.caches, self.exchange, range(rows))
+        return self.model.logits(hidden).numpy()
+
+
+@pytest.mark.parametrize("family", families.EXPECTED)
+def test_logits_match_the_cpu_back_end(start_gpu, family):
+    theirs = Rank(families.DATA / family, CpuOps(1)).logits()
+    ours = Rank(families.DATA / family, start_gpu()).logits()
+    errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
+    print(f"relative error of a token's logits: median {np.median(errors):.1e}, {errors.max():.1e}")
+    assert np.median(errors) < 0.01 and errors.max() < 0.03
+
+
+def test_chunks_and_moved_blocks_change_no_bit(start_gpu, tmp_path):
+    folder, ops = tiny.write(tmp_path), start_gpu()
+    whole, prefill, decode = (Rank(folder, ops) for _ in range(3))
+    parts = [prefill.logits(0, 17), prefill.logits(17, 36)]
+    for layer in range(len(decode.kv.caches)):
+        decode.kv.write(layer, [4, 5, 2], prefill.kv.read(layer, [3, 0, 1]))
+    parts += [decode.logits(at, at + 1, blocks=(4, 5, 2, 6)) for at in range(36, 40)]
+    assert_array_equal(np.vstack(parts), whole.logits())
+    assert np.isfinite(parts[-1]).all()
+
+
+def test_a_bucket_keeps_its_activations_where_they_are():
+    space = Workspace()
+    address = space.get("hidden", 5, 72).data_ptr()
+    for rows in (1, 8, 200, 3000, 7):
+        assert (space.get("hidden", rows, 72).data_ptr() == address) == (4 < rows <= 8)

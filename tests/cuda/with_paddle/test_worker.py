@@ -1,0 +1,64 @@
+"""Real worker processes on the `cuda` back end, and `headway doctor`."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from headway import doctor
+from headway.common.errors import HeadwayError
+from headway.models.source import ModelConfig
+from headway.ops import cuda_cases
+from headway.ops.cpu import CpuOps
+from headway.worker.memory import plan_kv_blocks
+from headway.worker.settings import Compute
+from tests.cuda import builds
+from tests.support import tiny
+from tests.support.cluster import Cluster
+from tests.support.workload import alone, random_requests, together
+
+
+def test_two_ranks_give_the_bits_of_one(tmp_path, on_gpu, monkeypatch):
+    monkeypatch.delenv("LD_PRELOAD", raising=False)  # Only the workers need the sanitizer.
+    model = tiny.write(tmp_path / "model", num_local_experts=6, num_experts_per_tok=3)
+    requests = random_requests(7, longest=40, most_tokens=6)
+
+    def group(cluster, ranks, *flags):
+        peers = ",".join(cluster.address() for _ in range(ranks))
+        common = ("--peers", peers, "--device", "gpu", "--memory-mib", 2050)
+        workers = [
+            cluster.start("worker", model, "--rank", rank, *common, env=on_gpu)
+            for rank in range(ranks)
+        ]
+        return workers, cluster.router(model, [cluster.scheduler(w, *flags) for w in workers])
+
+    with Cluster(tmp_path) as cluster:
+        _, one = group(cluster, 1, "--no-prefix-cache")
+        workers, two = group(cluster, 2, "--max-step-tokens", 19)
+        expected = alone(one.wait_ready().client, requests)
+        assert together([two.wait_ready(2).client], requests) == expected
+        assert all(two.series("prefill_tokens_total"))
+        blocks = plan_kv_blocks(ModelConfig(model).spec, 3, Compute(memory_mib=2050), 4 << 30)
+        assert re.search(rf"GPU 0: .*; KV pool: {blocks} blocks", workers[0].output)
+        if builds.emulated():
+            assert "Paddle is set to gpu:1" in workers[1].output
+
+
+def test_the_doctor_runs_every_kernel_on_the_gpu(on_gpu):
+    command = [sys.executable, "-c", "from headway import doctor; doctor.run()"]
+    report = subprocess.check_output(command, env=on_gpu, text=True, timeout=200)
+    assert re.search(r"device +GPU 0, .*\n(.*\n)?kernels +cuda/sm_", report)
+    operations = re.findall(r"(\w+) +at most \S+ from the oracle", report)
+    assert len(operations) == 10 and {"linear", "experts", "attention"} < set(operations)
+    assert report.endswith("All is well.\n")
+
+
+def test_the_doctor_names_a_wrong_kernel_and_a_half_made_install(monkeypatch):
+    cases = [case for case in cuda_cases.CASES if case.name in ("embed", "combine")]
+    monkeypatch.setattr(cuda_cases, "CASES", cases)
+    monkeypatch.setattr(CpuOps, "combine", lambda *arguments: None)
+    monkeypatch.setattr(doctor.devices.cuda_driver, "gpu_memories", lambda: [1 << 30])
+    monkeypatch.setattr(doctor.devices, "has_extension", lambda: False)
+    with pytest.raises(HeadwayError, match=r"^combine is \S+ from the oracle .*DEVICE=gpu`$"):
+        doctor.run()
