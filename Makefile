@@ -10,6 +10,8 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard */CMake
 
 install: .venv/.installed
 
+include kernels/cuda/cuda.mk
+
 serve: install
 	$(BIN)/headway serve --ranks 2 $(ARGS)
 
@@ -27,14 +29,14 @@ lint: .venv/.extra-lint .venv/.extra-tracing
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES) $(CUDA_FORMATTED)
 	$(BIN)/buf lint
 	$(BIN)/buf format --diff --exit-code
 
 format: .venv/.extra-lint
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
-	$(BIN)/clang-format -i $(CXX_SOURCES)
+	$(BIN)/clang-format -i $(CXX_SOURCES) $(CUDA_FORMATTED)
 	$(BIN)/buf format --write
 
 bench: install
@@ -58,7 +60,7 @@ clean:
 
 .venv/.installed: .venv/pyvenv.cfg $(BUILD_INPUTS) $(CXX_SOURCES) $(PROTOS)
 	@echo "Installing dependencies and compiling the kernels; the first time takes a few minutes."
-	$(PIP) --constraint constraints.txt --editable .
+	$(INSTALL_PROJECT)
 	@touch $@
 
 # Installs only an extra's own packages: naming the project again would compile it again.

@@ -199,6 +199,16 @@ def top(watching: Watching) -> None:
     top.top(watching)
 
 
+@command
+def doctor(
+    gpu: Annotated[int | None, typer.Option(help="The GPU to check.", min=0)] = None,
+) -> None:
+    """Check the install, and run each kernel on the device against the oracle."""
+    from headway import doctor
+
+    doctor.run(gpu)
+
+
 def main() -> None:
     for name, value in list(os.environ.items()):
         # Kubernetes sets HEADWAY_GRPC_PORT=tcp://... wherever a Service is named headway-grpc.

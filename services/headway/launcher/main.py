@@ -23,7 +23,7 @@ def serve(model: str, shape: Shape, settings: Settings) -> None:
     # A bad key or certificate is then one line before a download, not one from each child after.
     rpc.Network(settings.links)
     security = read_security(listening)
-    display, ports, groups = Display(), Ports(), plan_groups(shape)
+    display, ports, groups = Display(), Ports(), plan_groups(shape, settings.compute)
     listening = dataclasses.replace(
         listening,
         grpc_port=ports.take(listening.host, listening.grpc_port),

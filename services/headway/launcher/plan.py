@@ -15,6 +15,7 @@ from headway.launcher.settings import Shape
 from headway.models.spec import ModelSpec
 from headway.router.settings import Discovery, Listening, Presenting, Routing
 from headway.scheduler.settings import Scheduling
+from headway.worker import devices
 from headway.worker.memory import plan_kv_blocks
 from headway.worker.settings import Compute
 
@@ -54,10 +55,12 @@ class Ports:
         return int(self._held[-1].getsockname()[1])
 
 
-def plan_groups(shape: Shape) -> list[Group]:
+def plan_groups(shape: Shape, compute: Compute) -> list[Group]:
     indices = range(shape.groups)
     if shape.prefill_ranks is None and shape.decode_ranks is None:
-        return [Group(str(index), "mixed", shape.ranks or cpu_sockets()) for index in indices]
+        gpus = devices.gpu_count(compute)
+        ranks = shape.ranks or (max(1, gpus // shape.groups) if gpus else cpu_sockets())
+        return [Group(str(index), "mixed", ranks) for index in indices]
     if shape.prefill_ranks is None or shape.decode_ranks is None or shape.ranks is not None:
         raise HeadwayError("--prefill-ranks and --decode-ranks go together, in place of --ranks")
     return [
@@ -70,11 +73,12 @@ def plan_groups(shape: Shape) -> list[Group]:
 def share_host(spec: ModelSpec, sizes: list[int], compute: Compute) -> Compute:
     """Gives every worker the same share of the CPUs and the memory, and the same KV pool."""
     workers = sum(sizes)
-    compute = dataclasses.replace(
-        compute,
-        threads=compute.threads or max(1, cpu_quota() // workers),
-        memory_mib=compute.memory_mib or max(1, available_memory() // workers >> 20),
-    )
+    threads = compute.threads or max(1, cpu_quota() // workers)
+    compute = dataclasses.replace(compute, threads=threads)
+    if devices.gpu_count(compute):  # Each worker sizes its pool from what is free on its card.
+        return devices.share_gpus(workers, compute)
+    memory_mib = compute.memory_mib or max(1, available_memory() // workers >> 20)
+    compute = dataclasses.replace(compute, memory_mib=memory_mib)
     most_experts = max(len(share) for size in sizes for share in spec.expert_shares(size))
     return dataclasses.replace(compute, kv_blocks=plan_kv_blocks(spec, most_experts, compute))
 
@@ -93,7 +97,7 @@ def plan_services(
             label = f"rank {rank}" + (f" of group {group.label}" if len(groups) > 1 else "")
             place = ["--rank", str(rank), "--role", group.role, "--group", group.label]
             work = ["worker", *place, "--peers", ",".join(workers)]
-            work += to_arguments(settings.compute) + shared
+            work += to_arguments(devices.take_turn(settings.compute, len(schedulers) - 1)) + shared
             schedule = ["scheduler", *place, "--worker", worker]
             schedule += ["--grpc-port", str(port)]
             schedule += to_arguments(settings.scheduling) + shared

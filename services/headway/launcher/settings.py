@@ -9,7 +9,10 @@ class Shape:
     """What `headway serve` starts, and how often."""
 
     ranks: int | None = option(
-        None, "Ranks in each group. Default: one for each CPU socket.", min=1, max=MAX_RANKS
+        None,
+        "Ranks in each group. Default: one for each GPU, or each CPU socket.",
+        min=1,
+        max=MAX_RANKS,
     )
     groups: int = option(1, "Independent groups behind the router.", min=1, max=64)
     prefill_ranks: int | None = option(

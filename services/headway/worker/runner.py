@@ -10,6 +10,7 @@ from headway.models.decoder import Decoder
 from headway.models.exchange import Exchange
 from headway.ops.base import Sequences
 from headway.ops.draws import Ints
+from headway.ops.workspace import HOST_COPIES
 from headway.v1.worker_pb2 import Batch, ForwardComplete
 from headway.worker.group import Mail
 from headway.worker.guides import Guides
@@ -43,7 +44,7 @@ class Runner:
         metrics.expert_tokens = np.zeros(model.spec.experts, np.int64)
         self._model, self._exchange, self._block_size = model, exchange, compute.block_size
         self.kv = KvPool(model.spec, model.ops, kv_blocks, compute)
-        self._on_cpu = self.kv.caches[0].place.is_cpu_place()
+        self._on_cpu = model.ops.copies is HOST_COPIES
         self._sequences: dict[int, Sequence] = {}
         self._ended = 0.0
 
