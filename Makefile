@@ -5,7 +5,10 @@ CXX_SOURCES := $(wildcard kernels/*/*.cpp kernels/*/*.h)
 PROTOS := $(wildcard protos/headway/v1/*.proto)
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard */CMakeLists.txt */*/CMakeLists.txt)
 
-.PHONY: install serve test test-model test-interop lint format bench wheel lock clean
+# Tests in one file share a mesh. Most of their time goes to waiting for processes to start.
+PARALLEL := --numprocesses 2 --dist loadfile
+
+.PHONY: install serve test test-chaos test-model test-interop lint format bench wheel lock clean
 .NOTPARALLEL:
 
 install: .venv/.installed
@@ -16,13 +19,16 @@ serve: install
 	$(BIN)/headway serve --ranks 2 $(ARGS)
 
 test: .venv/.extra-test .venv/.extra-tracing
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
+
+test-chaos: .venv/.extra-test
+	$(BIN)/pytest -m chaos $(ARGS)
 
 test-model: .venv/.extra-test
 	$(BIN)/pytest -m model $(ARGS)
 
 test-interop: .venv/.extra-test .venv/.extra-interop
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m interop $(ARGS)
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest $(PARALLEL) -m interop $(ARGS)
 
 lint: .venv/.extra-lint .venv/.extra-tracing
 	$(BIN)/ruff check

@@ -39,6 +39,7 @@ def strike(front, rng):
     return f"{fault} {kind}"
 
 
+@pytest.mark.chaos
 @pytest.mark.timeout(3600)
 def test_every_stream_equals_its_reference(cluster, tiny_model, reference, pytestconfig):
     faults, rng = pytestconfig.getoption("faults"), random.Random(1)

@@ -12,10 +12,11 @@ from headway.common.logs import Fields, log_request
 from headway.common.tracing import Span
 from headway.router import validation
 from headway.router.balancer import Balancer
-from headway.router.link import RankLink, RankLostError, Ticket
+from headway.router.link import RankLink
 from headway.router.mesh import Mesh
 from headway.router.metrics import RequestMetrics
 from headway.router.probation import BAN_SECONDS, MAX_STRIKES, SUSPECT_STRIKES, Probation
+from headway.router.ticket import RankLostError, Ticket
 from headway.v1.inference_pb2 import GenerateResponse
 from headway.v1.scheduler_pb2 import Output, Submission
 

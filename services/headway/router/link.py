@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-from collections import deque
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -14,6 +13,7 @@ from headway.common.duplex import converse
 from headway.common.errors import RequestError
 from headway.common.process import DETAIL
 from headway.router.balancer import RankView
+from headway.router.ticket import Gathering, RankLostError, Ticket
 from headway.v1.common_pb2 import Lease
 from headway.v1.scheduler_pb2 import Output, ServeRequest, ServeResponse, Submission
 from headway.v1.scheduler_pb2_grpc import SchedulerStub
@@ -21,46 +21,9 @@ from headway.v1.scheduler_pb2_grpc import SchedulerStub
 log = logging.getLogger(__name__)
 
 MAX_UNREAD_TOKENS = 4096
+MANY_OUTPUTS = 64
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
-
-
-class RankLostError(Exception):
-    """The rank cannot go on with a request, but another could."""
-
-    def __init__(self, cause: str, *, aboard: bool) -> None:
-        super().__init__(cause)
-        self.aboard = aboard  # Whether the request may have been in the step that failed.
-
-
-class Ticket:
-    """One request's outputs from one rank, from their arrival until its client reads them."""
-
-    def __init__(self, link: "RankLink", id: int) -> None:
-        self.link, self.id = link, id
-        self.epoch = link.status.epoch
-        self.unread: deque[Output] = deque()
-        self.lease: Lease | None = None  # Set once the rank has handed the request off.
-        self._error: Exception | None = None
-        self._arrived = asyncio.Event()
-
-    async def wait(self) -> None:
-        """Returns once there is something unread. What came before a failure is read first."""
-        while not self.unread:
-            if self._error is not None:
-                raise self._error
-            self._arrived.clear()
-            await self._arrived.wait()
-
-    def deliver(self, output: Output) -> None:
-        if self.unread:  # It may wait long, and a view would keep the step's whole message alive.
-            output = Output.FromString(output.SerializeToString())
-        self.unread.append(output)
-        self._arrived.set()
-
-    def fail(self, error: Exception) -> None:
-        self._error = error
-        self._arrived.set()
 
 
 class RankLink(RankView):
@@ -71,6 +34,7 @@ class RankLink(RankView):
         self.cause = "it has not answered yet"  # Empty while the rank is ready.
         self.fingerprint = b""  # As bytes: a view would keep a whole message alive.
         self.tickets: dict[int, Ticket] = {}
+        self._gathering = Gathering()
         self._ids = itertools.count(1)
         self._outbox: asyncio.Queue[ServeRequest] | None = None  # Two for each request, at most.
 
@@ -119,9 +83,16 @@ class RankLink(RankView):
             status.ready = False
             status.cause = "it serves another model than this router: their config.json differ"
         self._set_cause("" if status.ready else status.cause or "it is not ready")
+        many = len(response.outputs) >= MANY_OUTPUTS
         for output in response.outputs:
             if (ticket := self.tickets.get(output.id)) is not None:
                 self._on_output(ticket, output)
+                if many and not output.HasField("boarding"):
+                    self._gathering.add(ticket)
+                else:
+                    ticket.wake()
+        if many:
+            self._gathering.wait_for_more()
 
     def _on_output(self, ticket: Ticket, output: Output) -> None:
         if output.HasField("failure"):

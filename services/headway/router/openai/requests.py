@@ -10,6 +10,7 @@ from headway.router.core import MAX_COMPLETIONS
 from headway.router.json_text import read_object
 from headway.router.openai import schema
 from headway.router.openai.errors import ApiError
+from headway.router.vocabulary import too_long
 from headway.v1.inference_pb2 import ChatMessage, GenerateRequest, Tool, ToolCall
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions alone.
@@ -23,9 +24,13 @@ _SAME_NAME = {
 Kind = TypeVar("Kind", bound=schema.Shared)
 
 
-def parse(kind: type[Kind], data: bytearray) -> Kind:
+def parse(kind: type[Kind], data: bytearray, context: int) -> Kind:
+    fields = read_object(data, "the body")
+    prompt = fields.get("prompt")
+    if isinstance(prompt, list) and len(prompt) > max(context, MAX_COMPLETIONS):
+        raise too_long(f"{len(prompt)} tokens", context)  # Checking each would hold up streams.
     try:
-        return kind.model_validate(read_object(data, "the body"))
+        return kind.model_validate(fields)
     except ValidationError as errors:
         # Where a field has several forms, the one that got furthest is the one that was meant.
         found = errors.errors(include_url=False, include_input=False)

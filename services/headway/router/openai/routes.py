@@ -57,7 +57,9 @@ def make_routes(router: Router) -> APIRouter:
     @routes.post("/completions", openapi_extra=_takes(CompletionRequest))
     async def completions(request: Request) -> Response:
         arrival = Arrival.now(request.headers)
-        body, calls = await _read(request, CompletionRequest, requests.for_completions)
+        body, calls = await _read(
+            request, CompletionRequest, requests.for_completions, router.context
+        )
         return Reply(
             body,
             head("cmpl", "text_completion", body.model, calls),
@@ -68,7 +70,7 @@ def make_routes(router: Router) -> APIRouter:
     @routes.post("/chat/completions", openapi_extra=_takes(ChatRequest))
     async def chat_completions(request: Request) -> Response:
         arrival = Arrival.now(request.headers)
-        body, calls = await _read(request, ChatRequest, requests.for_chat)
+        body, calls = await _read(request, ChatRequest, requests.for_chat, router.context)
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         return Reply(
             body,
@@ -81,7 +83,10 @@ def make_routes(router: Router) -> APIRouter:
 
 
 async def _read(
-    request: Request, kind: type[Kind], convert: Callable[[Kind], list[GenerateRequest]]
+    request: Request,
+    kind: type[Kind],
+    convert: Callable[[Kind], list[GenerateRequest]],
+    context: int,
 ) -> tuple[Kind, list[GenerateRequest]]:
     """FastAPI's own reading has no limit on size, depth or time."""
     too_large = ApiError(413, f"the body is larger than {MAX_BODY_BYTES} bytes", "body_too_large")
@@ -98,7 +103,7 @@ async def _read(
         raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} s") from None
 
     def work() -> tuple[Kind, list[GenerateRequest]]:
-        body = requests.parse(kind, data)
+        body = requests.parse(kind, data, context)
         return body, convert(body)
 
     return work() if len(data) <= INLINE_BYTES else await asyncio.to_thread(work)

@@ -1,0 +1,80 @@
+"""A request's outputs, between a rank's stream and the client's."""
+
+import asyncio
+from collections import deque
+from typing import TYPE_CHECKING
+
+from headway.v1.common_pb2 import Lease
+from headway.v1.scheduler_pb2 import Output
+
+if TYPE_CHECKING:
+    from headway.router.link import RankLink
+
+NEXT_STEP_SECONDS = 0.002
+MAX_GATHERED_STEPS = 8
+
+
+class RankLostError(Exception):
+    """The rank cannot go on with a request, but another could."""
+
+    def __init__(self, cause: str, *, aboard: bool) -> None:
+        super().__init__(cause)
+        self.aboard = aboard  # Whether the request may have been in the step that failed.
+
+
+class Ticket:
+    """One request's outputs from one rank, from their arrival until its client reads them."""
+
+    def __init__(self, link: "RankLink", id: int) -> None:
+        self.link, self.id = link, id
+        self.epoch = link.status.epoch
+        self.unread: deque[Output] = deque()
+        self.lease: Lease | None = None  # Set once the rank has handed the request off.
+        self._error: Exception | None = None
+        self._arrived = asyncio.Event()
+
+    async def wait(self) -> None:
+        """Returns once there is something unread. What came before a failure is read first."""
+        while not self.unread:
+            if self._error is not None:
+                raise self._error
+            self._arrived.clear()
+            await self._arrived.wait()
+
+    def deliver(self, output: Output) -> None:
+        if self.unread:  # It may wait long, and a view would keep the step's whole message alive.
+            output = Output.FromString(output.SerializeToString())
+        self.unread.append(output)
+
+    def wake(self) -> None:
+        self._arrived.set()
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self.wake()
+
+
+class Gathering:
+    """Writing to many streams takes longer than a quick step. Before it starts, the steps that
+    have ended meanwhile get a moment to arrive, so that a busy router sends a stream's tokens in
+    one message and catches up. First tokens do not wait."""
+
+    def __init__(self) -> None:
+        self._tickets: set[Ticket] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._steps = 0
+
+    def add(self, ticket: Ticket) -> None:
+        self._tickets.add(ticket)
+
+    def wait_for_more(self) -> None:
+        self._steps += 1
+        if self._timer is not None:
+            self._timer.cancel()
+        pause = NEXT_STEP_SECONDS if self._steps < MAX_GATHERED_STEPS else 0
+        self._timer = asyncio.get_running_loop().call_later(pause, self._wake)
+
+    def _wake(self) -> None:
+        for ticket in self._tickets:
+            ticket.wake()
+        self._tickets, self._timer, self._steps = set(), None, 0
