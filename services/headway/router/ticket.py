@@ -10,7 +10,7 @@ from headway.v1.scheduler_pb2 import Output
 if TYPE_CHECKING:
     from headway.router.link import RankLink
 
-NEXT_STEP_SECONDS = 0.002
+SECONDS_A_STREAM = 25e-6  # Of the pause; writing to a stream takes several times as long.
 MAX_GATHERED_STEPS = 8
 
 
@@ -61,7 +61,7 @@ class Gathering:
 
     def __init__(self) -> None:
         self._tickets: set[Ticket] = set()
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
         self._steps = 0
 
     def add(self, ticket: Ticket) -> None:
@@ -71,8 +71,12 @@ class Gathering:
         self._steps += 1
         if self._timer is not None:
             self._timer.cancel()
-        pause = NEXT_STEP_SECONDS if self._steps < MAX_GATHERED_STEPS else 0
-        self._timer = asyncio.get_running_loop().call_later(pause, self._wake)
+        # The loop's clock stands still until its next turn, so the pause starts from there.
+        self._timer = asyncio.get_running_loop().call_soon(self._pause)
+
+    def _pause(self) -> None:
+        seconds = SECONDS_A_STREAM * len(self._tickets) * (self._steps < MAX_GATHERED_STEPS)
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._wake)
 
     def _wake(self) -> None:
         for ticket in self._tickets:

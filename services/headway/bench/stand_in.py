@@ -1,0 +1,68 @@
+"""A program: a scheduler with no worker, which gives every request a token at a steady pace.
+
+Arguments: its port, the router's config digest, and the context limit.
+"""
+
+import asyncio
+import sys
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from headway.common.net import LOOPBACK, join_address
+from headway.common.process import until_first
+from headway.v1.common_pb2 import FINISH_REASON_LENGTH
+from headway.v1.scheduler_pb2 import RankStatus, ServeRequest, ServeResponse, Submission
+from headway.v1.scheduler_pb2_grpc import SchedulerServicer, add_SchedulerServicer_to_server
+
+
+class StandIn(SchedulerServicer):
+    """Requests come in rounds. Their cache_salt is "<requests in the round> <seconds a step>"."""
+
+    def __init__(self, status: RankStatus) -> None:
+        self._status, self._arrivals = status, asyncio.Queue[Submission]()
+
+    async def Serve(  # type: ignore[override]  # The stubs omit the `context.write` style.
+        self, requests: AsyncIterator[ServeRequest], context: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> None:
+        async def read() -> None:
+            async for request in requests:
+                if request.HasField("submit"):
+                    self._arrivals.put_nowait(request.submit)
+
+        async def write() -> None:
+            await context.write(ServeResponse(status=self._status))
+            while True:
+                async for response in self._round():
+                    await context.write(response)
+
+        await until_first(read(), write())
+
+    async def _round(self) -> AsyncIterator[ServeResponse]:
+        first = await self._arrivals.get()
+        count, seconds = first.cache_salt.split()
+        ids = [first.id, *[(await self._arrivals.get()).id for _ in range(int(count) - 1)]]
+        started = time.monotonic()
+        for step in range(1, first.max_tokens + 1):
+            response = ServeResponse(status=self._status, last_submission=ids[-1])
+            finish = FINISH_REASON_LENGTH if step == first.max_tokens else 0
+            for id in ids:
+                response.outputs.add(id=id, token_id=300 + step, finish_reason=finish)
+            yield response
+            await asyncio.sleep(started + step * float(seconds) - time.monotonic())
+
+
+async def main(port: str, digest: str, context: str) -> None:
+    status = RankStatus(ready=True, role="mixed", max_model_len=int(context))
+    status.fingerprint.model_config = digest
+    server = grpc.aio.server()
+    add_SchedulerServicer_to_server(StandIn(status), server)
+    server.add_insecure_port(join_address(LOOPBACK, int(port)))
+    await server.start()
+    await server.wait_for_termination()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))
