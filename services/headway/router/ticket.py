@@ -10,7 +10,7 @@ from headway.v1.scheduler_pb2 import Output
 if TYPE_CHECKING:
     from headway.router.link import RankLink
 
-SECONDS_A_STREAM = 25e-6  # Of the pause; writing to a stream takes several times as long.
+NEXT_STEP_SECONDS = 0.002
 MAX_GATHERED_STEPS = 8
 
 
@@ -75,7 +75,7 @@ class Gathering:
         self._timer = asyncio.get_running_loop().call_soon(self._pause)
 
     def _pause(self) -> None:
-        seconds = SECONDS_A_STREAM * len(self._tickets) * (self._steps < MAX_GATHERED_STEPS)
+        seconds = NEXT_STEP_SECONDS if self._steps < MAX_GATHERED_STEPS else 0
         self._timer = asyncio.get_running_loop().call_later(seconds, self._wake)
 
     def _wake(self) -> None:
