@@ -61,7 +61,7 @@ clean:
 	rm -rf .venv .tools build dist services/headway/v1
 
 .venv/pyvenv.cfg:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headway needs Python 3.11 or newer: set PYTHON=")'
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 14) else "Headway needs Python 3.11 to 3.13: set PYTHON=")'
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: .venv/pyvenv.cfg $(BUILD_INPUTS) $(CXX_SOURCES) $(PROTOS)

@@ -38,6 +38,12 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: Group {{ $labels.group }} takes no requests. Its schedulers' /ready says why.
+      - alert: HeadwayDown # Also when the routers, or all the ranks, are gone with their series.
+        expr: absent(headway_rank_ready == 1)
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: No router has a ready rank.
       - alert: HeadwayKvPressure
         expr: headway:kv_usage:ratio > 0.9 or max by (group, rank) (rate(headway_preemptions_total[5m])) > 0.1
         for: 10m

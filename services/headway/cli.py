@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import inspect
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -74,6 +75,8 @@ def command(function: Callable[..., None]) -> None:
 
 def _start(observing: Observing, place: Fields) -> Tracer:
     start_log(place, as_json=observing.log_format == "json", requests=observing.log_requests)
+    # Until a service can drain. A container's first process gets no default for a signal.
+    signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     follow_launcher()
     return Tracer(observing.otlp_endpoint, place)
 

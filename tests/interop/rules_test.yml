@@ -48,3 +48,14 @@ tests:
           - { labels: '{alertname="HeadwayKvPressure",group="0",rank="0"}', value: 1 }
           - { labels: '{alertname="HeadwayKvPressure",group="0",rank="1"}', value: 1 }
           - { labels: '{alertname="HeadwayReplays"}', value: 1 }
+          - { labels: '{alertname="HeadwayDown"}', value: 1 }
+  - name: nothing left to scrape
+    interval: 1m
+    input_series:
+      - { series: 'headway_rank_ready{group="0",rank="0"}', values: 1x5 }
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: HeadwayDown
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations: { summary: No router has a ready rank. }

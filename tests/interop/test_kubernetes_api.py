@@ -13,6 +13,7 @@ from tests.support.manifests import DEPLOY, OVERLAYS, pod_template, program, ren
 
 pytestmark = [pytest.mark.interop, pytest.mark.conda]
 
+NAMES = sorted(path.name for path in OVERLAYS.iterdir())
 CUSTOM = {"LeaderWorkerSet", "PodMonitor"}
 
 
@@ -97,7 +98,7 @@ def pods(objects):
             yield {"apiVersion": "v1", "kind": "Pod"} | template
 
 
-@pytest.mark.parametrize("overlay", sorted(path.name for path in OVERLAYS.iterdir()))
+@pytest.mark.parametrize("overlay", NAMES)
 def test_an_overlay_is_accepted(kubectl, overlay):
     objects = render(OVERLAYS / overlay)
     built_in = [resource for resource in objects if resource["kind"] not in CUSTOM]
@@ -108,16 +109,20 @@ def test_an_overlay_is_accepted(kubectl, overlay):
     }
 
 
-def test_the_components_are_accepted(kubectl, tmp_path):
+@pytest.mark.parametrize("overlay", NAMES)
+def test_the_components_are_accepted(kubectl, tmp_path, overlay):
     root = os.path.relpath(DEPLOY / "kubernetes", tmp_path)
-    components = [f"{root}/components/{name}" for name in ("mesh-tls", "monitoring")]
-    own = {"resources": [f"{root}/overlays/disaggregated"], "components": components}
+    names = ["mesh-tls", *["monitoring"] * (overlay != "leaderworkerset")]
+    components = [f"{root}/components/{name}" for name in names]
+    own = {"resources": [f"{root}/overlays/{overlay}"], "components": components}
     (tmp_path / "kustomization.yaml").write_text(json.dumps(own))
     objects = [resource for resource in render(tmp_path) if resource["kind"] not in CUSTOM]
     made = list(pods(objects))
     assert complaints(kubectl, objects + made) == ""
+    [config] = [o["metadata"]["name"] for o in objects if o["kind"] == "ConfigMap"]
     for container in (c for pod in made for c in pod["spec"]["containers"]):
         assert "/mesh-tls" in [mount["mountPath"] for mount in container["volumeMounts"]]
+        assert container["envFrom"][0] == {"configMapRef": {"name": config}}
 
 
 def test_the_server_does_refuse(kubectl):

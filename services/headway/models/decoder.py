@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 
@@ -140,13 +141,15 @@ class Decoder(nn.Layer):
         spec, ops, space = self.spec, self.ops, self.space
         act = Activations.of(space.get("hidden", len(token_ids), spec.hidden_size), space)
         layout, rotation = ops.layout(sequences), self.rotation
+        kept = space.get("kept", len(wanted) or 1, dtype="int32")
+        if len(wanted) < len(token_ids):  # Now, since a later copy would wait for a GPU's layers.
+            ops.copies.write(kept, np.array(wanted or [0], np.int32))
         ops.embed(self.embedding, spec.vocab_size, token_ids, spec.embedding_scale, act.hidden)
         for layer, (attention, mlp) in enumerate(zip(self.attentions, self.mlps, strict=True)):
             attention(act, rotation, layout, caches[layer])
             if layer == spec.layers - 1 and len(wanted) < len(token_ids):
                 # No key or value needs the last MLP. Peers expect tokens, so one row stays.
-                kept = paddle.index_select(act.hidden, paddle.to_tensor(wanted or [0]))
-                act = Activations.of(kept, space)
+                act = Activations.of(paddle.index_select(act.hidden, kept), space)
             ops.rms_norm(act.hidden, self.mlp_norms[layer], spec.norm_epsilon, act.normed)
             if layer in spec.sparse_layers:
                 mlp(act, layer, exchange)

@@ -1,6 +1,6 @@
 """The router's Prometheus series of its own requests."""
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 
 from headway.common.probes import new_registry, seconds_buckets
 from headway.v1.inference_pb2 import Timings
@@ -16,6 +16,9 @@ OUTCOMES = ("stop", "length", "tool_calls", "cancelled", *FAILURES)
 class RequestMetrics:
     def __init__(self) -> None:
         self.registry = new_registry()
+        Gauge(
+            "headway_router_start_time_seconds", "When this router started.", registry=self.registry
+        ).set_to_current_time()
         self._time_to_first_token = self._histogram(
             "time_to_first_token", "From arrival at the router to the first token leaving it."
         )

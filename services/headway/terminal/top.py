@@ -15,15 +15,17 @@ from headway.router.metrics import TTFT_PARTS
 from headway.terminal.scrape import Change, Page, Scraper
 from headway.terminal.settings import Watching
 
+MAX_ROUTERS = 16
 _PART_NAMES = ("router", "step in flight", "room", "prefill")
 
 
 def top(watching: Watching) -> None:
     scraper, console = Scraper(watching.url, watching.ca_file), Console()
-    pages = deque([scraper.scrape()])
+    first = scraper.scrape()
     if watching.once or not sys.stdout.isatty():
-        console.print(render(watching.url, Change(Page(0, {}), pages[0]), "since the start"))
+        console.print(render(watching.url, Change(Page(0, {}), first), "since the start"))
         return
+    routers: dict[float, deque[Page]] = {}
     view: RenderableType = Text("")
     with (
         Live(console=console, screen=True, auto_refresh=False) as live,
@@ -31,7 +33,7 @@ def top(watching: Watching) -> None:
     ):
         while True:
             try:
-                pages.append(scraper.scrape())
+                pages = _remember(routers, scraper.scrape())
                 while len(pages) > 2 and pages[-1].at - pages[1].at >= watching.window:
                     pages.popleft()
                 span = f"last {pages[-1].at - pages[0].at:.0f} s"
@@ -40,6 +42,16 @@ def top(watching: Watching) -> None:
                 live.update(Group(Text(f"{error}; trying again", "bold red"), view))
             live.refresh()
             time.sleep(watching.interval)
+
+
+def _remember(routers: dict[float, deque[Page]], page: Page) -> deque[Page]:
+    """One address may lead to several routers, and a page compares only with its own router's."""
+    router = page.value("router_start_time_seconds")
+    pages = routers[router] = routers.pop(router, deque())
+    pages.append(page)
+    if len(routers) > MAX_ROUTERS:
+        del routers[next(iter(routers))]
+    return pages
 
 
 def render(url: str, change: Change, span: str) -> RenderableType:

@@ -62,6 +62,7 @@ class CollectiveExchange:
         theirs = paddle.index_select(self._results.reshape([-1, self._spec.hidden_size]), slots)
         own = (place < 0).reshape([*handle.shape, 1])
         out[:] = paddle.where(own, out, theirs.reshape(out.shape))
+        del self._results  # Or it would still be there while the next layer's arrive.
 
     def _send(self, packet: Tensor) -> None:
         self._arrived = self._communicator.all_to_all(packet.tile([self._peers, 1]), self._traffic)

@@ -39,7 +39,7 @@ class WorkerMetrics(Collector):
             f"headway_worker_{name}_seconds",
             help,
             ["group", "rank"],
-            buckets=seconds_buckets(-4, 2, 6),
+            buckets=seconds_buckets(-4, 2, 16),
             registry=self.registry,
         )
         return family.labels(*self._labels)

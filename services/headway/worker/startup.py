@@ -36,7 +36,7 @@ class Startup:
         elif compute.device == "auto" and rank == 0 and (mismatch := devices.mismatch()):
             log.warning("running on the CPU, because %s", mismatch)
         free_bytes = gpu.free_bytes if gpu else None
-        kv_blocks = plan_kv_blocks(spec, len(self._experts), compute, free_bytes)
+        kv_blocks = plan_kv_blocks(spec, len(self._experts), compute, free_bytes, len(addresses))
         self._source = source = ModelSource(model_files.fetch(model, weights=True))
         for warning in source.warnings():
             log.warning("%s", warning)

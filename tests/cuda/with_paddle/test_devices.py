@@ -106,3 +106,5 @@ def test_the_pool_takes_most_of_what_is_free_on_the_gpu(model):
     assert plan_kv_blocks(spec, 32, compute, free) == 900
     assert plan_kv_blocks(spec, 32, dataclasses.replace(compute, memory_mib=9999), free) == 900
     assert plan_kv_blocks(spec, 32, dataclasses.replace(compute, memory_mib=2050), free) < 900
+    peers = 3 * 4 * 8192 * spec.top_k * spec.hidden_size * 4
+    assert plan_kv_blocks(spec, 32, compute, free + peers, ranks=4) == 900

@@ -26,7 +26,7 @@ def test_two_ranks_give_the_bits_of_one(tmp_path, on_gpu, monkeypatch):
 
     def group(cluster, ranks, *flags):
         peers = ",".join(cluster.address() for _ in range(ranks))
-        common = ("--peers", peers, "--device", "gpu", "--memory-mib", 2050)
+        common = ("--peers", peers, "--device", "gpu", "--memory-mib", 2092)
         workers = [
             cluster.start("worker", model, "--rank", rank, *common, env=on_gpu)
             for rank in range(ranks)
@@ -39,7 +39,7 @@ def test_two_ranks_give_the_bits_of_one(tmp_path, on_gpu, monkeypatch):
         expected = alone(one.wait_ready().client, requests)
         assert together([two.wait_ready(2).client], requests) == expected
         assert all(two.series("prefill_tokens_total"))
-        blocks = plan_kv_blocks(ModelConfig(model).spec, 3, Compute(memory_mib=2050), 4 << 30)
+        blocks = plan_kv_blocks(ModelConfig(model).spec, 3, Compute(memory_mib=2092), 4 << 30, 2)
         assert re.search(rf"GPU 0: .*; KV pool: {blocks} blocks", workers[0].output)
         if builds.emulated():
             assert "Paddle is set to gpu:1" in workers[1].output

@@ -4,9 +4,8 @@ kind: Kustomization
 resources: [deployment.yaml, services.yaml, disruption.yaml, network.yaml]
 configMapGenerator:
   # Every container's environment. Any flag can go here: HEADWAY_MAX_QUEUE is --max-queue.
+  # Its name gets a hash, so a container that restarts keeps the settings that its peers have.
   - name: headway
-    options:
-      disableNameSuffixHash: true # Groups pick a change up when they are replaced, and not before.
     literals:
       - HEADWAY_MODEL=ibm-granite/granite-3.1-1b-a400m-instruct
       - HEADWAY_HOST=0.0.0.0

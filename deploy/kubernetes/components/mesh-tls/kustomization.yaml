@@ -23,3 +23,14 @@ patches:
       - op: add
         path: /spec/template/spec/containers/1/volumeMounts
         value: [{ name: mesh-tls, mountPath: /mesh-tls, readOnly: true }]
+  - target: { kind: LeaderWorkerSet }
+    patch: |
+      - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/volumes/-
+        value: { name: mesh-tls, secret: { secretName: headway-mesh-tls } }
+      - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/0/volumeMounts/-
+        value: { name: mesh-tls, mountPath: /mesh-tls, readOnly: true }
+      - op: add
+        path: /spec/leaderWorkerTemplate/workerTemplate/spec/containers/1/volumeMounts
+        value: [{ name: mesh-tls, mountPath: /mesh-tls, readOnly: true }]

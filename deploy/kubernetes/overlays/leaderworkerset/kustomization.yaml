@@ -6,6 +6,7 @@ resources: [../../base/router, ../../base/group, groups.yaml, autoscaler.yaml]
 components: [../../components/monitoring]
 images:
   - { name: headway, newName: headway, newTag: cpu } # Where you pushed it.
+configurations: [references.yaml]
 patches:
   # The base group only lends its pod template.
   - target: { name: headway-ranks, kind: Service|StatefulSet }

@@ -62,7 +62,7 @@ class TextChoice:
         self, vocabulary: Vocabulary, request: GenerateRequest, body: CompletionRequest
     ) -> None:
         self._vocabulary, self._prompt, self._body = vocabulary, request.prompt, body
-        self.scored = body.logprobs is not None
+        self.scored, self._begun = body.logprobs is not None, False
         self._decoder, self._offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
 
     def render(self, response: GenerateResponse) -> Json | None:
@@ -76,8 +76,9 @@ class TextChoice:
             response.text, response.usage.completion_tokens = "", 0
             response.finish_reason = common_pb2.FINISH_REASON_LENGTH
         text += response.text
-        if not (text or response.finish_reason or self.scored):
+        if self._begun and not (text or response.finish_reason or self.scored):
             return None
+        self._begun = True  # The first token is sent even if it is only part of a character.
         return {
             "text": text,
             "logprobs": self._logprobs(echoed[:1], response) if self.scored else None,
