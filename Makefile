@@ -67,6 +67,7 @@ clean:
 .venv/.installed: .venv/pyvenv.cfg $(BUILD_INPUTS) $(CXX_SOURCES) $(PROTOS)
 	@echo "Installing dependencies and compiling the kernels; the first time takes a few minutes."
 	$(INSTALL_PROJECT)
+	@$(BIN)/python -m compileall -q services
 	@touch $@
 
 # Installs only an extra's own packages: naming the project again would compile it again.

@@ -17,7 +17,7 @@ COPY kernels kernels
 COPY protos protos
 COPY services services
 ARG DEVICE
-RUN make install .venv/.extra-tracing DEVICE=${DEVICE} && .venv/bin/python -m compileall -q services
+RUN make install .venv/.extra-tracing DEVICE=${DEVICE}
 
 FROM runtime-${DEVICE}
 RUN apt-get update \

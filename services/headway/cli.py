@@ -17,7 +17,7 @@ from headway.common.errors import HeadwayError
 from headway.common.logs import Fields, start_log
 from headway.common.model_files import DEFAULT_MODEL
 from headway.common.options import PREFIX, flag, variable
-from headway.common.process import follow_launcher, report
+from headway.common.process import follow_launcher, importing, report
 from headway.common.settings import Links, Observing
 from headway.common.tracing import Tracer
 from headway.launcher.settings import Shape
@@ -132,9 +132,10 @@ def router(
 ) -> None:
     """Run one router. It reads only the model's tokenizer and config."""
     tracer = _start(observing, {"service": "router"})
-    import uvloop
+    with importing():
+        import uvloop
 
-    from headway.router import main
+        from headway.router import main
 
     uvloop.run(main.run(model, listening, presenting, discovery, routing, links, tracer))
     tracer.flush()

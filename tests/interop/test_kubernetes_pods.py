@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from headway import Client
-from tests.support.cluster import bits, wait_until
+from tests.support.cluster import HTTP, bits, wait_until
 from tests.support.manifests import OVERLAYS, pod_template, render
 
 pytestmark = [pytest.mark.interop, pytest.mark.conda]
@@ -87,7 +87,7 @@ def passes(probe, container, pod):
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
     url = f"http://{pod.ip}:{ports[probe['httpGet']['port']]}{probe['httpGet']['path']}"
     try:
-        return httpx.get(url, trust_env=False).status_code == 200
+        return HTTP.get(url).status_code == 200
     except httpx.TransportError:
         return False
 
@@ -114,7 +114,7 @@ def test_the_containers_start_pass_their_probes_generate_and_drain(
     for router in (pod for container, pod in containers if container["name"] == "router"):
 
         def metrics(ip=router.ip):
-            return httpx.get(f"http://{ip}:8000/metrics", trust_env=False).text
+            return HTTP.get(f"http://{ip}:8000/metrics").text
 
         wait_until(lambda: len(re.findall(r"rank_ready{.*} 1", metrics())) == len(pods) - 2)
         with Client(f"{router.ip}:50051") as client:

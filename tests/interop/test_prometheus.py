@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.cluster import wait_until
+from tests.support.cluster import HTTP, wait_until
 from tests.support.manifests import DEPLOY, program
 
 pytestmark = pytest.mark.interop
@@ -60,7 +60,7 @@ def test_it_counts_every_request_once_and_every_query_runs(cluster, tiny_model, 
 
     def ask(path, **parameters):
         url = f"http://{address}/api/v1/{path}"
-        return httpx.get(url, params=parameters, trust_env=False).raise_for_status().json()["data"]
+        return HTTP.get(url, params=parameters).raise_for_status().json()["data"]
 
     def value(query):
         try:
@@ -102,6 +102,4 @@ def test_it_counts_every_request_once_and_every_query_runs(cluster, tiny_model, 
     one.wait_ready(3)
     [found] = json.loads(one.get("/metrics/targets")[1])
     for target in [addresses[0], *found["targets"]]:
-        promtool(
-            "check", "metrics", input=httpx.get(f"http://{target}/metrics", trust_env=False).text
-        )
+        promtool("check", "metrics", input=HTTP.get(f"http://{target}/metrics").text)

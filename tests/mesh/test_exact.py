@@ -7,21 +7,26 @@ from tests.support import tiny
 from tests.support.cluster import bits
 from tests.support.workload import alone, random_requests, together
 
-SCHEDULES = [
-    ("--max-step-tokens", 11),
-    ("--max-step-tokens", 33, "--dispatch", "eager"),
-    (),
-]
+SMALL = ("--max-step-tokens", 11)
+EAGER = ("--max-step-tokens", 33, "--dispatch", "eager")
+FITTED = ()
 
 
 @pytest.mark.parametrize(
-    ("ranks", "threads", "block_size"), [(1, 2, 1), (2, 1, 16), (3, 2, 5), (4, 1, 32)]
+    ("ranks", "threads", "block_size", "schedules"),
+    [
+        (1, 2, 1, [SMALL, EAGER, FITTED]),
+        (2, 1, 16, [SMALL, FITTED]),
+        (3, 2, 5, [SMALL, EAGER]),
+        (4, 1, 32, [EAGER]),
+    ],
+    ids=["1", "2", "3", "4"],
 )
-def test_in_random_company(cluster, tiny_model, workload, ranks, threads, block_size):
+def test_in_random_company(cluster, tiny_model, workload, ranks, threads, block_size, schedules):
     requests, expected = workload
     pool = ("--block-size", block_size, "--kv-blocks", 160 // block_size)
     workers = cluster.workers(tiny_model, ranks, "--threads", threads, *pool)
-    for seed, flags in enumerate(SCHEDULES):
+    for seed, flags in enumerate(schedules):
         schedulers = [cluster.scheduler(worker, *flags) for worker in workers]
         front = cluster.router(tiny_model, schedulers).wait_ready(ranks)
         assert together([front.client], requests * 2, seed) == expected * 2

@@ -7,14 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import grpc
-import httpx
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from headway.terminal.scrape import Change, Page
 from tests.support import tiny
-from tests.support.cluster import wait_until
+from tests.support.cluster import HTTP, wait_until
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
@@ -78,7 +77,7 @@ def test_log_lines_are_json_with_the_request_id_and_rank_and_no_text(mesh):
 def test_schedulers_and_workers_serve_their_detail(mesh):
     [found], totals = json.loads(mesh.front.get("/metrics/targets")[1]), {}
     for target in found["targets"]:
-        page = httpx.get(f"http://{target}/metrics", trust_env=False).text
+        page = HTTP.get(f"http://{target}/metrics").text
         for sample in (
             s for family in text_string_to_metric_families(page) for s in family.samples
         ):

@@ -174,7 +174,7 @@ def test_a_refusal_has_openais_shape(reference, path, fields, status, code, caus
     ],
 )
 def test_a_body_that_cannot_be_read(reference, content, status, cause):
-    response = reference.post(TEXT, None, content=content())
+    response = reference.post(TEXT, None, content=content(), headers={"connection": "keep-alive"})
     assert response.status_code == status
     assert cause in response.json()["error"]["message"]
 

@@ -18,12 +18,14 @@ from headway.launcher.plan import Ports
 HEADWAY = (sys.executable, "-m", "headway")
 PATIENCE = 120  # Seconds. Only a failing test waits this long.
 
+HTTP = httpx.Client(timeout=PATIENCE, trust_env=False, headers={"connection": "close"})
+
 
 def wait_until(condition, what="the condition", patience=PATIENCE):
     deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(0.05)
     return value
 
 
@@ -100,7 +102,7 @@ class Front:
         return [int(line[line.index("--grpc-port") + 1]) for line in lines]
 
     def post(self, path, body, **options):
-        return httpx.post(self.url + path, json=body, timeout=PATIENCE, trust_env=False, **options)
+        return HTTP.post(self.url + path, json=body, **options)
 
     def get(self, path):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -116,7 +118,9 @@ class Front:
         """The values of a metric, in order of group and rank."""
         samples = [
             (sample.labels.get("group"), int(sample.labels.get("rank", 0)), sample.value)
-            for family in text_string_to_metric_families(self.get("/metrics")[1])
+            for family in text_string_to_metric_families(
+                self.get(f"/metrics?name[]=headway_{name}")[1]
+            )
             for sample in family.samples
             if sample.name == f"headway_{name}"
         ]

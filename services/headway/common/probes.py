@@ -22,7 +22,7 @@ def seconds_buckets(low: int, high: int, steps: int) -> list[float]:
 
 def new_registry() -> CollectorRegistry:
     prometheus_client.disable_created_metrics()
-    return CollectorRegistry()
+    return CollectorRegistry(auto_describe=True)
 
 
 class Probes(ThreadingHTTPServer):

@@ -1,12 +1,14 @@
 """A service's life as a process: its signals, and its tie to `headway serve`."""
 
 import asyncio
+import gc
 import json
 import os
 import signal
 import sys
 import threading
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -17,6 +19,17 @@ SUPERVISED = "HEADWAY_SUPERVISED"
 
 # The log level of who listens where and waits for whom. The launcher shows progress in its place.
 DETAIL = 15
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Imports make little garbage, but so many objects that looking for it slows them down."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def follow_launcher() -> None:

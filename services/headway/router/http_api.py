@@ -37,11 +37,11 @@ def make_app(router: Router, security: Security) -> FastAPI:
         return PlainTextResponse("ready\n")
 
     @app.get("/metrics", response_class=PlainTextResponse)
-    async def metrics() -> Response:
-        """Prometheus series."""
-        return Response(
-            generate_latest(router.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4
-        )
+    async def metrics(request: Request) -> Response:
+        """Prometheus series: all, or those in `name[]` parameters."""
+        registry, names = router.metrics.registry, request.query_params.getlist("name[]")
+        page = generate_latest(registry.restricted_registry(names) if names else registry)
+        return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/metrics/targets")
     async def targets() -> list[dict[str, Any]]:

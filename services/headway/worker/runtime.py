@@ -4,6 +4,7 @@ import os
 import warnings
 from typing import TYPE_CHECKING
 
+from headway.common.process import importing
 from headway.worker import devices
 from headway.worker.settings import Compute
 
@@ -22,7 +23,7 @@ def start(compute: Compute, threads: int, gpu: int | None = None) -> "Ops":
         os.environ.setdefault("GLOG_minloglevel", "1")  # Paddle would log each connection.
     if gpu is not None:
         os.environ.update(FLAGS_selected_gpus=str(gpu))  # Or Paddle would also open GPU 0.
-    with warnings.catch_warnings():
+    with importing(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No ccache found")
         import paddle
 
