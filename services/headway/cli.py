@@ -1,6 +1,5 @@
 """The `headway` command. Each subcommand imports only what it runs."""
 
-import asyncio
 import dataclasses
 import inspect
 import os
@@ -147,9 +146,11 @@ def scheduler(
 ) -> None:
     """Run one rank's scheduler."""
     tracer = _start(observing, {"service": "scheduler", "group": place.group, "rank": place.rank})
+    import uvloop
+
     from headway.scheduler import main
 
-    asyncio.run(main.run(place, scheduling, links, tracer))
+    uvloop.run(main.run(place, scheduling, links, tracer))
     tracer.flush()
 
 

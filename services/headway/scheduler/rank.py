@@ -129,6 +129,7 @@ class Rank:
             return
         elif kind == "forward_complete":
             self._on_forward_complete(message.forward_complete, dispatcher, now)
+            return
         elif kind == "transfer_ended":
             request = dispatcher.scheduler.transfers.pinned.get(message.transfer_ended.id)
             if request is not None and request.drawn:  # Its lease has ended.
@@ -183,9 +184,17 @@ class Rank:
         self, result: ForwardComplete, dispatcher: Dispatcher, now: float
     ) -> None:
         tokens, budget = self._counters.step_tokens, self._counters.step_token_budget
-        for progress in dispatcher.complete(result, now):
-            self._report(progress, result, now)
-        self._journal.batch(self._counters.step_tokens - tokens, budget)
+        progress = dispatcher.complete(result, now)
+        tokens = self._counters.step_tokens - tokens
+
+        def tell() -> None:
+            for one in progress:
+                if one.request.id in self._owners:
+                    self._report(one, result, now)
+            self._journal.batch(tokens, budget)
+            self._changed()
+
+        asyncio.get_running_loop().call_soon(tell)  # After the next batch has been written.
 
     def _report(self, progress: Progress, result: ForwardComplete, now: float) -> None:
         request_id, boarding = progress.request.id, progress.request.boarding

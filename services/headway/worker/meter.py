@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import paddle
+from numpy.typing import NDArray
 from paddle import Tensor
 
 from headway.models.exchange import Exchange, OwnExperts
 from headway.ops.workspace import host_view
-from headway.worker.metrics import WorkerMetrics
 
 
 class Meter:
@@ -17,33 +17,32 @@ class Meter:
 
     def __init__(self, exchange: Exchange, *, on_cpu: bool) -> None:
         self._exchange, self._on_cpu = exchange, on_cpu
-        self._seconds, self._choices = 0.0, list[Any]()
+        self.seconds, self._choices = 0.0, list[Any]()
 
     def dispatch(self, layer: int, x: Tensor, ids: Tensor) -> Any:
         self._choices.append(host_view(ids).copy() if self._on_cpu else ids.clone())
-        self._seconds -= time.perf_counter()
+        self.seconds -= time.perf_counter()
         handle = self._exchange.dispatch(layer, x, ids)
-        self._seconds += time.perf_counter()
+        self.seconds += time.perf_counter()
         return handle
 
     def serve(self, layer: int, experts: OwnExperts) -> None:
         def untimed(x: Tensor, ids: Tensor, out: Tensor) -> None:
-            self._seconds += time.perf_counter()
+            self.seconds += time.perf_counter()
             experts(x, ids, out)
-            self._seconds -= time.perf_counter()
+            self.seconds -= time.perf_counter()
 
-        self._seconds -= time.perf_counter()
+        self.seconds -= time.perf_counter()
         self._exchange.serve(layer, untimed)
-        self._seconds += time.perf_counter()
+        self.seconds += time.perf_counter()
 
     def collect(self, handle: Any, out: Tensor) -> None:
-        self._seconds -= time.perf_counter()
+        self.seconds -= time.perf_counter()
         self._exchange.collect(handle, out)
-        self._seconds += time.perf_counter()
+        self.seconds += time.perf_counter()
 
-    def record(self, metrics: WorkerMetrics) -> None:
-        metrics.exchange_wait.observe(self._seconds)
-        if self._choices:
-            join = np.concatenate if self._on_cpu else lambda parts: paddle.concat(parts).numpy()
-            choices, experts = join(self._choices).ravel(), len(metrics.expert_tokens)
-            metrics.expert_tokens += np.bincount(choices[choices >= 0], minlength=experts)[:experts]
+    def choices(self) -> list[NDArray[np.int32]]:
+        """The expert ids of this rank's tokens, on the host."""
+        if self._on_cpu or not self._choices:
+            return self._choices
+        return [paddle.concat(self._choices).numpy()]

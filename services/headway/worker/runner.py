@@ -17,7 +17,7 @@ from headway.worker.guides import Guides
 from headway.worker.kv_pool import KvPool
 from headway.worker.lockstep import Step
 from headway.worker.meter import Meter
-from headway.worker.metrics import WorkerMetrics
+from headway.worker.metrics import StepRecord, WorkerMetrics
 from headway.worker.sampler import find_picks, sample
 from headway.worker.sequence import Sequence
 from headway.worker.settings import Compute
@@ -80,10 +80,10 @@ class Runner:
         result.gap_seconds = started - self._ended if batch.step > 1 else 0.0
         self._ended = time.perf_counter()
         result.seconds = self._ended - started
-        meter.record(self._metrics)
-        self._metrics.step.observe(result.seconds)
-        if len(ran) > len(batch.admitted):  # Otherwise the rank may simply have been idle.
-            self._metrics.gap.observe(result.gap_seconds)
+        gap = result.gap_seconds if len(ran) > len(batch.admitted) else None
+        self._metrics.step(
+            StepRecord(len(token_ids), result.seconds, gap, meter.seconds, meter.choices())
+        )
         return result
 
     def _apply(self, batch: Batch, guides: Guides) -> None:
