@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face hub, and reads its JSON."""
 
+import gc
 import hashlib
 import json
 import os
@@ -53,6 +54,7 @@ def fetch(model: str, *, weights: bool) -> Path:
             f"model {model!r} is not a folder, and downloading it failed: {first_line(error)}"
         ) from None
     finally:
+        gc.collect()  # The hub leaves its bars open, and they would run into the next lines.
         if not weights:
             enable_progress_bars()
 
