@@ -46,7 +46,7 @@ format: .venv/.extra-lint
 	$(BIN)/buf format --write
 
 bench: install
-	$(BIN)/python -m headway.bench $(ARGS)
+	$(BIN)/python -m headway.figures $(ARGS)
 
 wheel: .venv/pyvenv.cfg
 	$(BIN)/python -m pip wheel --no-deps --wheel-dir dist .

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from llguidance import LLMatcher
 
-from headway.bench.footprint import peak_bytes
+from headway.figures.footprint import peak_bytes
 from headway.common.guidance import LIMITS, load_tokenizer
 from headway.common.model_files import DEFAULT_MODEL, fetch
 from headway.models.source import ModelConfig

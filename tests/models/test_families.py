@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from headway.bench.ceilings import Rates
+from headway.figures.ceilings import Rates
 from headway.common.errors import HeadwayError
 from headway.models.checkpoint import Checkpoint
 from headway.models.families import FAMILIES

@@ -8,8 +8,8 @@ from statistics import median
 
 import grpc
 
-from headway.bench.report import show
-from headway.bench.served import Served, random_prompt, served, token_times
+from headway.figures.report import show
+from headway.figures.served import Served, random_prompt, served, token_times
 from headway.models.spec import ModelSpec
 from headway.scheduler.core import Counters, Scheduler
 from headway.scheduler.request import Request

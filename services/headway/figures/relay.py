@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 
-from headway.bench.report import show
-from headway.bench.served import wait_ready
+from headway.figures.report import show
+from headway.figures.served import wait_ready
 from headway.client import AsyncClient
 from headway.common import model_files
 from headway.common.errors import HeadwayError
@@ -33,7 +33,7 @@ def relay(model: str, spec: ModelSpec) -> None:
     rank, grpc_port, http_port = ports.take(), ports.take(), ports.take()
     flags = ("--schedulers", join_address(LOOPBACK, rank), "--grpc-port", grpc_port)
     with (
-        _running("headway.bench.stand_in", rank, digest, spec.context_length),
+        _running("headway.figures.stand_in", rank, digest, spec.context_length),
         _running("headway", "router", model, *flags, "--http-port", http_port),
     ):
         wait_ready(Scraper(join_address(LOOPBACK, http_port), None), 1)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import psutil
 
-from headway.bench.report import show
-from headway.bench.served import random_prompt, served, token_times
+from headway.figures.report import show
+from headway.figures.served import random_prompt, served, token_times
 from headway.models.spec import ModelSpec
 
 IDLE_SECONDS = 20

@@ -5,8 +5,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
-from headway.bench.report import show
-from headway.bench.served import Served, random_prompt, served, token_times, wait_ready
+from headway.figures.report import show
+from headway.figures.served import Served, random_prompt, served, token_times, wait_ready
 from headway.models.spec import ModelSpec
 
 CHATS, TURNS = 12, 4

@@ -1,9 +1,9 @@
-"""`make bench`: the figures in docs/performance.md."""
+"""Measures the figures in docs/performance.md."""
 
 import argparse
 import sys
 
-from headway.bench import footprint, mesh, relay, scheduling, speed
+from headway.figures import footprint, mesh, relay, scheduling, speed
 from headway.common import model_files
 from headway.common.errors import HeadwayError
 from headway.models.source import ModelConfig
@@ -25,7 +25,7 @@ BENCHMARKS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m headway.bench", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m headway.figures", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; default: all")
     parser.add_argument("--model", default=model_files.DEFAULT_MODEL)
     arguments = parser.parse_args()

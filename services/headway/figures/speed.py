@@ -4,9 +4,9 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from headway.bench.ceilings import Machine
-from headway.bench.report import show
-from headway.bench.served import Served, random_prompt, served, token_times
+from headway.figures.ceilings import Machine
+from headway.figures.report import show
+from headway.figures.served import Served, random_prompt, served, token_times
 from headway.common.resources import cpu_quota
 from headway.models.spec import ModelSpec
 

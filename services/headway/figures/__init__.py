@@ -1,0 +1,1 @@
+"""`make bench`: the figures in the docs."""
