@@ -1,0 +1,58 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from headway.common.options import option
+
+MAX_RANKS = 256  # In all groups together.
+
+
+@dataclass(frozen=True)
+class Simulating:
+    """The simulated mesh, what its work costs, and what to find out."""
+
+    ranks: int | None = option(None, "Ranks in each group. Default: 8.", min=1, max=MAX_RANKS)
+    groups: int = option(1, "Independent groups behind the router.", min=1, max=64)
+    prefill_ranks: int | None = option(
+        None, "In place of each group, a prefill group of this size.", min=1, max=MAX_RANKS
+    )
+    decode_ranks: int | None = option(
+        None, "And a decode group of this size.", min=1, max=MAX_RANKS
+    )
+    routing: Literal["balanced", "round-robin"] = option("balanced", "The router's policy.")
+    kv_blocks: int = option(8192, "KV blocks for each rank.", min=1, max=65_536)
+    block_size: int = option(16, "Tokens in a KV block.", min=1, max=1024)
+
+    step_ms: float = option(60.0, "Cost: of any step.", min=0.001, max=1e6)
+    token_us: float = option(80.0, "Cost: of each token of a step's fullest rank.", min=0, max=1e7)
+    shared_token_us: float = option(
+        0.0, "Cost: of each token of a step's mean rank, since experts are shared.", min=0, max=1e7
+    )
+    experts_ms: float = option(
+        0.0, "Cost: of reading every expert. A step pays for those it uses.", min=0, max=1e6
+    )
+    expert_share: float = option(
+        0.25, "The share of the experts that one token uses.", min=0.001, max=1
+    )
+    transfer_us: float = option(
+        5.0, "Cost: of each token's keys and values, from prefill to decode.", min=0, max=1e7
+    )
+    message_ms: float = option(0.2, "Cost: of a message between two services.", min=0, max=1e4)
+
+    load: float | None = option(
+        None,
+        "In place of --rate: prompt tokens offered, as a share of what full steps can compute.",
+        min=0.001,
+        max=10,
+    )
+    compare: bool = option(False, "Run every pair of a dispatch and a routing policy.")
+    split: bool = option(False, "Try ways to divide --ranks into prefill and decode ranks.")
+    fit: str | None = option(
+        None,
+        "Find the costs that reproduce this `headway bench --json` of a mesh of the given shape.",
+        metavar="FILE",
+    )
+    replay: str | None = option(
+        None,
+        "Take the traffic from this `headway bench --json`, and compare with what it measured.",
+        metavar="FILE",
+    )
