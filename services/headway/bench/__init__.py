@@ -1,0 +1,1 @@
+"""`headway bench`: an open-loop load generator, and the figures made from its samples."""
