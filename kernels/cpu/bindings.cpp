@@ -22,7 +22,7 @@ std::vector<std::string> instruction_sets() {
   std::vector<std::string> sets;
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (avx2 && __builtin_cpu_supports("avx512f")) sets.push_back("avx512");
+  if (avx2 && __builtin_cpu_supports("avx512bw")) sets.push_back("avx512");
   if (avx2) sets.push_back("avx2");
 #elif defined(__aarch64__)
   sets.push_back("neon");
@@ -33,8 +33,12 @@ std::vector<std::string> instruction_sets() {
 
 Weights weights_of(In packed, int64_t count, int64_t columns, int64_t depth, bool gated) {
   require(columns > 0 && depth > 0, "a weight matrix is empty");
-  Weights weights{nullptr, columns, depth, gated};
-  weights.data = packed.as<Bf16>("weights", {count, weights.panels(), depth, kPanel});
+  Weights weights{nullptr, columns, depth, gated, packed.holds<int8_t>()};
+  const int64_t panels = weights.panels(), groups = ceil_div(depth, kGroup);
+  const void* data =
+      weights.int8 ? packed.as<int8_t>("weights", {count, panels, groups, sizeof(Int8Group)})
+                   : static_cast<void*>(packed.as<Bf16>("weights", {count, panels, depth, kPanel}));
+  weights.data = static_cast<const char*>(data);
   return weights;
 }
 
@@ -152,7 +156,9 @@ class Kernels {
 
   void experts(In x, In ids, In gate_up, In down, int64_t first, In out) {
     const int64_t rows = x.size(0), width = x.size(1), top_k = ids.size(1);
-    const int64_t count = down.size(0), inner = down.size(2);
+    const int64_t count = down.size(0), inner = down.holds<int8_t>()
+                                                    ? gate_up.size(1) * kLanes
+                                                    : down.size(2);  // With padding, of zeros.
     const Experts own{weights_of(gate_up, count, inner, width, true),
                       weights_of(down, count, width, inner, false), first, count};
     run_experts(pool_, own, x.as<float>("x", {rows, width}), ids.as<int32_t>("ids", {rows, top_k}),
@@ -206,6 +212,8 @@ class Kernels {
 void define(nb::module_& m) {
   nb::set_leak_warnings(false);  // Tensors keep their buffers until the process ends.
   m.attr("PANEL") = kPanel;
+  m.attr("GROUP") = kGroup;
+  m.attr("GROUP_BYTES") = sizeof(Int8Group);
   m.attr("FUSED") = kFused;
   m.attr("SOURCE_DIGEST") = HEADWAY_SOURCE_DIGEST;
   m.def("instruction_sets", &instruction_sets);

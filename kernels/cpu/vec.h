@@ -15,6 +15,8 @@
 #endif
 
 #define UNROLL _Pragma("GCC unroll 32")
+// Integer sums may be regrouped, and the compiler then runs out of x86 registers. This stops it.
+#define PIN(v) asm("" : "+v"(v))
 
 namespace headway {
 
@@ -34,6 +36,8 @@ constexpr int kSpan = 16, kSpanVecs = kSpan / kLanes;
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+
+constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves an integer in the low bits.
 
 struct Bf16 {
   uint16_t bits;
@@ -106,6 +110,50 @@ inline void fma_pair(const float& x, Vec a, Vec b, Vec& sum_a, Vec& sum_b,
   sum_b = fma(splat(x), b, sum_b);
 }
 
+// Integer products. A lane of `Pairs` holds two int16, and `add_products` adds both of a lane's
+// products to its sum.
+using Wholes = int32_t __attribute__((vector_size(kLanes * 4)));
+using Pairs = int16_t __attribute__((vector_size(kLanes * 4)));
+inline Pairs splat_pair(const void* p) { return Pairs(read_as<int32_t>(p) + Wholes{}); }
+
+#if defined(HEADWAY_NEON)
+using PairSums = int32x4x2_t;  // A lane's two products stay apart until the end.
+inline Pairs load_pairs(const int8_t* p) { return vmovl_s8(vld1_s8(p)); }
+inline void add_products(PairSums& sums, Pairs a, Pairs b) {
+  sums.val[0] = vmlal_s16(sums.val[0], vget_low_s16(a), vget_low_s16(b));
+  sums.val[1] = vmlal_high_s16(sums.val[1], a, b);
+}
+inline Vec to_floats(PairSums sums) { return vcvtq_f32_s32(vpaddq_s32(sums.val[0], sums.val[1])); }
+#else
+using PairSums = Wholes;
+inline Vec to_floats(PairSums sums) { return __builtin_convertvector(sums, Vec); }
+#if defined(HEADWAY_AVX512)
+inline Pairs load_pairs(const int8_t* p) {
+  return Pairs(_mm512_cvtepi8_epi16(read_as<__m256i>(p)));
+}
+inline void add_products(PairSums& sums, Pairs a, Pairs b) {
+  sums += Wholes(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  PIN(sums);
+}
+#elif defined(HEADWAY_AVX2)
+inline Pairs load_pairs(const int8_t* p) {
+  return Pairs(_mm256_cvtepi8_epi16(read_as<__m128i>(p)));
+}
+inline void add_products(PairSums& sums, Pairs a, Pairs b) {
+  sums += Wholes(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  PIN(sums);
+}
+#else
+inline Pairs load_pairs(const int8_t* p) {
+  return Pairs{p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7]};
+}
+inline void add_products(PairSums& sums, Pairs a, Pairs b) {
+  const auto first = [](Pairs v) { return Wholes(Bits(v) << 16) >> 16; };
+  sums += first(a) * first(b) + (Wholes(a) >> 16) * (Wholes(b) >> 16);
+}
+#endif
+#endif
+
 inline float widen(Bf16 x) {
   const uint32_t bits = uint32_t{x.bits} << 16;
   return read_as<float>(&bits);
@@ -120,7 +168,7 @@ inline void assign(Bf16& to, float x) {  // Rounds to nearest, ties to even.
 // e^x to about one part in 10^7. Below e^-64 it gives 0, which keeps slow denormals away.
 inline Vec exp(Vec x) {
   const Vec clamped = x > 88.0f ? splat(88.0f) : x;
-  const Vec magic = splat(12582912.0f);  // 1.5 * 2^23: adding it leaves an integer in the low bits.
+  const Vec magic = splat(kRounder);
   const Vec shifted = fma(clamped, splat(1.44269504f), magic);
   const Vec n = shifted - magic;
   const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));  // x - n ln 2

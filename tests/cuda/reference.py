@@ -47,7 +47,7 @@ def choose(logits, draws, row):
 
 
 class NumpyOps:
-    def pack(self, stack, *, gated=False):
+    def pack(self, stack, *, gated=False, precise=False):
         return bfloat16.widen(stack).astype(np.float64)
 
     def new_cache(self, blocks, block_size, kv_heads, head_size, dtype):

@@ -106,3 +106,15 @@ def test_a_request_whose_logits_are_not_finite_fails_alone(cluster, tmp_path, re
     assert tokens == list(expected.token_ids)
     assert bits(front.client.complete([1, 2, 3], **options)) == bits(expected)
     front.wait_idle()
+
+
+def test_int8_on_three_ranks_gives_the_bits_of_int8_alone(cluster, tiny_model, workload):
+    requests, unquantised = workload
+    flags = ("--quantize", "int8", "--ranks")
+    one = cluster.serve(tiny_model, *flags, 1, "--no-prefix-cache", "--max-step-tokens", 8192)
+    three = cluster.serve(tiny_model, *flags, 3, "--block-size", 5, "--kv-blocks", 32, *SMALL)
+    expected = alone(one.wait_ready().client, requests)
+    assert all(ours != theirs for ours, theirs in zip(expected, unquantised, strict=True))
+    assert together([three.wait_ready(3).client], requests * 2) == expected * 2
+    assert three.total("preemptions_total") > 0
+    assert three.total("prefix_cache_hit_tokens_total") > 0

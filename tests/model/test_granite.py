@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from llguidance import LLMatcher
 
-from headway.figures.footprint import peak_bytes
 from headway.common.guidance import LIMITS, load_tokenizer
 from headway.common.model_files import DEFAULT_MODEL, fetch
+from headway.figures.footprint import peak_bytes
 from headway.models.source import ModelConfig
 from headway.router.vocabulary import Vocabulary
 from headway.worker.guides import Guide

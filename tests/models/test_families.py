@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from headway.figures.ceilings import Rates
 from headway.common.errors import HeadwayError
+from headway.figures.ceilings import Rates
 from headway.models.checkpoint import Checkpoint
 from headway.models.families import FAMILIES
 from headway.models.source import ModelConfig, ModelSource

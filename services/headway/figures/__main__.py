@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from headway.figures import footprint, mesh, relay, scheduling, speed
 from headway.common import model_files
 from headway.common.errors import HeadwayError
+from headway.figures import footprint, mesh, relay, scheduling, speed
 from headway.models.source import ModelConfig
 
 BENCHMARKS = {

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 
-from headway.figures.report import show
-from headway.figures.served import wait_ready
 from headway.client import AsyncClient
 from headway.common import model_files
 from headway.common.errors import HeadwayError
 from headway.common.net import LOOPBACK, join_address
+from headway.figures.report import show
+from headway.figures.served import wait_ready
 from headway.launcher.plan import Ports
 from headway.models.source import ModelConfig
 from headway.models.spec import ModelSpec

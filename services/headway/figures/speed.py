@@ -4,10 +4,10 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from headway.common.resources import cpu_quota
 from headway.figures.ceilings import Machine
 from headway.figures.report import show
 from headway.figures.served import Served, random_prompt, served, token_times
-from headway.common.resources import cpu_quota
 from headway.models.spec import ModelSpec
 
 ROUNDS = 7

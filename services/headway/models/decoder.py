@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from headway.models.exchange import Exchange
+from headway.models.exchange import Exchange, Tokens
 from headway.models.source import ModelSource
 from headway.models.spec import FINAL_NORM, ModelSpec
 from headway.models.weights import AttentionWeights, MixtureWeights, MlpWeights
@@ -75,7 +75,7 @@ class Mixture(nn.Layer):
     def __init__(self, spec: ModelSpec, ops: Ops, weights: MixtureWeights, first: int) -> None:
         super().__init__()
         self.spec, self.ops, self.first = spec, ops, first
-        self.router = [ops.pack(term[None]) for term in weights.router]
+        self.router = [ops.pack(term[None], precise=True) for term in weights.router]
         self.bias = None if weights.bias is None else paddle.to_tensor(weights.bias)
         self.gate_up = ops.pack(weights.experts.gate_up, gated=True)
         self.down = ops.pack(weights.experts.down)
@@ -90,8 +90,7 @@ class Mixture(nn.Layer):
             ops.linear(act.normed, term, scores, accumulate=index > 0)
         ops.route(scores, ids, shares, normalise=spec.normalise, bias=self.bias)
         away = exchange.dispatch(layer, act.normed, ids)
-        self.own_experts(act.normed, ids, out)
-        exchange.serve(layer, self.own_experts)
+        exchange.serve(layer, self.own_experts, Tokens(act.normed, ids, out))
         if self.shared is not None:  # While the peers' results are on their way.
             self.shared(act)
         exchange.collect(away, out)
@@ -161,7 +160,7 @@ class Decoder(nn.Layer):
         """The pass of an empty batch: only the other ranks' tokens."""
         for layer, mlp in enumerate(self.mlps):
             if layer in self.spec.sparse_layers:
-                exchange.serve(layer, mlp.own_experts)
+                exchange.serve(layer, mlp.own_experts, None)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocab_size], valid until the next call."""

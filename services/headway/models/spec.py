@@ -79,10 +79,10 @@ class ModelSpec:
         dense = (self.layers - sparse) * 3 * self.dense_size
         return self.hidden_size * (self.layers * attention + sparse * mixture + dense)
 
-    def weight_bytes(self, experts: int) -> int:
+    def weight_bytes(self, experts: int, bytes_per_weight: float = 2) -> int:
         """The memory of a rank that holds this many experts of each layer."""
         tables = self.vocab_size * self.hidden_size * (1 if self.tied_head else 2)
-        return 2 * (self.layer_weights(experts) + tables)
+        return round(bytes_per_weight * (self.layer_weights(experts) + tables))
 
     def kv_bytes_per_token(self, dtype: str) -> int:
         return self.layers * 2 * self.key_width * (4 if dtype == "float32" else 2)

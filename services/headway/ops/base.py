@@ -58,8 +58,11 @@ class Ops(Protocol):
     identity: str
     copies: Copies
 
-    def pack(self, stack: Bits, *, gated: bool = False) -> Tensor:
-        """Weights from [count, out, in]; if gated, [count, 2 * out, in] gate rows first."""
+    def pack(self, stack: Bits, *, gated: bool = False, precise: bool = False) -> Tensor:
+        """Weights from [count, out, in]; if gated, [count, 2 * out, in] gate rows first.
+
+        A back end that quantises leaves `precise` ones as they are.
+        """
 
     def new_cache(
         self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: str

@@ -16,12 +16,14 @@ from headway.ops.workspace import HOST_COPIES
 class CpuOps:
     copies: Copies = HOST_COPIES
 
-    def __init__(self, threads: int, isa: str = "auto") -> None:
+    def __init__(self, threads: int, isa: str = "auto", *, int8: bool = False) -> None:
+        self._int8 = int8
         self._module = native.load(isa)
         self._kernels = self._module.Kernels(threads)
         self._buffer = self._module.Buffer
         arithmetic = "fused" if self._module.FUSED else "unfused"
         self.identity = f"cpu/{platform.machine()}/{arithmetic}/{self._module.SOURCE_DIGEST}"
+        self.identity += "/int8" if int8 else ""
 
     def _of(self, tensor: Tensor) -> Any:
         """The tensor's native buffer. DLPack costs microseconds, so it is kept on the tensor."""
@@ -31,10 +33,15 @@ class CpuOps:
             buffer = kept[self._module.__name__] = self._buffer(tensor)
         return buffer
 
-    def pack(self, stack: Bits, *, gated: bool = False) -> Tensor:
+    def pack(self, stack: Bits, *, gated: bool = False, precise: bool = False) -> Tensor:
         count, rows, depth = stack.shape
-        panel = self._module.PANEL
-        packed = paddle.empty([count, -(-rows // panel), depth, panel], "bfloat16")
+        module = self._module
+        panels = -(-rows // module.PANEL)
+        if self._int8 and not precise:
+            groups = -(-depth // module.GROUP)
+            packed = paddle.empty([count, panels, groups, module.GROUP_BYTES], "int8")
+        else:
+            packed = paddle.empty([count, panels, depth, module.PANEL], "bfloat16")
         self._kernels.pack(self._buffer(stack), gated, self._of(packed))
         return packed
 

@@ -98,7 +98,7 @@ class CudaKernels:
     def _of(self, tensor: Tensor) -> Any:
         return _buffer_of(self._module, tensor)
 
-    def pack(self, stack: Bits, *, gated: bool = False) -> Tensor:
+    def pack(self, stack: Bits, *, gated: bool = False, precise: bool = False) -> Tensor:
         count, rows, depth = stack.shape
         plain = self._memory.empty([count, rows, depth], "bfloat16")
         self.copies.write(plain, stack)

@@ -19,7 +19,7 @@ class PaddleOps:
         self.copies = copies
         self.identity = f"paddle/{paddle.__version__}/{paddle.get_device().partition(':')[0]}"
 
-    def pack(self, stack: Bits, *, gated: bool = False) -> Tensor:
+    def pack(self, stack: Bits, *, gated: bool = False, precise: bool = False) -> Tensor:
         return paddle.to_tensor(stack.view("uint16"))  # Paddle reads uint16 as bfloat16.
 
     def new_cache(

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from headway.models.exchange import OwnExperts
+from headway.models.exchange import OwnExperts, Tokens
 from headway.models.spec import ModelSpec
 from headway.ops.workspace import Workspace
 from headway.worker.communicator import Communicator
@@ -28,7 +28,7 @@ class CollectiveExchange:
 
     def begin(self, step: Step, mail: Mail) -> None:
         counts = np.array(step.token_counts)
-        self._empty, self._guests = not counts[self._rank], counts.sum() > counts[self._rank]
+        self._guests = counts.sum() > counts[self._rank]
         padded = np.maximum(counts, 1)  # An empty batch sends one row, so that no tensor is empty.
         self._rows = int(padded[self._rank])
         self._traffic = padded[:, None] * (1 - np.eye(len(counts), dtype=int))  # [from, to]
@@ -45,8 +45,10 @@ class CollectiveExchange:
         self._send(packet)
         return ids
 
-    def serve(self, layer: int, experts: OwnExperts) -> None:
-        if self._empty:
+    def serve(self, layer: int, experts: OwnExperts, own: Tokens | None) -> None:
+        if own:
+            experts(*own)
+        else:
             self._send(self._padding(1))
         width, top_k, rows = self._spec.hidden_size, self._spec.top_k, len(self._arrived)
         out = self._space.get("out", rows, top_k, width)

@@ -59,6 +59,8 @@ def mismatch() -> str | None:
 
 def usable_gpus(compute: Compute) -> range:
     """The GPUs that workers with these settings take in turn; none means the CPU."""
+    if compute.quantize:
+        _check_quantized(compute)
     if compute.device == "cpu":
         if compute.gpu is not None:
             raise HeadwayError("--gpu cannot go with --device cpu")
@@ -73,6 +75,15 @@ def usable_gpus(compute: Compute) -> range:
     if compute.gpu not in visible:
         raise HeadwayError(f"--gpu is {compute.gpu}, but the last visible GPU is {visible[-1]}")
     return range(compute.gpu, compute.gpu + 1)
+
+
+def _check_quantized(compute: Compute) -> None:
+    flag = f"--quantize {compute.quantize}"
+    if compute.kernels != "native":
+        raise HeadwayError(f"{flag} cannot go with --kernels paddle: only the CPU kernels have it")
+    named = compute.device == "gpu" or compute.gpu is not None
+    if compute.device != "cpu" and (named or not obstacle()):
+        raise HeadwayError(f"{flag} needs --device cpu: the CUDA kernels take only 16-bit weights")
 
 
 def gpu_count(compute: Compute) -> int:

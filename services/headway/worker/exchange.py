@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from headway.models.exchange import OwnExperts
+from headway.models.exchange import OwnExperts, Tokens
 from headway.models.spec import ModelSpec
 from headway.ops.base import Copies
 from headway.ops.draws import Floats, Ints
@@ -21,6 +21,9 @@ from headway.worker.group import Mail
 from headway.worker.lockstep import ProtocolError, Step
 
 CHUNK_BYTES = 1 << 20
+# With up to this many tokens for each expert, reading its weights twice costs a CPU more than
+# waiting for the guests does. Beyond, a rank computes its own tokens while theirs are on the way.
+JOINT_TOKENS = 32
 
 Kind = Literal["tokens", "results"]
 Indices = NDArray[np.intp]
@@ -44,6 +47,8 @@ class GrpcExchange:
     def begin(self, step: Step, mail: Mail) -> None:
         self._mail, self._step = mail, step.batch.step
         self._guests = [peer for peer in self._peers if step.token_counts[peer]]
+        few = sum(step.token_counts) * self._spec.top_k <= JOINT_TOKENS * self._spec.experts
+        self._joint = bool(self._guests) and few and self._copies is HOST_COPIES
 
     def end(self) -> None:
         """Nothing is left in flight that the next step could mistake for its own."""
@@ -61,32 +66,42 @@ class GrpcExchange:
                 slots[peer] = np.flatnonzero(theirs)
         return Dispatched(layer, slots)
 
-    def serve(self, layer: int, experts: OwnExperts) -> None:
-        width, top_k = self._spec.hidden_size, self._spec.top_k
+    def serve(self, layer: int, experts: OwnExperts, own: Tokens | None) -> None:
+        width, top_k, copies = self._spec.hidden_size, self._spec.top_k, self._copies
+        if own and not self._joint:
+            experts(*own)
+            own = None
         arrived = {peer: self._receive(peer, "tokens", layer) for peer in self._guests}
         ids = {
             peer: np.frombuffer(b"".join(chunk.expert_ids for chunk in chunks), np.int32)
             for peer, chunks in arrived.items()
         }
-        rows = sum(map(len, ids.values())) // top_k
+        choices = list(ids.values())
+        values = [
+            np.frombuffer(c.values, np.float32) for chunks in arrived.values() for c in chunks
+        ]
+        if own:
+            choices.append(copies.read(own.ids, np.int32).ravel())
+            values.append(copies.read(own.x, np.float32).ravel())
+        rows = sum(map(len, choices)) // top_k
         if not rows:
             return
         x = self._space.get("x", rows, width)
         all_ids = self._space.get("ids", rows, top_k, dtype="int32")
         out = self._space.get("out", rows, top_k, width)
-        values = [
-            np.frombuffer(c.values, np.float32) for chunks in arrived.values() for c in chunks
-        ]
-        self._copies.write(x, np.concatenate(values).reshape(rows, width))
-        self._copies.write(all_ids, np.concatenate(list(ids.values())).reshape(rows, top_k))
+        copies.write(x, np.concatenate(values).reshape(rows, width))
+        copies.write(all_ids, np.concatenate(choices).reshape(rows, top_k))
         experts(x, all_ids, out)
 
         first = 0
         for peer, theirs in ids.items():
             if len(theirs):
                 slots = first + np.flatnonzero(self._owner[theirs] == self._rank)
-                self._send(peer, "results", layer, self._copies.read_rows(out, slots))
+                self._send(peer, "results", layer, copies.read_rows(out, slots))
                 first += len(theirs)
+        if own:
+            slots = np.flatnonzero(self._owner[choices[-1]] == self._rank)
+            copies.write_rows(own.out, slots, copies.read_rows(out, first + slots))
 
     def collect(self, handle: Dispatched, out: Tensor) -> None:
         width = self._spec.hidden_size

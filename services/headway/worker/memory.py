@@ -32,7 +32,7 @@ def plan_kv_blocks(
     else:  # Nothing else wants a GPU's memory.
         memory = min(limit or gpu_free_bytes, gpu_free_bytes)
         runtime, percent = GPU_RUNTIME_BYTES + exchange_bytes(spec, ranks), 90
-    weights = spec.weight_bytes(experts)
+    weights = spec.weight_bytes(experts, compute.bytes_per_weight)
     block_bytes = spec.kv_bytes_per_token(compute.kv_dtype) * compute.block_size
     spare = memory - weights - runtime
     fitting = spare * percent // 100 // block_bytes

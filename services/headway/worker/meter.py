@@ -8,7 +8,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from headway.models.exchange import Exchange, OwnExperts
+from headway.models.exchange import Exchange, OwnExperts, Tokens
 from headway.ops.workspace import host_view
 
 
@@ -26,14 +26,14 @@ class Meter:
         self.seconds += time.perf_counter()
         return handle
 
-    def serve(self, layer: int, experts: OwnExperts) -> None:
+    def serve(self, layer: int, experts: OwnExperts, own: Tokens | None) -> None:
         def untimed(x: Tensor, ids: Tensor, out: Tensor) -> None:
             self.seconds += time.perf_counter()
             experts(x, ids, out)
             self.seconds -= time.perf_counter()
 
         self.seconds -= time.perf_counter()
-        self._exchange.serve(layer, untimed)
+        self._exchange.serve(layer, untimed, own)
         self.seconds += time.perf_counter()
 
     def collect(self, handle: Any, out: Tensor) -> None:

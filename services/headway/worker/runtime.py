@@ -35,6 +35,8 @@ def start(compute: Compute, threads: int, gpu: int | None = None) -> "Ops":
     paddle.set_device("cpu" if gpu is None else f"gpu:{gpu}")
     paddle.set_grad_enabled(False)
     if gpu is None:
-        return PaddleOps() if compute.kernels == "paddle" else CpuOps(threads, compute.cpu_isa)
+        if compute.kernels == "paddle":
+            return PaddleOps()
+        return CpuOps(threads, compute.cpu_isa, int8=compute.quantize == "int8")
     cuda = CudaOps(devices.load_extension(), gpu)
     return PaddleOps(cuda.copies) if compute.kernels == "paddle" else cuda

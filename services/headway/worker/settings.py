@@ -5,6 +5,7 @@ from headway.common.net import LOOPBACK
 from headway.common.options import Role, option
 
 MAX_RANKS = 256
+INT8_BYTES = 1 + 4 / 64  # Each 64 weights share a float32 scale.
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,16 @@ class Compute:
     kernels: Literal["native", "paddle"] = option(
         "native", "Headway's kernels, or plain Paddle operations (slow, and not exact)."
     )
+    quantize: Literal["int8"] | None = option(
+        None, "Round the weights to 8 bits as they load. Native CPU kernels only."
+    )
     cpu_isa: Literal["auto", "avx512", "avx2", "neon", "portable"] = option(
         "auto", "The instruction set of the native CPU kernels."
     )
     exchange: Literal["grpc", "collective"] = option(
         "grpc", "What carries tokens between ranks: gRPC streams, or paddle.distributed."
     )
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return INT8_BYTES if self.quantize else 2

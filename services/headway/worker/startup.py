@@ -74,7 +74,7 @@ class Startup:
         runner = Runner(decoder, self._exchange(), kv_blocks, compute, metrics)
         log.info(
             "loaded %s%s in %.1f s; %s; KV pool: %d blocks (%s)",
-            format_bytes(spec.weight_bytes(len(experts))),
+            format_bytes(spec.weight_bytes(len(experts), compute.bytes_per_weight)),
             f" with experts {experts[0]} to {experts[-1]}" if experts else "",
             time.monotonic() - started,
             f"GPU {gpu.number}: {gpu.name}" if (gpu := self._gpu) else f"threads: {self._threads}",

@@ -41,6 +41,15 @@ def test_workers_take_the_gpus_in_turn(machine):
     assert [devices.gpu_count(compute) for compute in settings] == [4, 4, 1, 0]
 
 
+def test_int8_is_refused_wherever_a_gpu_would_be_taken(machine):
+    for flags in ({}, {"device": "gpu"}, {"gpu": 1}):
+        with pytest.raises(HeadwayError, match="--quantize int8 needs --device cpu"):
+            devices.gpu_count(Compute(quantize="int8", **flags))
+    assert devices.gpu_count(Compute(quantize="int8", device="cpu")) == 0
+    machine(gpus=0)
+    assert devices.gpu_count(Compute(quantize="int8")) == 0
+
+
 def test_only_workers_that_share_a_gpu_get_a_limit(machine):
     assert devices.share_gpus(4, Compute(exchange="collective")).memory_mib is None
     assert devices.share_gpus(5, Compute()).memory_mib == 40 << 10

@@ -1,0 +1,130 @@
+// The innermost loops of a product: a few rows against a few panels, in registers.
+//
+// Each weight format says how a tile's input is laid out, and multiplies it. `sums` is always
+// [Rows, Panels, half], and a row's sums depend on that row and the weights alone.
+#pragma once
+
+#include "weights.h"
+
+namespace headway {
+
+// A tile fetches weights for later while it works: from `address` on, at 1 / `parts` of the pace
+// at which it reads its own.
+struct Prefetch {
+  uintptr_t address;
+  int64_t parts;
+};
+
+inline void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
+}
+
+// Each output is one chain of float32 multiply-adds along the depth.
+struct Bf16Tiles {
+  static constexpr int kRegisters = kAccumulators;
+  static constexpr int kRun = 8;  // Units of depth in one unrolled stretch.
+
+  // A tile's input is [depth / kRun, rows, kRun]. Rows 4 KiB apart would share one cache set.
+  static int64_t row_floats(int64_t depth) { return round_up(depth, kSpan); }
+
+  static void gather(const float* from, int64_t depth, int64_t row, int64_t rows, float* tile) {
+    float* to = tile + row * kRun;
+    const int64_t whole = depth / kRun * kRun;
+    for (int64_t k = 0; k < whole; k += kRun) std::memcpy(to + k * rows, from + k, 4 * kRun);
+    std::copy(from + whole, from + depth, to + whole * rows);
+  }
+
+  template <int Rows, int Panels>
+  __attribute__((noinline)) static void multiply(const float* x, const char* w, int64_t depth,
+                                                 Prefetch ahead, Vec* sums) {
+    constexpr int kBytes = kPanel * sizeof(Bf16);  // Of a unit of depth.
+    Vec low[Rows][Panels], high[Rows][Panels];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int p = 0; p < Panels; ++p) low[r][p] = high[r][p] = Vec{};
+    }
+    const int64_t stride = depth * kBytes, pace = ceil_div(64, ahead.parts);
+    const auto advance = [&](int k) __attribute__((always_inline)) {
+      const bool new_line = k * kBytes % 64 == 0;
+      UNROLL for (int p = 0; p < Panels; ++p) {
+        if (new_line) prefetch(ahead.address + p * stride);
+        const Bits pair = read_as<Bits>(w + p * stride + k * kBytes);
+        const Vec w_low = Vec(pair << 16), w_high = Vec(pair & 0xffff0000u);
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          fma_pair(x[r * kRun + k], w_low, w_high, low[r][p], high[r][p], Panels == 1 && r % 4 < 2);
+        }
+      }
+      if (new_line) ahead.address += pace;
+    };
+    for (int64_t run = depth / kRun; run > 0; --run, x += Rows * kRun, w += kRun * kBytes) {
+      UNROLL for (int k = 0; k < kRun; ++k) advance(k);
+    }
+    for (int k = 0; k < depth % kRun; ++k) advance(k);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int p = 0; p < Panels; ++p) {
+        *sums++ = low[r][p];
+        *sums++ = high[r][p];
+      }
+    }
+  }
+};
+
+// Each group of a row is rounded to int16 on its own. Its products with int8 weights add up without
+// error, and the groups are then scaled and added in order.
+struct Int8Tiles {
+  static constexpr int kRegisters = kAccumulators / (sizeof(PairSums) / sizeof(Vec));
+  static constexpr int kWords = kPairs + 1;  // A group's pairs, then its scale.
+  static_assert(int64_t{kGroup} * 127 * 32767 <= INT32_MAX);
+
+  // A tile's input is [groups, rows, kWords].
+  static int64_t row_floats(int64_t depth) { return ceil_div(depth, kGroup) * kWords; }
+
+  static void gather(const float* from, int64_t depth, int64_t row, int64_t rows, float* tile) {
+    float* to = tile + row * kWords;
+    int64_t k = 0;
+    for (; k + kGroup <= depth; k += kGroup, to += rows * kWords) to[kPairs] = quantise(from + k, 32767, to);
+    if (k == depth) return;
+    float padded[kGroup] = {};
+    std::copy(from + k, from + depth, padded);
+    to[kPairs] = quantise(padded, 32767, to);
+  }
+
+  template <int Rows, int Panels>
+  __attribute__((noinline)) static void multiply(const float* x, const char* w, int64_t depth,
+                                                 Prefetch ahead, Vec* sums) {
+    constexpr int kLinePairs = 64 / (2 * kPanel);  // Pairs of depths in a cache line.
+    const int64_t groups = ceil_div(depth, kGroup), stride = groups * sizeof(Int8Group);
+    const int64_t pace = ceil_div(64, ahead.parts), group_pace = ceil_div(sizeof(Int8Group), ahead.parts);
+    const auto* group = reinterpret_cast<const Int8Group*>(w);
+    std::fill_n(sums, Rows * Panels * 2, Vec{});
+    for (int64_t left = groups; left > 0; --left, ++group, x += Rows * kWords) {
+      PairSums whole[Rows][Panels][2] = {};
+      uintptr_t next = ahead.address;
+      for (int line = 0; line < kPairs; line += kLinePairs, next += pace) {
+        UNROLL for (int p = 0; p < Panels; ++p) {
+          prefetch(next + p * stride);
+          UNROLL for (int j = 0; j < kLinePairs; ++j) {
+            const auto& values = group[p * groups].values[line + j];
+            const Pairs low = load_pairs(values[0][0]), high = load_pairs(values[1][0]);
+            UNROLL for (int r = 0; r < Rows; ++r) {
+              const Pairs input = splat_pair(x + r * kWords + line + j);
+              add_products(whole[r][p][0], input, low);
+              add_products(whole[r][p][1], input, high);
+            }
+          }
+        }
+      }
+      ahead.address += group_pace;
+      UNROLL for (int p = 0; p < Panels; ++p) {
+        for (uintptr_t rest = next; rest < ahead.address; rest += 64) prefetch(rest + p * stride);
+        UNROLL for (int i = 0; i < 2 * Rows; ++i) {
+          const int r = i / 2, half = i % 2;
+          const Vec scale = load(group[p * groups].scales[half]) * x[r * kWords + kPairs];
+          Vec& sum = sums[(r * Panels + p) * 2 + half];
+          sum = fma(to_floats(whole[r][p][half]), scale, sum);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace headway

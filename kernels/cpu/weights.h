@@ -1,0 +1,66 @@
+// How weight matrices lie in memory, as bfloat16 or as int8.
+#pragma once
+
+#include "pool.h"
+#include "vec.h"
+
+namespace headway {
+
+// A matrix is a row of panels, and a panel has two halves of kLanes slots, each as deep as the
+// matrix. In a plain panel the slots are consecutive columns; in a gated one, the halves are the
+// gate and the up weights of the same columns.
+constexpr int kPanel = 2 * kLanes;
+
+// A bfloat16 panel is [depth, kLanes, half]: a 32-bit word widens with one shift and one mask.
+//
+// An int8 panel is [depth / kGroup] of these, padded with zeros. Depths j and j + kPairs of a slot
+// are adjacent, since the integer multiply-add takes two at once.
+constexpr int kGroup = 64, kPairs = kGroup / 2;
+struct Int8Group {
+  float scales[2][kLanes];
+  int8_t values[kPairs][2][kLanes][2];
+};
+
+struct Weights {
+  const char* data;
+  int64_t columns, depth;  // Output and input features.
+  bool gated, int8;
+
+  int panel_columns() const { return gated ? kLanes : kPanel; }
+  int64_t panels() const { return ceil_div(columns, panel_columns()); }
+  int64_t panel_bytes() const {
+    return int8 ? ceil_div(depth, kGroup) * sizeof(Int8Group) : depth * kPanel * sizeof(Bf16);
+  }
+  const char* panel(int64_t index) const { return data + index * panel_bytes(); }
+  // The matrix at `index` in a stack of matrices of this shape.
+  Weights at(int64_t index) const { return {panel(index * panels()), columns, depth, gated, int8}; }
+};
+
+// Rounds kGroup values to whole multiples of one scale, the largest to +-`most`, and returns the
+// scale, which is NaN if a value is not finite. Word j gets values j and j + kPairs as int16.
+inline float quantise(const float* values, float most, void* words) {
+  Vec largest{}, poison{};
+  for (int i = 0; i < kGroup; i += kLanes) {
+    const Vec size = Vec(Bits(load(values + i)) & 0x7fffffffu);
+    largest = size > largest ? size : largest;
+    poison += size * 0.0f;
+  }
+  float top = 0, nan_or_zero = 0;
+  UNROLL for (int i = 0; i < kLanes; ++i) top = std::max(top, largest[i]), nan_or_zero += poison[i];
+  const float inverse = top > 1e-30f ? most / top : 0;
+  for (int i = 0; i < kPairs; i += kLanes) {
+    const Bits first = Bits(load(values + i) * inverse + kRounder);
+    const Bits second = Bits(load(values + kPairs + i) * inverse + kRounder);
+    store(static_cast<float*>(words) + i, Vec((first & 0xffffu) | second << 16));
+  }
+  return top / most + nan_or_zero;
+}
+
+// Fills a stack of `count` matrices from row-major [count, columns, depth]; if gated, from
+// [count, 2 * columns, depth], gate rows first.
+void pack(Pool& pool, const Bf16* stack, int64_t count, Weights packed);
+
+// out[i] = scale * column ids[i] of plain weights. A tied embedding needs no second copy.
+void embed(Pool& pool, Weights table, const int32_t* ids, int64_t count, float scale, float* out);
+
+}  // namespace headway
