@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from headway.bench.settings import Reporting, Target, Traffic
 from headway.common.errors import HeadwayError
 from headway.common.logs import Fields, start_log
 from headway.common.model_files import DEFAULT_MODEL
@@ -22,6 +23,7 @@ from headway.common.tracing import Tracer
 from headway.launcher.settings import Shape
 from headway.router.settings import Discovery, Listening, Presenting, Routing
 from headway.scheduler.settings import SchedulerPlace, Scheduling
+from headway.simulator.settings import Simulating
 from headway.terminal.settings import Calling, Watching
 from headway.worker.settings import Compute, WorkerPlace
 
@@ -202,6 +204,24 @@ def top(watching: Watching) -> None:
     from headway.terminal import top
 
     top.top(watching)
+
+
+@command
+def bench(traffic: Traffic, target: Target, reporting: Reporting) -> None:
+    """Load Headway, or any OpenAI-compatible server, and measure latency and throughput."""
+    from headway.bench import main
+
+    main.bench(traffic, target, reporting)
+
+
+@command
+def simulate(
+    traffic: Traffic, simulating: Simulating, scheduling: Scheduling, reporting: Reporting
+) -> None:
+    """Predict how a mesh of any size would serve some traffic, without a model."""
+    from headway.simulator import main
+
+    main.simulate(traffic, simulating, scheduling, reporting)
 
 
 @command

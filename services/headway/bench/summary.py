@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
 
 from headway.bench.samples import Run, Sample
@@ -55,7 +55,7 @@ def summarize(run: Run) -> Summary:
         failures=dict(Counter(s.error for s in samples if s.error is not None).most_common()),
         seconds=seconds,
         ttft=spread(s.ttft for s in good if s.ttft is not None),
-        inter_token=spread(gap for s in good for gap in token_gaps(s)),
+        inter_token=_inter_token(good),
         requests_per_second=len(good) * per_second,
         prompt_tokens_per_second=prompts * per_second,
         output_tokens_per_second=sum(s.output_tokens for s in good) * per_second,
@@ -63,6 +63,15 @@ def summarize(run: Run) -> Summary:
         short_outputs=sum(s.output_tokens < s.max_tokens for s in good),
         max_send_lag=max((s.sent - s.planned for s in samples), default=0.0),
     )
+
+
+def _inter_token(samples: list[Sample]) -> Spread | None:
+    gaps = [gap for sample in samples for gap in token_gaps(sample)]
+    if (figures := spread(gaps)) is None:
+        return None
+    # OpenAI's chunks do not say how many tokens they hold, but the mean needs only the total.
+    tokens = sum(s.output_tokens - s.chunks[0][1] for s in samples if len(s.chunks) > 1)
+    return replace(figures, mean=sum(gaps) / max(tokens, len(gaps)))
 
 
 def token_gaps(sample: Sample) -> list[float]:

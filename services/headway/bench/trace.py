@@ -1,9 +1,9 @@
 """Reads a trace: JSON Lines, one request a line."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Discriminator, Field, Tag, ValidationError
+from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, ValidationError
 
 from headway.bench.samples import explain
 from headway.bench.settings import MAX_REQUESTS, MAX_SECONDS, MAX_TOKEN_ID, MAX_TOKENS
@@ -11,8 +11,13 @@ from headway.common.errors import HeadwayError
 
 MAX_TRACE_BYTES = 256 << 20
 
-_Count = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
-_Id = Annotated[int, Field(ge=0, le=MAX_TOKEN_ID)]
+
+def _no_boolean(value: Any) -> Any:
+    return str(value) if isinstance(value, bool) else value  # Or true would be read as 1.
+
+
+_Count = Annotated[int, Field(ge=1, le=MAX_TOKENS), BeforeValidator(_no_boolean)]
+_Id = Annotated[int, Field(ge=0, le=MAX_TOKEN_ID, strict=True)]
 _Prompt = Annotated[
     Annotated[str, Field(min_length=1), Tag("text")]
     | Annotated[tuple[_Id, ...], Field(min_length=1, max_length=MAX_TOKENS), Tag("ids")],
@@ -21,7 +26,7 @@ _Prompt = Annotated[
 
 
 class Line(BaseModel, extra="forbid", allow_inf_nan=False):
-    arrival: float
+    arrival: Annotated[float, BeforeValidator(_no_boolean)]
     prompt: _Prompt | None = None
     prompt_tokens: _Count | None = None
     max_tokens: _Count | None = None
@@ -54,7 +59,7 @@ def read_trace(path: str) -> list[Line]:
 def mean_rate(lines: list[Line]) -> float:
     """Requests that all arrive at once are counted as one second's."""
     span = lines[-1].arrival - lines[0].arrival
-    return (len(lines) - 1) / span if span else float(len(lines))
+    return (len(lines) - 1) / span if span > 1e-9 else float(len(lines))
 
 
 def _parse(text: bytes) -> Line:

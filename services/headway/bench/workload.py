@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from headway.bench.settings import MAX_RUN_TOKENS, MAX_TOKEN_ID, MAX_TOKENS, Traffic
@@ -68,6 +68,8 @@ def plan(traffic: Traffic, rate: float) -> list[Request]:
 
 def warm_up(traffic: Traffic) -> Request:
     """A short request that shares no prefix with a run."""
+    if traffic.trace:  # Its prompts need not be of --token-ids, which may not suit the model.
+        traffic = replace(traffic, text_prompts=True)
     return Request(0.0, _Draw(traffic, 0.0).prompt(16), 2)
 
 
@@ -120,6 +122,8 @@ def _chat(traffic: Traffic, rate: float, draw: _Draw) -> Iterator[Request]:
 
 def _replay(lines: list[Line], rate: float, draw: _Draw) -> Iterator[Request]:
     stretch = mean_rate(lines) / rate
+    if stretch != 1 and lines[-1].arrival == lines[0].arrival:
+        raise HeadwayError("--rate cannot pace a trace whose requests all arrive at once")
     for line in lines:
         prompt = line.prompt or draw.prompt(line.prompt_tokens)
         tokens = line.max_tokens or draw.output_tokens()
