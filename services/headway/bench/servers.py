@@ -1,5 +1,6 @@
 """The two kinds of server that can be loaded: Headway by gRPC, and anything like OpenAI's."""
 
+import asyncio
 import ipaddress
 import os
 import ssl
@@ -131,10 +132,12 @@ class _OpenAI:
 
     async def first_model(self) -> str:
         try:
-            async with self._call("GET", "models", timeout=LIST_SECONDS) as response:
+            async with asyncio.timeout(LIST_SECONDS), self._call("GET", "models") as response:
                 return _Models.model_validate_json(await _body(response)).data[0].id
         except Failure as error:
             cause = printable(str(error))[:200]
+        except TimeoutError:
+            cause = f"no answer within {LIST_SECONDS} s"
         except (ValidationError, IndexError):
             cause = "it lists no model; name one with --served-model"
         raise HeadwayError(f"cannot read {self._base}/v1/models: {cause}")

@@ -66,7 +66,10 @@ def _parse(text: bytes) -> Line:
     try:
         line = Line.model_validate_json(text.decode("utf-8-sig"))
     except ValidationError as error:
-        raise ValueError(explain(error).replace("line 1 column", "column")) from None
+        cause = explain(error)
+        if cause.startswith("Invalid JSON"):
+            cause = f"{cause.replace('line 1 column', 'column')}; each line must be one object"
+        raise ValueError(cause) from None
     if (line.prompt is None) == (line.prompt_tokens is None):
         raise ValueError("give either prompt or prompt_tokens")
     return line
