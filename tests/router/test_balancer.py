@@ -69,3 +69,16 @@ def test_a_full_pool_a_full_queue_and_a_slow_group_are_avoided():
     assert send([rank(kv_blocks=100, kv_blocks_in_use=99), rank(**busy)], [0] * 100) == [1]
     assert send([rank(max_queue=1, requests_waiting=1), rank(**busy)], [0]) == [1]
     assert send([rank(), rank(backlog_tokens=900), rank(epoch=2, **busy)], [0]) == [2]
+
+
+def test_the_step_in_flight_sets_groups_apart_but_not_the_ranks_of_one():
+    def stepping(aboard, waiting=0, epoch=1):
+        view = rank(backlog_tokens=aboard, steps=1, step_token_budget=1000, epoch=epoch)
+        status = RankStatus.FromString(view.status.SerializeToString())
+        status.backlog_tokens += waiting
+        view.hear(ServeResponse(status=status))
+        return view
+
+    assert send([stepping(100, waiting=50), stepping(900)], [0]) == [1]
+    assert send([stepping(1040), stepping(0, waiting=30)], [0]) == [1]  # 40 were left behind.
+    assert send([stepping(100, waiting=50), stepping(900, epoch=2)], [0]) == [0]

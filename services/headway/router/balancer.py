@@ -25,27 +25,21 @@ class RankView:
         self.status = RankStatus()
         self.cached: set[int] = set()
         self.last_turn = 0
+        self._aboard = 0  # Of its backlog, the tokens in the step in flight.
         self._unseen: deque[tuple[int, int]] = deque()  # (submission id, tokens to compute)
         self._unseen_tokens = 0
-
-    @property
-    def backlog(self) -> int:
-        return self.status.backlog_tokens + self._unseen_tokens
-
-    @property
-    def requests(self) -> int:
-        return self.status.requests_waiting + self.status.requests_running + len(self._unseen)
-
-    @property
-    def full(self) -> bool:
-        return self.status.requests_waiting + len(self._unseen) >= self.status.max_queue
+        self._recount()
 
     def sent(self, submission_id: int, tokens: int) -> None:
         self._unseen.append((submission_id, tokens))
         self._unseen_tokens += tokens
+        self._recount()
 
     def hear(self, response: ServeResponse) -> None:
-        self.status = response.status
+        status = response.status
+        # A rank seals its next batch before it reports the end of a step.
+        sealed = status.step_token_budget if status.steps != self.status.steps else self._aboard
+        self.status, self._aboard = status, min(sealed, status.backlog_tokens)
         while self._unseen and self._unseen[0][0] <= response.last_submission:
             self._unseen_tokens -= self._unseen.popleft()[1]
         if response.HasField("cache"):
@@ -53,13 +47,27 @@ class RankView:
                 self.cached.clear()
             self.cached.difference_update(response.cache.evicted)
             self.cached.update(response.cache.stored)
+        self._recount()
 
     def lose(self) -> None:
         """Its counters and labels stay, for the metrics."""
         for gauge in ("ready", "requests_waiting", "requests_running", "kv_blocks_in_use"):
             self.status.ClearField(gauge)
         self._unseen.clear()
-        self._unseen_tokens = 0
+        self._unseen_tokens = self._aboard = 0
+        self._recount()
+
+    def _recount(self) -> None:
+        """Every choice reads these of every rank, and a message's fields are slow to read."""
+        status, waiting = self.status, self.status.requests_waiting + len(self._unseen)
+        self.epoch, self.block_size = status.epoch, status.fingerprint.block_size
+        self.requests = waiting + status.requests_running
+        self.full = waiting >= status.max_queue
+        self.free_tokens = (status.kv_blocks - status.kv_blocks_in_use) * self.block_size
+        self.backlog = status.backlog_tokens + self._unseen_tokens
+        self.step_tokens = min(self.backlog, status.step_token_budget or self.backlog)
+        # The step in flight ends for a whole group at once: only the rest sets its ranks apart.
+        self.queued = self.backlog - self._aboard
 
 
 Rank = TypeVar("Rank", bound=RankView)
@@ -83,14 +91,13 @@ class Balancer:
             mean = sum(rank.requests for rank in ranks) / len(ranks)
 
             def cost(rank: RankView) -> tuple[bool, bool, float, int]:
-                status, missing = rank.status, length - hits[rank]
-                free = (status.kv_blocks - status.kv_blocks_in_use) * status.fingerprint.block_size
+                missing = length - hits[rank]
                 tokens = (
-                    steps[status.epoch]
-                    + rank.backlog
+                    steps[rank.epoch]
+                    + rank.queued
                     + REQUEST_TOKENS * rank.requests
                     + missing * (PULL_WEIGHT if pulled else MISS_WEIGHT)
-                    + OVERFLOW_WEIGHT * max(0, rank.backlog + missing - free)
+                    + OVERFLOW_WEIGHT * max(0, rank.backlog + missing - rank.free_tokens)
                 )
                 crowded = rank.requests > CROWDED_FACTOR * mean + CROWDED_EXTRA
                 return rank.full, crowded, tokens, rank.last_turn
@@ -106,8 +113,8 @@ def _step_tokens(ranks: Sequence[RankView]) -> dict[int, int]:
     """For each group, by epoch: the tokens of its fullest rank in the coming step."""
     fullest: dict[int, int] = {}
     for rank in ranks:
-        tokens = min(rank.backlog, rank.status.step_token_budget or rank.backlog)
-        fullest[rank.status.epoch] = max(tokens, fullest.get(rank.status.epoch, 0))
+        if rank.step_tokens > fullest.get(rank.epoch, -1):
+            fullest[rank.epoch] = rank.step_tokens
     return fullest
 
 
@@ -119,7 +126,7 @@ def _cached_tokens(ranks: Sequence[RankView], submission: Submission) -> dict[Ra
     names: dict[int, list[int]] = {}  # By block size.
     for rank in ranks:
         if rank.cached:
-            size = rank.status.fingerprint.block_size
+            size = rank.block_size
             if size not in names:
                 names[size] = _block_names(submission, size)
             # A prefix is evicted from its end, so its cached blocks come before the others.
