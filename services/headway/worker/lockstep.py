@@ -82,8 +82,9 @@ class Lockstep:
         self._batch = batch
         header = StepHeader(epoch=self.epoch, step=self._step, tokens=sum(batch.token_counts))
         self._headers.setdefault((self.epoch, self._step), {})[self._rank] = header.tokens
+        message = PeerMessage(header=header)
         for peer in self._linked:
-            self._to_peer(peer, PeerMessage(header=header))
+            self._to_peer(peer, message)
 
     def take_step(self) -> Step | None:
         """The next step, once every rank has its batch for it. Each step is given out once."""
