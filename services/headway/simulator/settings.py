@@ -1,8 +1,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from headway.common.options import option
+from headway.common.errors import HeadwayError
+from headway.common.options import Role, option
 
+DEFAULT_RANKS = 8
 MAX_RANKS = 256  # In all groups together.
 
 
@@ -10,7 +12,9 @@ MAX_RANKS = 256  # In all groups together.
 class Simulating:
     """The simulated mesh, what its work costs, and what to find out."""
 
-    ranks: int | None = option(None, "Ranks in each group. Default: 8.", min=1, max=MAX_RANKS)
+    ranks: int | None = option(
+        None, f"Ranks in each group. Default: {DEFAULT_RANKS}.", min=1, max=MAX_RANKS
+    )
     groups: int = option(1, "Independent groups behind the router.", min=1, max=64)
     prefill_ranks: int | None = option(
         None, "In place of each group, a prefill group of this size.", min=1, max=MAX_RANKS
@@ -56,3 +60,20 @@ class Simulating:
         "Take the traffic from this `headway bench --json`, and compare with what it measured.",
         metavar="FILE",
     )
+
+    def __post_init__(self) -> None:
+        parts = (self.prefill_ranks, self.decode_ranks)
+        if any(parts) and (self.ranks or not all(parts)):
+            raise HeadwayError(
+                "--prefill-ranks and --decode-ranks go together, in place of --ranks"
+            )
+        if (total := sum(size for _, size in self.shape)) > MAX_RANKS:
+            raise HeadwayError(f"the mesh has {total} ranks; at most {MAX_RANKS} can be simulated")
+
+    @property
+    def shape(self) -> list[tuple[Role, int]]:
+        """Each group's role and size. The first takes prompts."""
+        groups: list[tuple[Role, int]] = [("mixed", self.ranks or DEFAULT_RANKS)]
+        if self.prefill_ranks and self.decode_ranks:
+            groups = [("prefill", self.prefill_ranks), ("decode", self.decode_ranks)]
+        return groups * self.groups

@@ -1,0 +1,122 @@
+"""Cases that can be worked out by hand, and what must hold for any run."""
+
+from dataclasses import replace
+
+import pytest
+
+from headway.bench.samples import Run
+from headway.bench.settings import Traffic
+from headway.bench.workload import Request, plan
+from headway.common.errors import HeadwayError
+from headway.figures.simulated import mean_ttfts
+from headway.scheduler.settings import Scheduling
+from headway.simulator.cost import capacity, step_seconds
+from headway.simulator.mesh import Mesh, run
+from headway.simulator.settings import Simulating
+from headway.simulator.traffic import offering, replayed
+
+PINNED = Scheduling(max_step_tokens=1000)
+
+
+def times(requests, scheduling=PINNED, **settings):
+    """When each token came, in ms, if a step takes 100 ms and 1 ms a token."""
+    simulating = Simulating(**{"step_ms": 100, "token_us": 1000, "message_ms": 0} | settings)
+    planned = [
+        Request(at / 1000, (index + 1,) * prompt, output)
+        for index, (at, prompt, output) in enumerate(requests)
+    ]
+    samples = run(planned, simulating, scheduling)
+    return [[round(1000 * at, 6) for at, _ in sample.chunks] for sample in samples]
+
+
+def test_a_step_has_four_costs():
+    cost = Simulating(step_ms=1, token_us=10, shared_token_us=100, experts_ms=64, expert_share=0.5)
+    assert step_seconds(cost, [3, 1]) == pytest.approx((1 + 0.03 + 0.2 + 60) / 1000)
+
+
+def test_a_long_prompt_is_chunked_and_then_decodes():
+    assert times([(0, 1500, 3)], ranks=1) == [[1700, 1801, 1902]]
+
+
+def test_a_step_lasts_as_long_as_its_fullest_rank_but_groups_are_independent():
+    requests = [(0, 500, 1), (0, 20, 1)]
+    assert times(requests, ranks=2) == [[600], [600]]
+    assert times(requests, ranks=1, groups=2) == [[600], [120]]
+
+
+def test_a_latecomer_boards_the_next_step_unless_dispatch_is_eager():
+    requests = [(0, 100, 1), (10, 20, 1), (20, 30, 1)]
+    assert times(requests, ranks=1) == [[200], [350], [350]]
+    assert times(requests, replace(PINNED, dispatch="eager"), ranks=1) == [[200], [320], [450]]
+
+
+def test_every_hop_takes_a_message():
+    """Client, router, scheduler, worker and back. A peer adds header, wake, batch and header."""
+    assert times([(0, 100, 1)], ranks=1, message_ms=1) == [[206]]
+    assert times([(0, 100, 1)], ranks=3, message_ms=1) == [[210]]
+
+
+def test_a_decode_rank_pulls_the_prompt_or_computes_it_once_the_lease_has_ended():
+    shape = {"prefill_ranks": 1, "decode_ranks": 1, "transfer_us": 500}
+    assert times([(0, 160, 3)], **shape) == [[260, 260 + 80 + 101, 260 + 80 + 202]]
+    brief = replace(PINNED, lease_seconds=0.01)
+    assert times([(0, 160, 2)], brief, **shape) == [[260, 260 + 80 + 261]]
+
+
+def test_the_router_hears_of_a_cached_prefix():
+    prompt = tuple(range(1, 66))
+    requests = [Request(0, prompt, 1), Request(0, prompt, 1, follows=0, pause=2)]
+    first, second = run(requests, Simulating(), PINNED)
+    assert (second.cached_tokens, second.planned) == (64, pytest.approx(first.ended + 2))
+    assert run(requests, Simulating(routing="round-robin"), PINNED)[1].cached_tokens == 0
+
+
+@pytest.mark.parametrize("dispatch", ["forward-complete", "eager"])
+@pytest.mark.parametrize(
+    "shape", [{"ranks": 3}, {"ranks": 2, "groups": 2}, {"prefill_ranks": 2, "decode_ranks": 2}]
+)
+def test_every_request_ends_once_and_every_block_returns(shape, dispatch):
+    traffic = Traffic("chat", requests=120, output_tokens="1,2,40", think_seconds=0.1, turns=3)
+    requests, ends = plan(traffic, 30), []
+    settings = Simulating(kv_blocks=30, **shape), Scheduling(max_queue=6, dispatch=dispatch)
+    mesh = Mesh(*settings)
+    samples = mesh.serve(requests, lambda: ends.append(1))
+    assert len(ends) == len(samples) == 120
+    assert all(s.output_tokens == (0 if s.error else s.max_tokens) for s in samples)
+    errors = " ".join({sample.error or "served" for sample in samples})
+    assert all(word in errors for word in ("served", "--max-queue", "--kv-blocks"))
+    assert not any(rank.scheduler.pool.in_use for rank in mesh.ranks.values())
+    assert samples == run(requests, *settings)
+
+
+def test_the_ranks_of_a_large_group_step_together():
+    mesh = Mesh(Simulating(ranks=64), PINNED)
+    mesh.serve([Request(0, (1, 2), 3)], lambda: None)
+    counters = [rank.counters for rank in mesh.ranks.values()]
+    assert {each.steps for each in counters} == {3}
+    assert sum(each.empty_steps for each in counters) == 63 * 3
+
+
+def test_load_is_a_share_of_full_steps():
+    assert capacity(Simulating(), Scheduling()) == pytest.approx(8 * 8192 / 0.71536)
+    slow = Simulating(prefill_ranks=2, decode_ranks=5, groups=3, token_us=10_000, step_ms=55)
+    assert capacity(slow, Scheduling()) == pytest.approx(6 * 94 / 0.995)
+    rate, requests = offering(Traffic(workload="burst", prompt_tokens="50"), 400)
+    assert (rate, requests[-1].arrival) == (8, 2)
+
+
+def test_a_replayed_chat_shares_the_prefixes_that_it_had():
+    settings = Simulating(ranks=2), Scheduling()
+    samples = run(plan(Traffic(workload="chat", output_tokens="4"), 1), *settings)
+    assert run(replayed(Run("", 1, samples)), *settings) == samples
+
+
+def test_outputs_are_limited():
+    with pytest.raises(HeadwayError, match="10,000,000 tokens"):
+        run([Request(0, (1,), 10**6)] * 11, Simulating(), PINNED)
+
+
+def test_the_defaults_beat_either_baseline():
+    baseline, routed, dispatched, both = mean_ttfts(8, 20, seed=0)
+    assert both < 0.6 * baseline
+    assert both < 0.95 * dispatched < routed
