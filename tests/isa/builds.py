@@ -1,0 +1,87 @@
+"""Builds the driver for an instruction set, and runs it in whatever way this machine can."""
+
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from headway.ops import native
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+KERNELS = ROOT / "kernels/cpu"
+HOST = platform.machine()
+
+# The sets that promise the same bits, with their architectures and the floats in a vector.
+FUSED = {"avx2": ("x86_64", 8), "avx512": ("x86_64", 16), "neon": ("aarch64", 4)}
+
+# Inline assembly, as intrinsics. Any other form fails to compile under SIMDe.
+ASSEMBLY = {
+    r'asm\("" : "\+v"\((\w+)\)\)': r"(void)\1",
+    r'asm\("vfmadd231ps %2%\{1to16%\}, %1, %0" : "\+v"\((\w+)\) : "v"\((\w+)\), "m"\((\w+)\)\)': (
+        r"\1 = _mm512_fmadd_ps(\2, _mm512_set1_ps(\3), \1)"
+    ),
+}
+
+
+def shipped():
+    """Each set's compiler flags, as the install has them."""
+    text = (KERNELS / "CMakeLists.txt").read_text()
+    [standard] = re.findall(r"CMAKE_CXX_STANDARD (\d+)", (ROOT / "CMakeLists.txt").read_text())
+    [common] = re.findall(r"target_compile_options\(\S+ PRIVATE (.*) \$\{ARGN\}\)", text)
+    return {
+        isa: [f"-std=gnu++{standard}", f"-DHEADWAY_{isa.upper()}", *common.split(), *own.split()]
+        for isa, own in re.findall(r"^\s*add_cpu_module\((\w+)(.*)\)", text, re.MULTILINE)
+    }
+
+
+def run(program, *arguments):
+    assert shutil.which(program), f"{program} is not on the PATH: see docs/contributing.md"
+    done = subprocess.run([program, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, f"{program} ended with {done.returncode}:\n{done.stderr[:4000]}"
+    return done.stdout
+
+
+def without_assembly(folder):
+    copy = shutil.copytree(KERNELS, folder / "kernels")
+    for path in copy.iterdir():
+        text = path.read_text()
+        for pattern, replacement in ASSEMBLY.items():
+            text = re.sub(pattern, replacement, text)
+        path.write_text(text)
+    return copy
+
+
+def build(isa, folder):
+    """Returns the command that runs the driver."""
+    machine, flags, kernels = FUSED[isa][0], shipped()[isa], KERNELS
+    here = isa in native.instruction_sets()
+    if isa == "avx512" and not here:
+        # SIMDe makes it from the host's own vectors, whose multiply-add is fused as well.
+        machine, kernels = HOST, without_assembly(folder)
+        narrower = ["-mavx2", "-mfma"] if HOST == "x86_64" else []
+        flags = [flag for flag in flags if not flag.startswith("-m")]
+        flags += [*narrower, "-Wno-psabi", "-isystem", HERE / "simulated"]
+        flags += ["-Og"]  # This is not the machine code that ships, and -O2 can take a minute.
+
+    # One translation unit, as the vector headers take longer to parse than most files do.
+    sources = [*sorted(kernels.glob("*.cpp")), *sorted(HERE.glob("driver/*.cpp"))]
+    whole, driver = folder / "whole.cpp", folder / "driver"
+    whole.write_text("".join(f'#include "{s}"\n' for s in sources if s.name != "bindings.cpp"))
+    # Static, so that QEMU needs no libraries of the other architecture.
+    options = ("-I", kernels, "-static", "-pthread", "-o", driver)
+    run(f"{machine}-linux-gnu-g++", *flags, whole, *options)
+    emulated = machine != HOST or (isa == "avx2" and not here)
+    return [f"qemu-{machine}", "-cpu", "max", driver] if emulated else [driver]
+
+
+def outputs(isa, folder):
+    """The words of each output, by name."""
+    lanes, *lines = run(*build(isa, folder)).splitlines()
+    assert int(lanes) == FUSED[isa][1], "the build fell back to another instruction set"
+    named = dict(line.split("\t") for line in lines)
+    assert len(named) == len(lines), "two outputs have one name"
+    return {name: np.frombuffer(bytes.fromhex(words), ">u4") for name, words in named.items()}

@@ -1,0 +1,65 @@
+#include "attention.h"
+
+#include <limits>
+
+#include "driver.h"
+
+namespace headway {
+namespace {
+
+constexpr int kLengths[] = {1, 6, 23, 53}, kLongest = 53;
+
+// Feeds the sequences side by side, in chunks that grow from one row, which gives every tile
+// height.
+template <class T>
+void run_cache(Pool& pool, int heads, int kv_heads, int head_size, int block_size) {
+  const int each = ceil_div(kLongest, block_size), blocks = each * std::size(kLengths);
+  T unwritten;
+  assign(unwritten, std::numeric_limits<float>::quiet_NaN());
+  std::vector<T> memory(blocks * 2 * kv_heads * block_size * head_size + kSpan, unwritten);
+  const KvCache<T> cache{memory.data(), kv_heads, block_size, head_size};
+  const Floats rotation = draw_floats(kLongest * head_size);
+  const auto named = [&](const char* kernel, int start) {
+    return name(kernel, {{"kv_bytes", sizeof(T)},
+                         {"heads", heads},
+                         {"kv_heads", kv_heads},
+                         {"head_size", head_size},
+                         {"block_size", block_size},
+                         {"start", start}});
+  };
+
+  for (int start = 0, chunk = 1; start < kLongest; start += chunk++) {
+    Ints row_starts{0}, positions, block_starts{0}, block_ids;
+    for (int s = 0; s < int(std::size(kLengths)); ++s) {
+      if (start >= kLengths[s]) continue;
+      for (int p = start; p < std::min(start + chunk, kLengths[s]); ++p) positions.push_back(p);
+      for (int b = 0; b < each; ++b) block_ids.push_back(blocks - 1 - b * std::size(kLengths) - s);
+      row_starts.push_back(positions.size());
+      block_starts.push_back(block_ids.size());
+    }
+    const Sequences sequences{int64_t(row_starts.size()) - 1, row_starts.data(), positions.data(),
+                              block_starts.data(), block_ids.data()};
+    Floats qkv = draw_floats(positions.size() * (heads + 2 * kv_heads) * head_size, 8);
+    Floats out(positions.size() * heads * head_size);
+    rotate_and_cache(pool, qkv.data(), heads, rotation.data(), sequences, cache);
+    attend(pool, qkv.data(), heads, 0.3f, sequences, cache, out.data());
+    print(named("rotate_and_cache", start), qkv);
+    print(named("attend", start), out);
+  }
+  // The cache travels between ranks, so its layout is the same for every instruction set.
+  print(named("rotate_and_cache stored", 0), memory);
+}
+
+}  // namespace
+
+void run_attention(Pool& pool) {
+  constexpr int kShapes[][3] = {{1, 1, 2}, {6, 2, 12}, {2, 2, 38}, {7, 1, 64}};
+  for (const auto& [heads, kv_heads, head_size] : kShapes) {
+    for (int block_size : {1, 5, 16, 37}) {
+      run_cache<float>(pool, heads, kv_heads, head_size, block_size);
+      run_cache<Bf16>(pool, heads, kv_heads, head_size, block_size);
+    }
+  }
+}
+
+}  // namespace headway

@@ -1,0 +1,23 @@
+// Takes the place of the compiler's header where AVX-512 cannot run, since QEMU has none.
+#pragma once
+
+#if defined(__x86_64__)
+#include_next <immintrin.h>
+#endif
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+// SIMDe 0.7 gives this alias the wrong parameters.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
+// And it lacks this one.
+#ifndef _mm512_maskz_cvtepu16_epi32
+inline simde__m512i widen_unsigned(simde__m256i x) {
+  const simde__m256i low = simde_mm256_cvtepu16_epi32(simde_mm256_castsi256_si128(x));
+  const simde__m256i high = simde_mm256_cvtepu16_epi32(simde_mm256_extracti128_si256(x, 1));
+  return simde_mm512_inserti64x4(simde_mm512_castsi256_si512(low), high, 1);
+}
+#define _mm512_maskz_cvtepu16_epi32(mask, x) simde_mm512_maskz_mov_epi32(mask, widen_unsigned(x))
+#endif
