@@ -2,13 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CXX_SOURCES := $(wildcard kernels/*/*.cpp kernels/*/*.h)
+CXX_FORMATTED := $(CXX_SOURCES) $(wildcard tests/isa/*/*.cpp tests/isa/*/*.h)
 PROTOS := $(wildcard protos/headway/v1/*.proto)
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard */CMakeLists.txt */*/CMakeLists.txt)
 
 # Tests in one file share a mesh. Most of their time goes to waiting for processes to start.
 PARALLEL := --numprocesses 2 --dist loadfile
 
-.PHONY: install serve test test-chaos test-model test-interop lint format bench wheel lock clean
+.PHONY: install serve test test-chaos test-soak test-isa test-model test-interop
+.PHONY: lint format bench wheel lock clean
 .NOTPARALLEL:
 
 install: .venv/.installed
@@ -18,11 +20,17 @@ include kernels/cuda/cuda.mk
 serve: install
 	$(BIN)/headway serve --ranks 2 $(ARGS)
 
-test: .venv/.extra-test .venv/.extra-tracing
+test: .venv/.extra-test .venv/.extra-tracing .venv/.extra-plot
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-chaos: .venv/.extra-test
 	$(BIN)/pytest -m chaos $(ARGS)
+
+test-soak: .venv/.extra-test
+	$(BIN)/pytest -m soak -rP tests/mesh/test_soak.py $(ARGS)
+
+test-isa: .venv/.extra-test
+	$(BIN)/pytest -m emulated tests/isa $(ARGS)
 
 test-model: .venv/.extra-test
 	$(BIN)/pytest -m model $(ARGS)
@@ -30,22 +38,22 @@ test-model: .venv/.extra-test
 test-interop: .venv/.extra-test .venv/.extra-interop
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest $(PARALLEL) -m interop $(ARGS)
 
-lint: .venv/.extra-lint .venv/.extra-tracing
+lint: .venv/.extra-lint .venv/.extra-tracing .venv/.extra-plot
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES) $(CUDA_FORMATTED)
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FORMATTED) $(CUDA_FORMATTED)
 	$(BIN)/buf lint
 	$(BIN)/buf format --diff --exit-code
 
 format: .venv/.extra-lint
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
-	$(BIN)/clang-format -i $(CXX_SOURCES) $(CUDA_FORMATTED)
+	$(BIN)/clang-format -i $(CXX_FORMATTED) $(CUDA_FORMATTED)
 	$(BIN)/buf format --write
 
-bench: install
+bench: .venv/.extra-plot
 	$(BIN)/python -m headway.figures $(ARGS)
 
 wheel: .venv/pyvenv.cfg

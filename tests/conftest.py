@@ -15,6 +15,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--faults", type=int, default=6, help="for the chaos test: 20 requests each")
+    parser.addoption("--soak-seconds", type=float, default=600, help="how long the soak test runs")
 
 
 @pytest.fixture(scope="session")
