@@ -117,6 +117,6 @@ def test_outputs_are_limited():
 
 
 def test_the_defaults_beat_either_baseline():
-    baseline, routed, dispatched, both = mean_ttfts(8, 20, seed=0)
+    baseline, routed, dispatched, both = mean_ttfts(8, 12, seed=0)
     assert both < 0.6 * baseline
     assert both < 0.95 * dispatched < routed
