@@ -22,6 +22,8 @@ function(add_cpu_module isa)
   target_compile_definitions(${module} PRIVATE HEADWAY_${upper} HEADWAY_MODULE=${module})
   # Contraction would let the compiler choose where to round, and choose differently per tile.
   target_compile_options(${module} PRIVATE -O2 -ffp-contract=off -Wall -Wextra ${ARGN})
+  # With it, GCC delays a tile's integer additions until their products no longer fit in registers.
+  target_compile_options(${module} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
   target_link_libraries(${module} PRIVATE Threads::Threads)
   install(TARGETS ${module} LIBRARY DESTINATION headway/ops)
 endfunction()

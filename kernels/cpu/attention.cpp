@@ -29,9 +29,12 @@ inline void accumulate_spans(Vec (&sums)[Rows][kSpanVecs], const float* a, int64
   }
 }
 
+// Blocks lie anywhere in the cache, so the processor cannot guess which comes next.
+constexpr int64_t kAheadPositions = 32;
+
 template <class T>
-void prefetch_head(const T* head, int64_t elements) {
-  for (int64_t i = 0; i < elements; i += 64 / sizeof(T)) __builtin_prefetch(head + i, 0, 2);
+__attribute__((always_inline)) inline void prefetch_run(const T* run, int64_t elements) {
+  for (int64_t i = 0; i < elements; i += 64 / sizeof(T)) prefetch(uintptr_t(run + i));
 }
 
 // Turns the first `seen` of `length` scores into softmax numerators and the rest into zeros.
@@ -57,16 +60,21 @@ void attend_tile(const QueryTile& tile, const float* qkv, int64_t heads, float s
   const int64_t stride = (ceil_div(length, kSpan) + 1) | 1;  // In spans; odd, to spread over cache sets.
 
   thread_local Scratch scratch;
-  float* scores = scratch.floats(Rows * (stride * kSpan + size));  // [Rows, stride * kSpan]
+  const int64_t width = round_up(size, kSpan);
+  float* scores = scratch.floats(Rows * (stride * kSpan + 2 * width));  // [Rows, stride * kSpan]
   float* queries = scores + Rows * stride * kSpan;                 // [size, Rows]
+  float* outputs = queries + Rows * width;  // [width / kSpan, Rows, kSpan]
   for (int r = 0; r < Rows; ++r) {
     const float* query = qkv + (row_of(r) * (heads + 2 * cache.kv_heads) + head_of(r)) * size;
     for (int64_t d = 0; d < size; ++d) queries[d * Rows + r] = query[d];
   }
 
+  const int64_t ahead = ceil_div(kAheadPositions, block_size), block_count = ceil_div(length, block_size);
+
   // Lanes past the end of a block hold rubbish, which the next block's scores or the mask replace.
   for (int64_t block = 0, start = 0; start < length; ++block, start += block_size) {
-    if (start + block_size < length) prefetch_head(cache.keys(blocks[block + 1], tile.kv_head), size * block_size);
+    const int64_t next = block + ahead;  // After the last keys come the first values.
+    prefetch_run(next < block_count ? cache.keys(blocks[next], tile.kv_head) : cache.values(blocks[next % block_count], tile.kv_head), size * block_size);
     const T* keys = cache.keys(blocks[block], tile.kv_head);
     for (int64_t key = 0; key < std::min(block_size, length - start); key += kSpan) {
       Vec sums[Rows][kSpanVecs] = {};
@@ -84,21 +92,24 @@ void attend_tile(const QueryTile& tile, const float* qkv, int64_t heads, float s
     totals[r] = exponentiate(scores + r * stride * kSpan, sequences.positions[row_of(r)] + 1, length, scale);
   }
 
-  for (int64_t d = 0; d < size; d += kSpan) {
-    Vec sums[Rows][kSpanVecs] = {};
-    for (int64_t block = 0, start = 0; start < length; ++block, start += block_size) {
-      if (d == 0 && start + block_size < length) {
-        prefetch_head(cache.values(blocks[block + 1], tile.kv_head), size * block_size);
-      }
-      accumulate_spans(sums, scores + start, stride * kSpan, 1, cache.values(blocks[block], tile.kv_head) + d,
-                       size, std::min(block_size, length - start));
+  // One pass over the values, with the sums kept in memory between blocks.
+  std::fill_n(outputs, Rows * width, 0.0f);
+  for (int64_t block = 0, start = 0; start < length; ++block, start += block_size) {
+    const T* values = cache.values(blocks[block], tile.kv_head);
+    const T* next = cache.values(blocks[std::min(block + ahead, block_count - 1)], tile.kv_head);
+    for (int64_t d = 0; d < size; d += kSpan) {
+      prefetch_run(next + d * block_size, std::min<int64_t>(kSpan, size - d) * block_size);
+      Vec sums[Rows][kSpanVecs];
+      float* kept = outputs + d * Rows;
+      UNROLL for (int i = 0; i < Rows * kSpanVecs; ++i) sums[i / kSpanVecs][i % kSpanVecs] = load(kept + i * kLanes);
+      accumulate_spans(sums, scores + start, stride * kSpan, 1, values + d, size, std::min(block_size, length - start));
+      UNROLL for (int i = 0; i < Rows * kSpanVecs; ++i) store(kept + i * kLanes, sums[i / kSpanVecs][i % kSpanVecs]);
     }
-    float span[Rows][kSpan];
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int v = 0; v < kSpanVecs; ++v) store(span[r] + v * kLanes, sums[r][v] / totals[r]);
-    }
-    for (int r = 0; r < Rows; ++r) {
-      std::copy_n(span[r], std::min<int64_t>(kSpan, size - d), out + (row_of(r) * heads + head_of(r)) * size + d);
+  }
+  for (int r = 0; r < Rows; ++r) {
+    float* own = out + (row_of(r) * heads + head_of(r)) * size;
+    for (int64_t d = 0; d < size; d += kLanes) {
+      store(own + d, load(outputs + d / kSpan * kSpan * Rows + r * kSpan + d % kSpan) / totals[r], size - d);
     }
   }
 }

@@ -217,7 +217,9 @@ void define(nb::module_& m) {
   m.attr("FUSED") = kFused;
   m.attr("SOURCE_DIGEST") = HEADWAY_SOURCE_DIGEST;
   m.def("instruction_sets", &instruction_sets);
-  nb::class_<Buffer>(m, "Buffer").def(nb::init<Buffer::Array>(), nb::arg().noconvert());
+  nb::class_<Buffer>(m, "Buffer")
+      .def(nb::init<Buffer::Array>(), nb::arg().noconvert())
+      .def("ask_for_huge_pages", &Buffer::ask_for_huge_pages);
   nb::class_<Layout>(m, "Layout").def(nb::init<In, In, In, In, int64_t>());
   const nb::call_guard<nb::gil_scoped_release> no_gil;
   nb::class_<Kernels>(m, "Kernels")

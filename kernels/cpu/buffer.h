@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <sys/mman.h>
 
 #include <initializer_list>
 #include <stdexcept>
@@ -70,6 +71,17 @@ class Buffer {
       throw std::invalid_argument(std::string(name) + " must rise from 0 to the total");
     }
     return values;
+  }
+
+  // For large tensors, before they are first written: streaming them would otherwise miss the TLB.
+  void ask_for_huge_pages() const {
+#ifdef MADV_HUGEPAGE
+    constexpr int64_t kHugePage = 2 << 20;
+    const auto address = reinterpret_cast<int64_t>(array_.data());
+    const int64_t begin = round_up(address, kHugePage),
+                  end = (address + array_.nbytes()) / kHugePage * kHugePage;
+    if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
   }
 
  private:

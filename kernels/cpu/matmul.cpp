@@ -5,9 +5,10 @@
 namespace headway {
 namespace {
 
-constexpr int kTaskPanels = 4;               // Also the most weight streams a tile reads at once.
-constexpr int64_t kBandBytes = 384 << 10;    // The input rows of a task should stay in L2.
-constexpr int64_t kStreamAheadBytes = 1024;  // Prefetch distance when weights are read only once.
+constexpr int kTaskPanels = 4;             // Also the most weight streams a tile reads at once.
+constexpr int64_t kBandBytes = 384 << 10;  // The input rows of a task should stay in L2.
+constexpr int64_t kStreamAheadBytes = 32 * kPanel;  // Prefetch distance when memory is the limit.
+constexpr int kStreamRows = 2;                      // With up to this many rows, it is.
 
 // Fewer rows leave registers for more panels, and parallel streams read memory faster.
 template <class Tiles>
@@ -50,7 +51,7 @@ void write_tile(const Product& product, const Vec* sums, int64_t first_row, int 
                 int64_t first_panel, int panels) {
   const int64_t columns = product.weights.columns;
   for (int64_t row = first_row; row < first_row + rows; ++row) {
-    float* out = product.out + (product.out_rows ? product.out_rows[row] : row) * columns;
+    float* out = product.out_row(row);
     int64_t column = first_panel * product.weights.panel_columns();
     const auto write = [&](Vec v) {
       const int64_t left = columns - column;
@@ -80,19 +81,25 @@ void multiply_band(const Band& band, const float* tiles, int64_t panel, int64_t 
     const int panels = end_panel - panel >= widest ? widest : 1;
     const char* w = weights.panel(panel);
     for (int64_t tile = 0; tile < split.parts; ++tile) {
-      // With several tiles, each fetches its share of the next panels while it works on these.
-      const int64_t lead = split.parts == 1
+      // With more rows, each tile fetches its share of the next panels while it works on these.
+      const int64_t lead = band.rows <= kStreamRows
                                ? kStreamAheadBytes
                                : panels * panel_bytes + panel_bytes * tile / split.parts;
       const Prefetch ahead{reinterpret_cast<uintptr_t>(w) + lead, split.parts};
       const float* x = tiles + split.begin(tile) * Tiles::row_floats(depth);
+      for (int64_t row = split.begin(tile); row < split.begin(tile + 1); ++row) {
+        const float* out =
+            band.product->out_row(band.first + row) + panel * weights.panel_columns();
+        for (int i = 0; i < panels * weights.panel_columns(); i += kSpan)
+          prefetch(uintptr_t(out + i));
+      }
       Vec sums[kAccumulators];
       with_constant<kTileRows>(split.size(tile), [&](auto rows) {
-        constexpr int kRows = rows.value;
-        if (panels == 1) return Tiles::template multiply<kRows, 1>(x, w, depth, ahead, sums);
+        constexpr int kHeight = rows.value;
+        if (panels == 1) return Tiles::template multiply<kHeight, 1>(x, w, depth, ahead, sums);
         if (panels == kShared)
-          return Tiles::template multiply<kRows, kShared>(x, w, depth, ahead, sums);
-        Tiles::template multiply<kRows, tile_panels<Tiles>(kRows)>(x, w, depth, ahead, sums);
+          return Tiles::template multiply<kHeight, kShared>(x, w, depth, ahead, sums);
+        Tiles::template multiply<kHeight, tile_panels<Tiles>(kHeight)>(x, w, depth, ahead, sums);
       });
       write_tile(*band.product, sums, band.first + split.begin(tile), split.size(tile), panel,
                  panels);

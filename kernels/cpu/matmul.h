@@ -19,6 +19,10 @@ struct Product {
   const int32_t* out_rows = nullptr;
   float scale = 1;
   bool accumulate = false;  // out += scale * product, in place of out = scale * product.
+
+  float* out_row(int64_t row) const {
+    return out + (out_rows ? out_rows[row] : row) * weights.columns;
+  }
 };
 
 // Computes products whose weights have one shape and format, as one parallel loop.

@@ -15,10 +15,6 @@ struct Prefetch {
   int64_t parts;
 };
 
-inline void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
-}
-
 // Each output is one chain of float32 multiply-adds along the depth.
 struct Bf16Tiles {
   static constexpr int kRegisters = kAccumulators;
@@ -95,7 +91,7 @@ struct Int8Tiles {
     const int64_t groups = ceil_div(depth, kGroup), stride = groups * sizeof(Int8Group);
     const int64_t pace = ceil_div(64, ahead.parts), group_pace = ceil_div(sizeof(Int8Group), ahead.parts);
     const auto* group = reinterpret_cast<const Int8Group*>(w);
-    std::fill_n(sums, Rows * Panels * 2, Vec{});
+    UNROLL for (int i = 0; i < Rows * Panels * 2; ++i) sums[i] = Vec{};
     for (int64_t left = groups; left > 0; --left, ++group, x += Rows * kWords) {
       PairSums whole[Rows][Panels][2] = {};
       uintptr_t next = ahead.address;

@@ -15,8 +15,6 @@
 #endif
 
 #define UNROLL _Pragma("GCC unroll 32")
-// Integer sums may be regrouped, and the compiler then runs out of x86 registers. This stops it.
-#define PIN(v) asm("" : "+v"(v))
 
 namespace headway {
 
@@ -51,6 +49,11 @@ inline To read_as(const void* from) {
   To value;
   std::memcpy(&value, from, sizeof value);
   return value;
+}
+
+// The compiler deletes a call to a function that only prefetches, unless it is inlined first.
+__attribute__((always_inline)) inline void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
 }
 
 inline Vec splat(float x) { return x - Vec{}; }
@@ -133,7 +136,6 @@ inline Pairs load_pairs(const int8_t* p) {
 }
 inline void add_products(PairSums& sums, Pairs a, Pairs b) {
   sums += Wholes(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-  PIN(sums);
 }
 #elif defined(HEADWAY_AVX2)
 inline Pairs load_pairs(const int8_t* p) {
@@ -141,7 +143,6 @@ inline Pairs load_pairs(const int8_t* p) {
 }
 inline void add_products(PairSums& sums, Pairs a, Pairs b) {
   sums += Wholes(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-  PIN(sums);
 }
 #else
 inline Pairs load_pairs(const int8_t* p) {

@@ -1,19 +1,7 @@
 #include "weights.h"
 
-#include <sys/mman.h>
-
 namespace headway {
 namespace {
-
-void ask_for_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr int64_t kHugePage = 2 << 20;
-  const auto address = reinterpret_cast<int64_t>(data);
-  const int64_t begin = round_up(address, kHugePage),
-                end = (address + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
 
 // Both take the next `count` weights, up to kGroup, of one lane's two slots.
 void pack_lane(const Bf16* const (&halves)[2], int count, int lane, Bf16* out) {
@@ -53,7 +41,6 @@ float weight_at(const Weights& table, int64_t column, int64_t k) {
 void pack(Pool& pool, const Bf16* stack, int64_t count, Weights packed) {
   static constexpr Bf16 kZeros[kGroup] = {};
   const int64_t depth = packed.depth, panels = count * packed.panels();
-  ask_for_huge_pages(packed.data, panels * packed.panel_bytes());
   pool.for_each(panels, panels * depth * kPanel, [&](int64_t task) {
     const int64_t matrix = task / packed.panels(), panel = task % packed.panels();
     const Bf16* rows = stack + matrix * packed.columns * (packed.gated ? 2 : 1) * depth;

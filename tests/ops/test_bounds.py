@@ -1,5 +1,7 @@
 """A wrong shape or index is an exception, never a stray read or write."""
 
+import weakref
+
 import numpy as np
 import paddle
 import pytest
@@ -67,3 +69,11 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused():
     lacking = "avx2" if "neon" in native.instruction_sets() else "neon"
     with pytest.raises(HeadwayError, match=f"cannot run {lacking}"):
         native.load(lacking)
+
+
+def test_a_tensor_that_a_kernel_has_seen_can_still_be_freed(ops):
+    x = paddle.zeros([1, 8])
+    ops.rms_norm(x, paddle.ones([8]), 0.01, x)
+    seen = weakref.ref(x)
+    del x
+    assert seen() is None

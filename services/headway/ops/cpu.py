@@ -30,8 +30,14 @@ class CpuOps:
         kept = tensor.__dict__
         buffer = kept.get(self._module.__name__)
         if buffer is None:
-            buffer = kept[self._module.__name__] = self._buffer(tensor)
+            # A buffer of the tensor itself would be a cycle that no collector can see.
+            buffer = kept[self._module.__name__] = self._buffer(tensor.detach())
         return buffer
+
+    def _large(self, shape: list[int], dtype: str) -> Tensor:
+        tensor = paddle.empty(shape, dtype)
+        self._of(tensor).ask_for_huge_pages()
+        return tensor
 
     def pack(self, stack: Bits, *, gated: bool = False, precise: bool = False) -> Tensor:
         count, rows, depth = stack.shape
@@ -39,9 +45,9 @@ class CpuOps:
         panels = -(-rows // module.PANEL)
         if self._int8 and not precise:
             groups = -(-depth // module.GROUP)
-            packed = paddle.empty([count, panels, groups, module.GROUP_BYTES], "int8")
+            packed = self._large([count, panels, groups, module.GROUP_BYTES], "int8")
         else:
-            packed = paddle.empty([count, panels, depth, module.PANEL], "bfloat16")
+            packed = self._large([count, panels, depth, module.PANEL], "bfloat16")
         self._kernels.pack(self._buffer(stack), gated, self._of(packed))
         return packed
 
@@ -50,7 +56,7 @@ class CpuOps:
     ) -> Tensor:
         # Vector loads run up to 16 elements past the last block, into spare ones.
         spare = -(-16 // (2 * kv_heads * block_size * head_size))
-        return paddle.empty([blocks + spare, 2, kv_heads, block_size * head_size], dtype)
+        return self._large([blocks + spare, 2, kv_heads, block_size * head_size], dtype)
 
     def layout(self, sequences: Sequences) -> Any:
         return self._module.Layout(*map(self._buffer, sequences[:-1]), sequences.block_size)

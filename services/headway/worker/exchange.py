@@ -71,6 +71,8 @@ class GrpcExchange:
         if own and not self._joint:
             experts(*own)
             own = None
+        if not self._guests:
+            return
         arrived = {peer: self._receive(peer, "tokens", layer) for peer in self._guests}
         ids = {
             peer: np.frombuffer(b"".join(chunk.expert_ids for chunk in chunks), np.int32)

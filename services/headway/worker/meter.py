@@ -20,7 +20,7 @@ class Meter:
         self.seconds, self._choices = 0.0, list[Any]()
 
     def dispatch(self, layer: int, x: Tensor, ids: Tensor) -> Any:
-        self._choices.append(host_view(ids).copy() if self._on_cpu else ids.clone())
+        self._choices.append(host_view(ids).tobytes() if self._on_cpu else ids.clone())
         self.seconds -= time.perf_counter()
         handle = self._exchange.dispatch(layer, x, ids)
         self.seconds += time.perf_counter()
@@ -44,5 +44,5 @@ class Meter:
     def choices(self) -> list[NDArray[np.int32]]:
         """The expert ids of this rank's tokens, on the host."""
         if self._on_cpu or not self._choices:
-            return self._choices
+            return [np.frombuffer(b"".join(self._choices), np.int32)]
         return [paddle.concat(self._choices).numpy()]
