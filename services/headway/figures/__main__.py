@@ -2,39 +2,51 @@
 
 import argparse
 import sys
+from collections.abc import Callable
+from functools import partial
 
 from headway.common import model_files
 from headway.common.errors import HeadwayError
-from headway.figures import footprint, mesh, relay, scheduling, speed
+from headway.figures import dispatch, footprint, mesh, relay, scheduling, simulated, targets
 from headway.models.source import ModelConfig
+from headway.models.spec import ModelSpec
 
-BENCHMARKS = {
-    benchmark.__name__: benchmark
-    for benchmark in (
-        speed.ceilings,
-        speed.clients,
-        footprint.footprint,
-        scheduling.gap,
-        scheduling.queue,
-        scheduling.prefix,
-        mesh.routing,
-        mesh.recovery,
-        relay.relay,
-    )
-}
+
+def benchmarks(
+    peer: str | None = None, int8_peer: str | None = None
+) -> dict[str, Callable[[str, ModelSpec], None]]:
+    return {
+        "ceilings": partial(targets.ceilings, peer=peer),
+        "clients": partial(targets.clients, peer=peer),
+        "mixed": partial(targets.mixed, peer=peer),
+        "long": targets.long,
+        "int8": partial(targets.int8, peer=int8_peer),
+        "dispatch": dispatch.dispatch,
+        "simulated": simulated.simulated,
+        "footprint": footprint.footprint,
+        "gap": scheduling.gap,
+        "queue": scheduling.queue,
+        "prefix": scheduling.prefix,
+        "routing": mesh.routing,
+        "recovery": mesh.recovery,
+        "relay": relay.relay,
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m headway.figures", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; default: all")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks())}; default: all")
     parser.add_argument("--model", default=model_files.DEFAULT_MODEL)
+    parser.add_argument("--peer", metavar="URL", help="a llama-server with the model in F16")
+    parser.add_argument("--int8-peer", metavar="URL", help="a llama-server with the model in Q8_0")
     arguments = parser.parse_args()
-    for name in set(arguments.names) - BENCHMARKS.keys():
+    known = benchmarks(arguments.peer, arguments.int8_peer)
+    for name in set(arguments.names) - known.keys():
         parser.error(f"no benchmark is called {name!r}")
     try:
         spec = ModelConfig(model_files.fetch(arguments.model, weights=False)).spec
-        for name in arguments.names or BENCHMARKS:
-            BENCHMARKS[name](arguments.model, spec)
+        for name in arguments.names or known:
+            known[name](arguments.model, spec)
     except HeadwayError as error:
         sys.exit(f"headway: {error}")
 

@@ -1,4 +1,4 @@
-"""What a mesh costs while it does nothing, and how much memory it takes."""
+"""How soon a mesh starts, what it costs while it does nothing, and how much memory it takes."""
 
 import random
 import time
@@ -15,7 +15,9 @@ IDLE_SECONDS = 20
 
 def footprint(model: str, spec: ModelSpec) -> None:
     for ranks in (1, 2):
+        started = time.perf_counter()
         with served(model, "--ranks", str(ranks)) as mesh:
+            show(f"Start-up, --ranks {ranks}", [time.perf_counter() - started], "s")
             token_times(mesh.client, random_prompt(random.Random(0), 256, spec.vocab_size), 16)
             processes = [mesh.launcher, *mesh.launcher.children()]
             before = cpu_seconds(processes)

@@ -21,6 +21,7 @@ READY_SECONDS = 600
 
 class Served(NamedTuple):
     address: str
+    url: str
     client: Client
     scraper: Scraper
     launcher: psutil.Process
@@ -42,8 +43,8 @@ def served(model: str, *flags: str) -> Iterator[Served]:
                 raise HeadwayError("the mesh did not start")
             address = join_address(LOOPBACK, port)
             with Client(address) as client:
-                scraper = Scraper(join_address(LOOPBACK, http_port), None)
-                yield Served(address, client, scraper, psutil.Process(process.pid))
+                url = f"http://{join_address(LOOPBACK, http_port)}"
+                yield Served(address, url, client, Scraper(url, None), psutil.Process(process.pid))
         finally:
             process.terminate()
 
