@@ -29,7 +29,8 @@ inline void accumulate_spans(Vec (&sums)[Rows][kSpanVecs], const float* a, int64
   }
 }
 
-// Blocks lie anywhere in the cache, so the processor cannot guess which comes next.
+// Blocks lie anywhere in the cache, so the processor cannot guess which comes next. It follows a
+// block that is longer than this by itself.
 constexpr int64_t kAheadPositions = 32;
 
 template <class T>
@@ -70,11 +71,12 @@ void attend_tile(const QueryTile& tile, const float* qkv, int64_t heads, float s
   }
 
   const int64_t ahead = ceil_div(kAheadPositions, block_size), block_count = ceil_div(length, block_size);
+  const int64_t fetched = std::min(block_size, kAheadPositions);
 
   // Lanes past the end of a block hold rubbish, which the next block's scores or the mask replace.
   for (int64_t block = 0, start = 0; start < length; ++block, start += block_size) {
     const int64_t next = block + ahead;  // After the last keys come the first values.
-    prefetch_run(next < block_count ? cache.keys(blocks[next], tile.kv_head) : cache.values(blocks[next % block_count], tile.kv_head), size * block_size);
+    prefetch_run(next < block_count ? cache.keys(blocks[next], tile.kv_head) : cache.values(blocks[next % block_count], tile.kv_head), size * fetched);
     const T* keys = cache.keys(blocks[block], tile.kv_head);
     for (int64_t key = 0; key < std::min(block_size, length - start); key += kSpan) {
       Vec sums[Rows][kSpanVecs] = {};
@@ -98,7 +100,7 @@ void attend_tile(const QueryTile& tile, const float* qkv, int64_t heads, float s
     const T* values = cache.values(blocks[block], tile.kv_head);
     const T* next = cache.values(blocks[std::min(block + ahead, block_count - 1)], tile.kv_head);
     for (int64_t d = 0; d < size; d += kSpan) {
-      prefetch_run(next + d * block_size, std::min<int64_t>(kSpan, size - d) * block_size);
+      prefetch_run(next + d * fetched, std::min<int64_t>(kSpan, size - d) * fetched);
       Vec sums[Rows][kSpanVecs];
       float* kept = outputs + d * Rows;
       UNROLL for (int i = 0; i < Rows * kSpanVecs; ++i) sums[i / kSpanVecs][i % kSpanVecs] = load(kept + i * kLanes);

@@ -93,7 +93,7 @@ void multiply_band(const Band& band, const float* tiles, int64_t panel, int64_t 
         for (int i = 0; i < panels * weights.panel_columns(); i += kSpan)
           prefetch(uintptr_t(out + i));
       }
-      Vec sums[kAccumulators];
+      Vec sums[std::max(kAccumulators, 2 * kTileRows)];
       with_constant<kTileRows>(split.size(tile), [&](auto rows) {
         constexpr int kHeight = rows.value;
         if (panels == 1) return Tiles::template multiply<kHeight, 1>(x, w, depth, ahead, sums);

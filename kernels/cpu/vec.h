@@ -18,11 +18,12 @@
 
 namespace headway {
 
-// kTileRows: the most rows in a register tile. kAccumulators: the registers a tile may fill.
+// kTileRows: the most rows in a register tile. kAccumulators: the registers that its sums may
+// fill if it is wider than one panel or span, and so needs more for its operands.
 #if defined(HEADWAY_AVX512)
 constexpr int kLanes = 16, kTileRows = 12, kAccumulators = 24;
 #elif defined(HEADWAY_AVX2)
-constexpr int kLanes = 8, kTileRows = 5, kAccumulators = 10;
+constexpr int kLanes = 8, kTileRows = 6, kAccumulators = 10;
 #elif defined(HEADWAY_NEON)
 constexpr int kLanes = 4, kTileRows = 6, kAccumulators = 24;
 #else

@@ -20,7 +20,6 @@ FUSED = {"avx2": ("x86_64", 8), "avx512": ("x86_64", 16), "neon": ("aarch64", 4)
 
 # Inline assembly, as intrinsics. Any other form fails to compile under SIMDe.
 ASSEMBLY = {
-    r'asm\("" : "\+v"\((\w+)\)\)': r"(void)\1",
     r'asm\("vfmadd231ps %2%\{1to16%\}, %1, %0" : "\+v"\((\w+)\) : "v"\((\w+)\), "m"\((\w+)\)\)': (
         r"\1 = _mm512_fmadd_ps(\2, _mm512_set1_ps(\3), \1)"
     ),
@@ -32,6 +31,7 @@ def shipped():
     text = (KERNELS / "CMakeLists.txt").read_text()
     [standard] = re.findall(r"CMAKE_CXX_STANDARD (\d+)", (ROOT / "CMakeLists.txt").read_text())
     [common] = re.findall(r"target_compile_options\(\S+ PRIVATE (.*) \$\{ARGN\}\)", text)
+    common += "".join(f" {flag}" for flag in re.findall(r"CXX_COMPILER_ID:GNU>:(\S+)>", text))
     return {
         isa: [f"-std=gnu++{standard}", f"-DHEADWAY_{isa.upper()}", *common.split(), *own.split()]
         for isa, own in re.findall(r"^\s*add_cpu_module\((\w+)(.*)\)", text, re.MULTILINE)

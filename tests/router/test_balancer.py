@@ -73,12 +73,9 @@ def test_a_full_pool_a_full_queue_and_a_slow_group_are_avoided():
 
 def test_the_step_in_flight_sets_groups_apart_but_not_the_ranks_of_one():
     def stepping(aboard, waiting=0, epoch=1):
-        view = rank(backlog_tokens=aboard, steps=1, step_token_budget=1000, epoch=epoch)
-        status = RankStatus.FromString(view.status.SerializeToString())
-        status.backlog_tokens += waiting
-        view.hear(ServeResponse(status=status))
-        return view
+        tokens = {"aboard_tokens": aboard, "backlog_tokens": aboard + waiting}
+        return rank(**tokens, step_token_budget=1000, epoch=epoch)
 
     assert send([stepping(100, waiting=50), stepping(900)], [0]) == [1]
-    assert send([stepping(1040), stepping(0, waiting=30)], [0]) == [1]  # 40 were left behind.
+    assert send([stepping(4, waiting=400), stepping(2, waiting=100)], [0]) == [1]
     assert send([stepping(100, waiting=50), stepping(900, epoch=2)], [0]) == [0]

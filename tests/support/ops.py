@@ -116,13 +116,15 @@ def masked(draws, allowed, mask_rows):
 
 
 def logits(folder, ops=None, tokens=range(100, 120), wanted=(3, 19)):
-    """One pass over up to 64 tokens, on one rank."""
+    """One pass, on one rank."""
     ops, source, count = ops or CpuOps(1), ModelSource(folder), len(tokens)
     spec = source.config.spec
-    model, exchange = Decoder(source, ops, range(spec.experts), 64), GrpcExchange(spec, 0, 1)
+    size = -(-max(count, 64) // 2)  # Of each of two blocks.
+    model = Decoder(source, ops, range(spec.experts), 2 * size)
+    exchange = GrpcExchange(spec, 0, 1)
     exchange.begin(Step(Batch(), [count]), Mail(1, {}))
     caches = [
-        ops.new_cache(2, 32, spec.kv_heads, spec.head_size, "float32") for _ in range(spec.layers)
+        ops.new_cache(2, size, spec.kv_heads, spec.head_size, "float32") for _ in range(spec.layers)
     ]
-    sequences = Sequences(ints([0, count]), ints(range(count)), ints([0, 2]), ints([1, 0]), 32)
+    sequences = Sequences(ints([0, count]), ints(range(count)), ints([0, 2]), ints([1, 0]), size)
     return model.logits(model(ints(tokens), sequences, caches, exchange, list(wanted))).numpy()

@@ -13,8 +13,9 @@ from headway.simulator.settings import Simulating
 from headway.simulator.traffic import offering
 
 MIX = (256, 512, 512, 1024, 1024, 4096)
-SECONDS = {8: 120, 32: 45, 256: 10}  # Of arrivals, by ranks.
+SECONDS = {8: 120, 32: 45, 256: 16}  # Of arrivals, by ranks.
 WARM_UP_SECONDS = 5  # Not counted: steps take several rounds to reach their length.
+DRAIN_SECONDS = 3  # Nor are the last arrivals, whose steps nobody else would join.
 
 
 def simulated(model: str, spec: ModelSpec) -> None:
@@ -41,7 +42,8 @@ def mean_ttfts(
     )
     _, requests = offering(traffic, offered)
     runs = (mesh.run(requests, *policy) for policy in policies(simulating, scheduling))
+    first, last = WARM_UP_SECONDS, requests[-1].arrival - DRAIN_SECONDS
     return [
-        fmean(s.chunks[0][0] - s.planned for s in samples if s.planned >= WARM_UP_SECONDS)
+        fmean(s.chunks[0][0] - s.planned for s in samples if first <= s.planned <= last)
         for samples in runs
     ]

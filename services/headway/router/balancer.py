@@ -25,7 +25,6 @@ class RankView:
         self.status = RankStatus()
         self.cached: set[int] = set()
         self.last_turn = 0
-        self._aboard = 0  # Of its backlog, the tokens in the step in flight.
         self._unseen: deque[tuple[int, int]] = deque()  # (submission id, tokens to compute)
         self._unseen_tokens = 0
         self._recount()
@@ -36,10 +35,7 @@ class RankView:
         self._recount()
 
     def hear(self, response: ServeResponse) -> None:
-        status = response.status
-        # A rank seals its next batch before it reports the end of a step.
-        sealed = status.step_token_budget if status.steps != self.status.steps else self._aboard
-        self.status, self._aboard = status, min(sealed, status.backlog_tokens)
+        self.status = response.status
         while self._unseen and self._unseen[0][0] <= response.last_submission:
             self._unseen_tokens -= self._unseen.popleft()[1]
         if response.HasField("cache"):
@@ -54,7 +50,7 @@ class RankView:
         for gauge in ("ready", "requests_waiting", "requests_running", "kv_blocks_in_use"):
             self.status.ClearField(gauge)
         self._unseen.clear()
-        self._unseen_tokens = self._aboard = 0
+        self._unseen_tokens = 0
         self._recount()
 
     def _recount(self) -> None:
@@ -67,7 +63,7 @@ class RankView:
         self.backlog = status.backlog_tokens + self._unseen_tokens
         self.step_tokens = min(self.backlog, status.step_token_budget or self.backlog)
         # The step in flight ends for a whole group at once: only the rest sets its ranks apart.
-        self.queued = self.backlog - self._aboard
+        self.queued = max(0, status.backlog_tokens - status.aboard_tokens) + self._unseen_tokens
 
 
 Rank = TypeVar("Rank", bound=RankView)
