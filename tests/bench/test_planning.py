@@ -1,5 +1,6 @@
 """Workloads and traces."""
 
+import os
 from dataclasses import replace
 from itertools import pairwise
 from statistics import mean, stdev
@@ -68,12 +69,20 @@ def test_a_chat_turn_extends_the_one_before(text):
         ({"workload": "trace"}, "go together"),
         ({"trace": "missing.jsonl"}, "cannot read missing.jsonl"),
         ({"requests": 1000}, "exceed 10,000 tokens"),
+        ({"workload": "chat", "prompt_tokens": "900"}, "conversation's prompt exceeds 2,000"),
     ],
 )
 def test_bad_settings_are_named(settings, message, monkeypatch):
     monkeypatch.setattr(workload, "MAX_RUN_TOKENS", 10_000)
+    monkeypatch.setattr(workload, "MAX_TOKENS", 2_000)
     with pytest.raises(HeadwayError, match=message):
-        plan(traffic := Traffic(**settings), rates(traffic)[0])
+        plan(traffic := Traffic(**{"token_ids": "0-99"} | settings), rates(traffic)[0])
+
+
+def test_a_pipe_is_refused(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(HeadwayError, match="is a pipe"):
+        rates(Traffic(trace=str(pipe)))
 
 
 def test_a_trace_is_sorted_and_paced(tmp_path):

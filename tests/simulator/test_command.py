@@ -8,7 +8,9 @@ import pytest
 from typer.testing import CliRunner
 
 from headway.bench.samples import Run, Sample, read_runs, write_runs
+from headway.bench.settings import Reporting
 from headway.cli import app
+from headway.simulator.compare import best_split
 from headway.common.errors import HeadwayError
 
 
@@ -39,6 +41,15 @@ def test_a_split_gives_decoding_the_ranks_that_prefill_can_spare():
     flags += " --step-ms 5 --token-us 100 --max-step-tokens 1000 --transfer-us 0"
     assert "2 prefill + 2 decode" in simulate(f"{flags} --ttft-objective 0.5").splitlines()[-1]
     assert "no shape meets" in simulate(f"{flags} --ttft-objective 0.01")
+
+
+def test_a_split_counts_the_wait_for_a_decode_rank():
+    def run(name, wait, gap):
+        chunks = [(0.1, 1), *((0.1 + wait + gap * token, 1) for token in range(1, 300))]
+        return Run(name, 1, [Sample(0, 0, 20, 300, chunks, chunks[-1][0])])
+
+    runs = [run("stalls once", 100, 0.06), run("steady", 0, 0.08)]
+    assert best_split(runs, Reporting()).endswith("steady")
 
 
 def test_a_fit_recovers_the_costs_and_predicts_another_run():
@@ -73,10 +84,13 @@ def test_words_stand_for_tokens():
         ("--replay failed.json", "has failures"),
         ("--replay two.json", "several servers"),
         ("--replay none.json", "no run"),
+        ("--fit cached.json", "came from the prefix cache"),
+        ("--step-ms nan", "--step-ms is not a number"),
     ],
 )
 def test_a_mistake_is_named(flags, cause):
     good = Run("a", 1, [Sample(0, 0, 20, 1, [(1.0, 1)], 1.0)])
+    write_runs("cached.json", [Run("a", 1, [Sample(0, 0, 20, 1, [(1.0, 1)], cached_tokens=16)])])
     write_runs("good.json", [good])
     write_runs("two.json", [good, Run("b", 1, good.samples)])
     write_runs("failed.json", [Run("a", 1, [Sample(0, 0, 20, 1, error="refused")])])

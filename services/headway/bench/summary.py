@@ -9,6 +9,8 @@ from itertools import pairwise, takewhile
 from headway.bench.samples import Run, Sample
 from headway.bench.settings import Reporting
 
+MOST_CACHED = 0.02  # The share of random prompts that may hit a prefix cache by chance.
+
 
 @dataclass(frozen=True)
 class Spread:

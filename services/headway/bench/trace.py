@@ -35,6 +35,8 @@ class Line(BaseModel, extra="forbid", allow_inf_nan=False):
 def read_trace(path: str) -> list[Line]:
     """In order of arrival."""
     try:
+        if Path(path).is_fifo():
+            raise HeadwayError(f"--trace: {path} is a pipe; give a file, which each rate can read")
         with Path(path).open("rb") as file:
             content = file.read(MAX_TRACE_BYTES + 1)
     except OSError as error:

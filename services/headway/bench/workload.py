@@ -97,7 +97,10 @@ class _Draw:
 
     def prompt(self, tokens: int | None = None, after: Prompt = ()) -> Prompt:
         count = self._shape.choices(self._prompts)[0] if tokens is None else tokens
-        self._held += len(after) + count
+        held = Request(0, after, 0).prompt_tokens + count
+        if held > MAX_TOKENS:
+            raise HeadwayError(f"a conversation's prompt exceeds {MAX_TOKENS:,} tokens")
+        self._held += held
         if self._held > MAX_RUN_TOKENS:
             raise HeadwayError(f"the prompts of one run exceed {MAX_RUN_TOKENS:,} tokens")
         if self._words:

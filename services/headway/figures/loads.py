@@ -9,11 +9,10 @@ from headway.bench.plot import plot
 from headway.bench.samples import Run, write_runs
 from headway.bench.servers import connect
 from headway.bench.settings import Reporting, Target, Traffic
-from headway.bench.summary import Spread, summarize
+from headway.bench.summary import MOST_CACHED, Spread, summarize
 from headway.common.errors import HeadwayError
 
 RESULTS = Path("build/figures")
-MOST_CACHED = 0.02  # Random prompts can begin alike by chance.
 
 
 def at_once(clients: int, prompt_tokens: int, output_tokens: int, seed: int) -> Traffic:

@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from headway.bench.samples import Run
 from headway.bench.settings import Reporting
-from headway.bench.summary import summarize, within
+from headway.bench.summary import spread, summarize, token_gaps, within
 from headway.scheduler.settings import Scheduling
 from headway.simulator.settings import Simulating
 
@@ -61,7 +62,8 @@ def best_split(runs: Sequence[Run], reporting: Reporting) -> str:
         return "no shape meets the TTFT objective without failures"
 
     def latencies(run: Run) -> list[float]:
-        figures = summarize(run)
-        return [round(each.p99, 6) for each in (figures.inter_token, figures.ttft) if each]
+        # By request: the wait for a decode rank is one gap among many, and would miss their p99.
+        gaps = spread(fmean(own) for own in map(token_gaps, run.samples) if own)
+        return [round(each.p99, 6) for each in (gaps, summarize(run).ttft) if each]
 
-    return f"the lowest p99 ITL within the TTFT objective:\n  {min(in_time, key=latencies).name}"
+    return f"the fastest streams within the TTFT objective:\n  {min(in_time, key=latencies).name}"

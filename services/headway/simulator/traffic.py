@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from headway.bench.samples import Run, read_runs
 from headway.bench.settings import MAX_RUN_TOKENS, MAX_TOKENS, Traffic
+from headway.bench.summary import MOST_CACHED, summarize
 from headway.bench.workload import Request, plan
 from headway.common.errors import HeadwayError
 
@@ -27,6 +28,12 @@ def measured(path: str) -> list[Run]:
     for run in runs:
         if run.interrupted or any(sample.ttft is None for sample in run.samples):
             raise HeadwayError(f"{path}: the run at rate {run.rate:g} has failures, or was cut off")
+        chat = any(sample.follows is not None for sample in run.samples)
+        if not chat and (share := summarize(run).cached_share or 0) > MOST_CACHED:
+            raise HeadwayError(
+                f"{path}: {share:.0%} of the prompts at rate {run.rate:g} came from the prefix "
+                "cache, which a replay cannot restore; record it with another --seed"
+            )
         lengths = [n for s in run.samples for n in (s.prompt_tokens, s.output_tokens)]
         if max(lengths) > MAX_TOKENS or sum(lengths) > MAX_RUN_TOKENS:
             limits = f"{MAX_TOKENS:,} tokens in a request or {MAX_RUN_TOKENS:,} in all"
