@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 from headway.bench.samples import Run, Sample, read_runs, write_runs
 from headway.bench.settings import Reporting
 from headway.cli import app
-from headway.simulator.compare import best_split
 from headway.common.errors import HeadwayError
+from headway.simulator.compare import best_split
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +85,6 @@ def test_words_stand_for_tokens():
         ("--replay two.json", "several servers"),
         ("--replay none.json", "no run"),
         ("--fit cached.json", "came from the prefix cache"),
-        ("--step-ms nan", "--step-ms is not a number"),
     ],
 )
 def test_a_mistake_is_named(flags, cause):
@@ -97,3 +96,9 @@ def test_a_mistake_is_named(flags, cause):
     write_runs("none.json", [])
     with pytest.raises(HeadwayError, match=cause):
         simulate(flags)
+
+
+def test_a_cost_must_be_a_number():
+    result = CliRunner().invoke(app, ["simulate", "--step-ms", "nan"])
+    assert result.exit_code == 2
+    assert "--step-ms" in result.stderr

@@ -13,7 +13,7 @@ MAX_TOKEN_ID = 2**31 - 1
 MAX_SECONDS = 86_400
 
 
-class Checked:
+class _Checked:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if isinstance(value, float) and math.isnan(value):  # It passes any test of range.
@@ -21,7 +21,7 @@ class Checked:
 
 
 @dataclass(frozen=True)
-class Traffic(Checked):
+class Traffic(_Checked):
     """Which requests arrive, and when. Equal settings give equal requests."""
 
     workload: Literal["poisson", "burst", "chat", "trace"] | None = option(
@@ -54,7 +54,7 @@ class Traffic(Checked):
 
 
 @dataclass(frozen=True)
-class Reporting(Checked):
+class Reporting(_Checked):
     """What counts as fast enough, and where the results go."""
 
     ttft_objective: float = option(
@@ -68,7 +68,7 @@ class Reporting(Checked):
 
 
 @dataclass(frozen=True)
-class Target(Checked):
+class Target(_Checked):
     """Which server to load."""
 
     address: str | None = option(

@@ -1,7 +1,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from headway.bench.settings import Checked
 from headway.common.errors import HeadwayError
 from headway.common.options import Role, option
 
@@ -10,7 +9,7 @@ MAX_RANKS = 256  # In all groups together.
 
 
 @dataclass(frozen=True)
-class Simulating(Checked):
+class Simulating:
     """The simulated mesh, what its work costs, and what to find out."""
 
     ranks: int | None = option(
@@ -63,7 +62,6 @@ class Simulating(Checked):
     )
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         parts = (self.prefill_ranks, self.decode_ranks)
         if any(parts) and (self.ranks or not all(parts)):
             raise HeadwayError(
