@@ -73,7 +73,7 @@ def test_a_full_pool_a_full_queue_and_a_slow_group_are_avoided():
 
 def test_the_step_in_flight_sets_groups_apart_but_not_the_ranks_of_one():
     def stepping(aboard, waiting=0, epoch=1):
-        tokens = {"aboard_tokens": aboard, "backlog_tokens": aboard + waiting}
+        tokens = {"committed_tokens": aboard, "backlog_tokens": aboard + waiting}
         return rank(**tokens, step_token_budget=1000, epoch=epoch)
 
     assert send([stepping(100, waiting=50), stepping(900)], [0]) == [1]

@@ -4,6 +4,7 @@ from headway.scheduler import budget
 from headway.scheduler.blocks import BlockPool
 from headway.scheduler.budget import StepBudget
 from headway.scheduler.core import Counters, Scheduler
+from headway.scheduler.dispatch import Dispatcher
 from headway.scheduler.settings import Scheduling
 from tests.support.fake_worker import FakeWorker, request
 
@@ -38,6 +39,18 @@ def test_a_short_prompt_overtakes_a_long_one_that_has_begun_and_decoding_never_w
     rank.add(1, [1] * 4, 5)
     assert rank.step() == {1: 4, 0: 6}
     assert rank.step() == {1: 1, 0: 9}
+
+
+@pytest.mark.parametrize(("eager", "committed"), [(False, [8, 8, 0]), (True, [8, 18, 10])])
+def test_committed_tokens_are_those_a_newcomer_cannot_join(eager, committed):
+    dispatcher = Dispatcher(Rank(max_step_tokens=10).core, 1, lambda batch: None, eager=eager)
+    dispatcher.submit(request(0, [0] * 8), 0.0)
+    seen = [dispatcher.committed]
+    dispatcher.submit(request(1, [1] * 30), 0.0)
+    seen.append(dispatcher.committed)
+    dispatcher.cancel(0, 0.0)
+    assert [*seen, dispatcher.committed] == committed
+    assert dispatcher.backlog == 30
 
 
 def test_a_cached_prefix_counts_as_done():

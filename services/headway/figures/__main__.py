@@ -8,6 +8,7 @@ from functools import partial
 from headway.common import model_files
 from headway.common.errors import HeadwayError
 from headway.figures import dispatch, footprint, mesh, relay, scheduling, simulated, targets
+from headway.figures.peer import describe
 from headway.models.source import ModelConfig
 from headway.models.spec import ModelSpec
 
@@ -44,6 +45,9 @@ def main() -> None:
     for name in set(arguments.names) - known.keys():
         parser.error(f"no benchmark is called {name!r}")
     try:
+        for url, weights in ((arguments.peer, "F16"), (arguments.int8_peer, "Q8_0")):
+            if url:
+                print("Peer:", describe(url, weights))
         spec = ModelConfig(model_files.fetch(arguments.model, weights=False)).spec
         for name in arguments.names or known:
             known[name](arguments.model, spec)

@@ -1,12 +1,14 @@
 """Forward-complete against `eager` on two real ranks, and the simulator against those runs."""
 
 from dataclasses import replace
+from itertools import product
 from statistics import fmean
 
 from headway.bench.samples import Run
 from headway.bench.settings import Target, Traffic
 from headway.bench.summary import summarize
-from headway.figures.loads import keep, latencies, measure
+from headway.bench.workload import plan
+from headway.figures.loads import at_once, keep, latencies, measure
 from headway.figures.report import show
 from headway.figures.served import served
 from headway.models.spec import ModelSpec
@@ -15,9 +17,10 @@ from headway.simulator import fit, mesh
 from headway.simulator.settings import Simulating
 from headway.simulator.traffic import replayed
 
-LOADS = (0.3, 0.6, 0.85)  # Of the rate at which the mesh clears a burst.
+LOADS = (0.3, 0.6, 0.85)  # Of the prompt tokens a second at which the mesh clears a burst.
 REPEATS = 3
 TRAFFIC = Traffic(output_tokens="8")
+MEAN_PROMPT = fmean(map(int, TRAFFIC.prompt_tokens.split(",")))
 KV_BLOCKS = 512
 
 
@@ -29,19 +32,32 @@ def dispatch(model: str, spec: ModelSpec) -> None:
             Target(address=late.address, label="forward-complete"),
             Target(address=early.address, label="eager"),
         ]
-        burst = replace(TRAFFIC, workload="burst", burst_size=TRAFFIC.requests)
-        capacity = fmean(summarize(measure(t, burst)).requests_per_second for t in targets)
-        show("Two ranks clear a burst at", [capacity], "requests/s", 2)
+        capacity = fmean(map(_capacity, targets))
+        show("Two ranks clear a burst at", [capacity], "prompt tokens/s")
         runs: dict[tuple[float, Target], list[Run]] = {}
-        for seed in range(REPEATS):
-            for index, load in enumerate(LOADS):
-                traffic = replace(TRAFFIC, rate=f"{load * capacity:.3g}", seed=seed)
-                for target in targets[:: (-1) ** (seed + index)]:
-                    runs.setdefault((load, target), []).append(measure(target, traffic))
+        for seed, load in enumerate(LOADS * REPEATS):
+            traffic = _offering(load * capacity, seed)
+            for target in targets[:: (-1) ** seed]:
+                run = replace(measure(target, traffic), rate=load * capacity / MEAN_PROMPT)
+                runs.setdefault((load, target), []).append(run)
     keep("dispatch", [run for own in runs.values() for run in own])
     for load in LOADS:
         _compare(load, *(runs[load, target] for target in targets))
-    _predict([runs[load, targets[0]] for load in LOADS])
+    _predict(*([runs[load, target] for load in LOADS] for target in targets))
+
+
+def _capacity(target: Target) -> float:
+    measure(target, at_once(2, 256, 4, 0))
+    run = measure(target, replace(TRAFFIC, workload="burst", burst_size=TRAFFIC.requests))
+    return summarize(run).requests_per_second * fmean(s.prompt_tokens for s in run.samples)
+
+
+def _offering(tokens_per_second: float, seed: int) -> Traffic:
+    """Paced by the lengths and gaps that the seed draws, which can be far from their means."""
+    traffic = replace(TRAFFIC, seed=seed)
+    requests = plan(traffic, 1.0)
+    seconds = sum(request.prompt_tokens for request in requests) / tokens_per_second
+    return replace(traffic, rate=f"{requests[-1].arrival / seconds:.4g}")
 
 
 def _compare(load: float, late: list[Run], early: list[Run]) -> None:
@@ -59,14 +75,20 @@ def _compare(load: float, late: list[Run], early: list[Run]) -> None:
         show("  against eager", [a / b for a, b in zip(ours, base, strict=True)], "x", 2)
 
 
-def _predict(by_load: list[list[Run]]) -> None:
-    """Each run is predicted from the other loads of its repeat, which ran minutes from it."""
-    shape, scheduling = Simulating(ranks=2, kv_blocks=KV_BLOCKS), Scheduling()
-    for load, runs in zip(LOADS, by_load, strict=True):
-        errors = []
-        for repeat, real in enumerate(runs):
-            others = [own[repeat] for own in by_load if own is not runs]
-            costs = fit.fit(others, shape, scheduling)
+def _predict(late: list[list[Run]], early: list[list[Run]]) -> None:
+    """Both are by load, then by repeat. A run is predicted from the forward-complete runs at the
+    other loads of its repeat, which ran minutes from it, with other lengths and arrivals."""
+    shape = Simulating(ranks=2, kv_blocks=KV_BLOCKS)
+    policies = ((Scheduling(), late), (Scheduling(dispatch="eager"), early))
+    errors: dict[str, list[float]] = {}
+    for at, repeat in product(range(len(LOADS)), range(REPEATS)):
+        others = [runs[repeat] for runs in late if runs is not late[at]]
+        costs = fit.fit(others, shape, Scheduling())
+        for scheduling, by_load in policies:
+            real = by_load[at][repeat]
             predicted = replace(real, samples=mesh.run(replayed(real), costs, scheduling))
-            errors.append(100 * (latencies(predicted)[0].mean / latencies(real)[0].mean - 1))
-        show(f"Simulator's error in mean TTFT, {load:.0%} load", errors, "%")
+            error = latencies(predicted)[0].mean / latencies(real)[0].mean - 1
+            errors.setdefault(scheduling.dispatch, []).append(100 * abs(error))
+    for name, own in errors.items():
+        show(f"Simulator's error in mean TTFT, {name}", own, "%")
+        show("  runs within the target of 20%", [sum(e <= 20 for e in own)], f"of {len(own)}", 0)

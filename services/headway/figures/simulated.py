@@ -14,6 +14,7 @@ from headway.simulator.traffic import offering
 
 MIX = (256, 512, 512, 1024, 1024, 4096)
 SECONDS = {8: 120, 32: 45, 256: 16}  # Of arrivals, by ranks.
+POLICIES = ("balanced routing", "forward-complete", "both (target: 40%)")
 WARM_UP_SECONDS = 5  # Not counted: steps take several rounds to reach their length.
 DRAIN_SECONDS = 3  # Nor are the last arrivals, whose steps nobody else would join.
 
@@ -23,7 +24,7 @@ def simulated(model: str, spec: ModelSpec) -> None:
     for ranks, seconds in SECONDS.items():
         rounds = [mean_ttfts(ranks, seconds, seed) for seed in range(3)]
         show(f"Simulated TTFT, {ranks} ranks, eager, round robin", [r[0] for r in rounds], "s", 2)
-        for index, name in enumerate(("balanced routing", "forward-complete", "both"), 1):
+        for index, name in enumerate(POLICIES, 1):
             show(f"  cut by {name}", [100 * (1 - r[index] / r[0]) for r in rounds], "%")
 
 

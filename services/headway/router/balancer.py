@@ -62,8 +62,8 @@ class RankView:
         self.free_tokens = (status.kv_blocks - status.kv_blocks_in_use) * self.block_size
         self.backlog = status.backlog_tokens + self._unseen_tokens
         self.step_tokens = min(self.backlog, status.step_token_budget or self.backlog)
-        # The step in flight ends for a whole group at once: only the rest sets its ranks apart.
-        self.queued = max(0, status.backlog_tokens - status.aboard_tokens) + self._unseen_tokens
+        # Committed steps end for a whole group at once: only the rest sets its ranks apart.
+        self.queued = max(0, status.backlog_tokens - status.committed_tokens) + self._unseen_tokens
 
 
 Rank = TypeVar("Rank", bound=RankView)

@@ -72,6 +72,16 @@ class Scheduler:
     def backlog(self) -> int:
         return self.waiting.tokens + sum(len(r.tokens) - r.computed for r in self.running.values())
 
+    @property
+    def in_flight(self) -> int:
+        """The part of the backlog that is aboard. A cancelled request is in neither."""
+        return sum(count for request, count in self.aboard.items() if request.id in self.running)
+
+    @property
+    def budget(self) -> int:
+        """Of the step that was sealed last."""
+        return self._counters.step_token_budget
+
     def add(self, request: Request) -> None:
         """Hashing happens here, during the forward pass, and not in the gap after it."""
         request.standing = order.standing(request.priority, self._tokens_computed)

@@ -34,6 +34,12 @@ class Dispatcher:
         return self.scheduler.backlog + sum(request.remaining for request in self._held.values())
 
     @property
+    def committed(self) -> int:
+        """The part of the backlog in steps that a new request is too late for."""
+        scheduler, in_flight = self.scheduler, self.scheduler.in_flight
+        return min(scheduler.backlog, in_flight + scheduler.budget) if self._chosen else in_flight
+
+    @property
     def empty(self) -> bool:
         return not (self.waiting or self._in_flight or self.scheduler.pool.in_use)
 

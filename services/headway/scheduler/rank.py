@@ -178,7 +178,7 @@ class Rank:
             status.requests_running = dispatcher.scheduler.holding
             status.kv_blocks_in_use = dispatcher.scheduler.pool.in_use
             status.backlog_tokens = dispatcher.backlog + self._grammars.backlog
-            status.aboard_tokens = sum(dispatcher.scheduler.aboard.values())
+            status.committed_tokens = dispatcher.committed
         return status
 
     def _on_forward_complete(

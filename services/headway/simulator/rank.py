@@ -105,7 +105,7 @@ class Rank:
             requests_waiting=self._dispatcher.waiting,
             requests_running=self.scheduler.holding,
             backlog_tokens=self._dispatcher.backlog,
-            aboard_tokens=sum(self.scheduler.aboard.values()),
+            committed_tokens=self._dispatcher.committed,
             step_token_budget=self.counters.step_token_budget,
         )
         response = ServeResponse(
