@@ -42,6 +42,16 @@ def test_serve_shows_progress_and_how_to_call_and_its_children_end_with_it(clust
     wait_until(lambda: all(map(is_gone, children)), "the orphans to exit")
 
 
+def test_a_worker_drains_whichever_of_its_threads_gets_the_signal(cluster, tiny_model):
+    [worker] = cluster.workers(tiny_model, 1)
+    cluster.router(tiny_model, [cluster.scheduler(worker)]).wait_ready()
+    threads = sorted(thread.id for thread in worker.process.threads())
+    other = next(id for id in threads if id != worker.process.pid)
+    os.kill(other, signal.SIGTERM)  # Linux offers it to that thread first.
+    assert worker.exit_status() == 0
+    assert "draining" in worker.output
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_serve_stops_cleanly_on_a_signal(cluster, tiny_model, number):
     launcher = cluster.serve(tiny_model, "--ranks", 1).wait_ready().service

@@ -5,7 +5,8 @@ import logging
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 import grpc
 
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 DEFAULT_PORT = 50200
 CALLS_A_RANK = 3  # Its link, and a drain each from its worker and its scheduler.
 SPARE_CALLS = 32  # The scheduler's streams, health checks and reflection.
+SIGNAL_SECONDS = 0.5
 
 
 def run(model: str, place: WorkerPlace, compute: Compute, links: Links) -> None:
@@ -84,13 +86,20 @@ def run(model: str, place: WorkerPlace, compute: Compute, links: Links) -> None:
     service.open(info, guides, runner.run)
     probes.started, probes.cause = True, lambda: group.cause
     report("started")
-    if (failure := ending.get()) is not None:
+    if (failure := _wait(ending)) is not None:
         raise failure
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     log.info("draining")
     health.set(serving=False)
     probes.cause = lambda: "it is shutting down"
     peers.drain(group.epoch, links.drain_seconds)
+
+
+def _wait(ending: SimpleQueue[Exception | None]) -> Exception | None:
+    """Python handles signals on the main thread, which sleeps on if another thread caught one."""
+    while True:
+        with suppress(Empty):
+            return ending.get(timeout=SIGNAL_SECONDS)
 
 
 def _group_addresses(place: WorkerPlace) -> list[str]:
