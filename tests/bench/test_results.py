@@ -10,6 +10,7 @@ from headway.bench.samples import Run, Sample, read_runs
 from headway.bench.settings import Reporting
 from headway.bench.summary import Spread, spread, summarize, sustained_rate
 from headway.common.errors import HeadwayError
+from headway.figures.loads import pooled
 
 FAILED = Sample(0, 0, 5, 2, [(0.1, 1)], ended=0.2, error="[red]\x1b[2Jfull[/]")
 
@@ -90,3 +91,11 @@ def test_a_bad_file_is_explained(tmp_path, old, new, message):
     (path := tmp_path / "bad.json").write_text(VERSION_1.replace(old, new))
     with pytest.raises(HeadwayError, match=message):
         read_runs(str(path))
+
+
+def test_pooled_repeats_keep_their_latency_and_throughput():
+    run = run_of(1, 0.5, 2)
+    twice, other = pooled([run, run_of(2, 1), run])
+    assert [sample.ttft for sample in twice.samples] == [0.5, 2, 0.5, 2]
+    assert summarize(twice).output_tokens_per_second == summarize(run).output_tokens_per_second
+    assert other == run_of(2, 1)

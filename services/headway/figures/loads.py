@@ -6,7 +6,7 @@ from pathlib import Path
 
 from headway.bench import load, workload
 from headway.bench.plot import plot
-from headway.bench.samples import Run, write_runs
+from headway.bench.samples import Run, Sample, write_runs
 from headway.bench.servers import connect
 from headway.bench.settings import Reporting, Target, Traffic
 from headway.bench.summary import MOST_CACHED, Spread, summarize
@@ -49,7 +49,24 @@ def keep(name: str, runs: list[Run]) -> None:
     """Stores the samples, and plots those of equal name and rate together."""
     RESULTS.mkdir(parents=True, exist_ok=True)
     write_runs(str(RESULTS / f"{name}.json"), runs)
-    pooled: dict[tuple[str, float], Run] = {}
+    plot(pooled(runs), Reporting(), str(RESULTS / f"{name}.png"))
+
+
+def pooled(runs: list[Run]) -> list[Run]:
+    """Repeats follow each other in time: laid over each other, their throughputs would add up."""
+    pools: dict[tuple[str, float], Run] = {}
     for run in runs:
-        pooled.setdefault((run.name, run.rate), replace(run, samples=[])).samples += run.samples
-    plot(list(pooled.values()), Reporting(), str(RESULTS / f"{name}.png"))
+        samples = pools.setdefault((run.name, run.rate), replace(run, samples=[])).samples
+        start = max((sample.ended for sample in samples), default=0.0)
+        samples += [_later(sample, start) for sample in run.samples]
+    return list(pools.values())
+
+
+def _later(sample: Sample, seconds: float) -> Sample:
+    return replace(
+        sample,
+        planned=sample.planned + seconds,
+        sent=sample.sent + seconds,
+        chunks=[(time + seconds, tokens) for time, tokens in sample.chunks],
+        ended=sample.ended + seconds,
+    )
