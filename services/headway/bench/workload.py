@@ -34,8 +34,12 @@ class Request:
 
     @property
     def prompt_tokens(self) -> int:
-        """For text this is an estimate: its words."""
-        return len(self.prompt.split() if isinstance(self.prompt, str) else self.prompt)
+        return _length(self.prompt)
+
+
+def _length(prompt: Prompt) -> int:
+    """In tokens. For text this is an estimate: its words."""
+    return len(prompt.split() if isinstance(prompt, str) else prompt)
 
 
 def rates(traffic: Traffic) -> list[float]:
@@ -97,7 +101,7 @@ class _Draw:
 
     def prompt(self, tokens: int | None = None, after: Prompt = ()) -> Prompt:
         count = self._shape.choices(self._prompts)[0] if tokens is None else tokens
-        held = Request(0, after, 0).prompt_tokens + count
+        held = _length(after) + count
         if held > MAX_TOKENS:
             raise HeadwayError(f"a conversation's prompt exceeds {MAX_TOKENS:,} tokens")
         self._held += held

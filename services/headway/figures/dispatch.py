@@ -9,7 +9,7 @@ from headway.bench.settings import Target, Traffic
 from headway.bench.summary import summarize
 from headway.bench.workload import plan
 from headway.figures.loads import at_once, keep, latencies, measure
-from headway.figures.report import show
+from headway.figures.report import ratios, show
 from headway.figures.served import served
 from headway.models.spec import ModelSpec
 from headway.scheduler.settings import Scheduling
@@ -49,7 +49,7 @@ def dispatch(model: str, spec: ModelSpec) -> None:
 def _capacity(target: Target) -> float:
     measure(target, at_once(2, 256, 4, 0))
     run = measure(target, replace(TRAFFIC, workload="burst", burst_size=TRAFFIC.requests))
-    return summarize(run).requests_per_second * fmean(s.prompt_tokens for s in run.samples)
+    return summarize(run).prompt_tokens_per_second
 
 
 def _offering(tokens_per_second: float, seed: int) -> Traffic:
@@ -72,7 +72,7 @@ def _compare(load: float, late: list[Run], early: list[Run]) -> None:
         )
         show(f"{load:.0%} load, {name}, forward-complete", ours, "ms", 0)
         show("  eager", base, "ms", 0)
-        show("  against eager", [a / b for a, b in zip(ours, base, strict=True)], "x", 2)
+        show("  against eager", ratios(ours, base), "x", 2)
 
 
 def _predict(late: list[list[Run]], early: list[list[Run]]) -> None:

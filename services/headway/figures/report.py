@@ -11,3 +11,8 @@ def show(name: str, samples: Sequence[float], unit: str, digits: int = 1) -> Non
         f"{name:<52}{median(samples):>10.{digits}f} {unit:<10}{spread if len(samples) > 1 else ''}"
     )
     print(line.rstrip(), flush=True)
+
+
+def ratios(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
+    """Round by round."""
+    return [one / other for one, other in zip(ours, theirs, strict=True)]

@@ -13,7 +13,7 @@ from headway.bench.summary import summarize
 from headway.common.resources import cpu_quota
 from headway.figures.ceilings import Machine
 from headway.figures.loads import at_once, keep, latencies, measure
-from headway.figures.report import show
+from headway.figures.report import ratios, show
 from headway.figures.served import Served, served
 from headway.models.spec import ModelSpec
 
@@ -79,7 +79,7 @@ def clients(model: str, spec: ModelSpec, peer: str | None) -> None:
         split, *rounds = _take_turns(_warm(two, None) + _warm(one, peer), LONG_ROUNDS, throughput)
     _compare("16 clients, 32 in and 32 out", "tokens/s", rounds, "2.3")
     show("  on two ranks", split, "tokens/s")
-    show("  two ranks against one (target: 0.8)", _ratios(split, rounds[0]), "x", 2)
+    show("  two ranks against one (target: 0.8)", ratios(split, rounds[0]), "x", 2)
 
 
 def mixed(model: str, spec: ModelSpec, peer: str | None) -> None:
@@ -131,8 +131,4 @@ def _compare(name: str, unit: str, figures: list[list[float]], target: str = "")
     for theirs in peers:
         show("  the peer's", theirs, unit, 2)
         goal = f" (target: {target})" if target else ""
-        show(f"  against the peer{goal}", _ratios(ours, theirs), "x", 2)
-
-
-def _ratios(ours: list[float], theirs: list[float]) -> list[float]:
-    return [one / other for one, other in zip(ours, theirs, strict=True)]
+        show(f"  against the peer{goal}", ratios(ours, theirs), "x", 2)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from headway.scheduler.core import Scheduler
 from headway.scheduler.request import Progress, Request
+from headway.v1.scheduler_pb2 import RankStatus
 from headway.v1.worker_pb2 import Batch, ForwardComplete, TransferEnded, Wake
 
 
@@ -42,6 +43,13 @@ class Dispatcher:
     @property
     def empty(self) -> bool:
         return not (self.waiting or self._in_flight or self.scheduler.pool.in_use)
+
+    def describe(self, status: RankStatus) -> None:
+        """Fills in the load that routers balance."""
+        status.epoch = self.epoch
+        status.requests_waiting, status.requests_running = self.waiting, self.scheduler.holding
+        status.kv_blocks_in_use = self.scheduler.pool.in_use
+        status.backlog_tokens, status.committed_tokens = self.backlog, self.committed
 
     def submit(self, request: Request, now: float) -> None:
         request.arrival_step = self._sealed

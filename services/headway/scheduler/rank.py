@@ -172,13 +172,10 @@ class Rank:
             kv_blocks=self._info.kv_blocks,
             **vars(self._counters),
         )
-        if (dispatcher := self._dispatcher) is not None:
-            status.epoch = dispatcher.epoch
-            status.requests_waiting = dispatcher.waiting + len(self._grammars.compiling)
-            status.requests_running = dispatcher.scheduler.holding
-            status.kv_blocks_in_use = dispatcher.scheduler.pool.in_use
-            status.backlog_tokens = dispatcher.backlog + self._grammars.backlog
-            status.committed_tokens = dispatcher.committed
+        if self._dispatcher is not None:
+            self._dispatcher.describe(status)
+            status.requests_waiting += len(self._grammars.compiling)
+            status.backlog_tokens += self._grammars.backlog
         return status
 
     def _on_forward_complete(

@@ -27,8 +27,9 @@ def simulate(
     _check(traffic, simulating, reporting)
     real = measured(path) if (path := simulating.replay or simulating.fit) else []
     if simulating.fit:
+        fitted_on = measured(simulating.fit) if simulating.replay else real
         with _bar("Fitting", len(fit.STRIDES)) as advance:
-            simulating = fit.fit(measured(simulating.fit), simulating, scheduling, advance)
+            simulating = fit.fit(fitted_on, simulating, scheduling, advance)
         print("Fitted:", *(f"{flag(name)} {getattr(simulating, name):g}" for name in COSTS))
     variants, runs = compare.variants(simulating, scheduling), []
     for rate, requests in _workloads(traffic, simulating, scheduling, real):

@@ -97,17 +97,12 @@ class Rank:
 
     def _tell(self, progress: list[Progress]) -> None:
         status = RankStatus(
-            epoch=self._dispatcher.epoch,
             fingerprint=self._fingerprint,
             max_queue=self._scheduling.max_queue,
             kv_blocks=self.scheduler.pool.size,
-            kv_blocks_in_use=self.scheduler.pool.in_use,
-            requests_waiting=self._dispatcher.waiting,
-            requests_running=self.scheduler.holding,
-            backlog_tokens=self._dispatcher.backlog,
-            committed_tokens=self._dispatcher.committed,
             step_token_budget=self.counters.step_token_budget,
         )
+        self._dispatcher.describe(status)
         response = ServeResponse(
             status=status, last_submission=self._last_submission, cache=self._feed.take(self)
         )
