@@ -1,4 +1,5 @@
-// Only this file and dots.h know an instruction set. Every kernel is written once over `Vec`.
+// Only this file, dots.h and matrix_tiles.h know an instruction set. Every other kernel is written
+// once over `Vec`.
 //
 // The build turns off floating-point contraction, so the only fused operations are calls to
 // `fma`, and every instruction set that has one gives the same bits. The portable build has none,
@@ -19,8 +20,10 @@
 
 #if defined(HEADWAY_REFERENCE)
 #define UNROLL
+#define UNROLL_4
 #else
 #define UNROLL _Pragma("GCC unroll 32")
+#define UNROLL_4 _Pragma("GCC unroll 4")
 #endif
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
@@ -64,6 +67,9 @@ inline To read_as(const void* from) {
 __attribute__((always_inline)) inline void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
 }
+
+// The compiler carries nothing that it has read from memory past this point in a register.
+inline void keep_in_memory() { asm volatile("" ::: "memory"); }
 
 inline Vec splat(float x) { return x - Vec{}; }
 inline Vec load(const float* p) { return read_as<Vec>(p); }
@@ -138,6 +144,18 @@ using Pairs = int16_t __attribute__((vector_size(kLanes * 4)));
 inline Bits splat_word(const void* p) { return read_as<uint32_t>(p) + Bits{}; }
 inline Vec to_floats(Wholes sums) { return __builtin_convertvector(sums, Vec); }
 
+// Signed bytes as int16. On x86, multiplying by 1 and 0 takes the place of two shifts.
+inline Pairs odd_bytes(Bits bytes) { return Pairs(bytes) >> 8; }
+inline Pairs even_bytes(Bits bytes) {
+#if defined(HEADWAY_AVX512)
+  return Pairs(_mm512_maddubs_epi16(_mm512_set1_epi16(1), __m512i(bytes)));
+#elif defined(HEADWAY_AVX2)
+  return Pairs(_mm256_maddubs_epi16(_mm256_set1_epi16(1), __m256i(bytes)));
+#else
+  return odd_bytes(bytes << 8);
+#endif
+}
+
 #if defined(HEADWAY_NEON)
 using PairSums = int32x4x2_t;  // A lane's two products stay apart until the end.
 inline void add_products(PairSums& sums, Pairs a, Pairs b) {
@@ -158,6 +176,20 @@ inline void add_products(PairSums& sums, Pairs a, Pairs b) {
 #endif
 }
 #endif
+
+// Two sums that share a factor. AVX2 has just enough registers for a tile of these, and compilers
+// spill some sums unless they are told the order.
+inline void add_products(PairSums& sum_a, PairSums& sum_b, Pairs x, Pairs a, Pairs b) {
+#if defined(HEADWAY_AVX2)
+  Pairs product;
+  asm("vpmaddwd %4, %2, %3\n\tvpmaddwd %5, %2, %2\n\tvpaddd %3, %0, %0\n\tvpaddd %2, %1, %1"
+      : "+x"(sum_a), "+x"(sum_b), "+&x"(x), "=&x"(product)
+      : "x"(a), "x"(b));
+#else
+  add_products(sum_a, x, a);
+  add_products(sum_b, x, b);
+#endif
+}
 
 // Lane i of the result is lane i ^ Distance of `v`.
 template <int Distance, class V, int... Lane>
@@ -297,11 +329,16 @@ inline float sum_in_order(int64_t n, Term term) {
 
 // The largest of n > 0 values. NaNs after the first value are passed over.
 inline float max_of(const float* x, int64_t n) {
-  Vec best = splat(x[0]);
-  for (int64_t i = 0; i < n; i += kLanes) {
-    const Vec v = load(x + i, n - i, x[0]);
-    best = v > best ? v : best;
+  constexpr int kChains = 4;
+  const auto larger = [](Vec v, Vec best) { return v > best ? v : best; };
+  Vec chains[kChains], best = splat(x[0]);
+  UNROLL for (int c = 0; c < kChains; ++c) chains[c] = best;
+  int64_t i = 0;
+  for (; i + kChains * kLanes <= n; i += kChains * kLanes) {
+    UNROLL for (int c = 0; c < kChains; ++c) chains[c] = larger(load(x + i + c * kLanes), chains[c]);
   }
+  UNROLL for (int c = 0; c < kChains; ++c) best = larger(chains[c], best);
+  for (; i < n; i += kLanes) best = larger(load(x + i, n - i, x[0]), best);
   float result = best[0];
   UNROLL for (int i = 1; i < kLanes; ++i) result = std::max(result, best[i]);
   return result;

@@ -66,6 +66,20 @@ def test_attention_does_not_depend_on_chunks_blocks_or_company(
         assert_array_equal(got, expected)
 
 
+@pytest.mark.parametrize("window", [0, 3, 45])
+@pytest.mark.parametrize(("block_size", "head_size"), [(16, 64), (5, 6), (37, 72)])
+def test_a_prompts_attention_has_the_bits_of_decoding(ops, rng, window, block_size, head_size):
+    """They have a kernel each. 230 rows give runs of every size, over many stretches."""
+    sequences, sinks = [floats(rng, 230, 5 * head_size)], floats(rng, 3)
+    decoded, *prompts = (
+        drive(ops).attention(sequences, 3, 1, block_size, chunk, window=window, sinks=sinks)
+        for chunk in (1, 9, 101, 230)
+    )
+    assert np.isfinite(decoded).all()
+    for prompt in prompts:
+        assert_array_equal(prompt, decoded)
+
+
 def test_sampling_does_not_depend_on_the_batch(ops, other, rng):
     logits, noise = floats(rng, 20, 5003) * 3, rng.random(20)
     allowed, mask_rows = rng.random((2, 5003)) < 0.3, np.arange(20) % 3 - 1

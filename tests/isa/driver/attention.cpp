@@ -121,6 +121,7 @@ void run_attention(Pool& pool) {
     }
   }
   run_cache<Bf16>(pool, 2, 1, 256, 16, 19);
+  run_cache<Bf16>(pool, 41, 1, 6, 5, 0);  // Runs of as many queries as there may be.
   for (int heads : {1, 14, 35}) {
     run_latent<float>(pool, heads, 25);
     run_latent<Bf16>(pool, heads, 48);
