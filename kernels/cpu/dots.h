@@ -19,12 +19,15 @@ namespace headway {
 struct Dots {
   bool integer = false;  // Of int8, and on x86 of int16 too.
   bool bfloat16 = false;
+  bool matrix = false;  // Arm's, of int8.
 };
 
 #if defined(HEADWAY_AVX512) || defined(HEADWAY_REFERENCE)
 constexpr Dots kBuiltDots{true, true};
-#elif defined(HEADWAY_AVX2) || defined(HEADWAY_NEON)
+#elif defined(HEADWAY_AVX2)
 constexpr Dots kBuiltDots{true, false};
+#elif defined(HEADWAY_NEON)
+constexpr Dots kBuiltDots{true, false, true};
 #else
 constexpr Dots kBuiltDots{};
 #endif
@@ -41,7 +44,8 @@ inline Dots offered_dots() {
              avx512_bf16 = more >> 5 & 1;
   return kLanes == 16 ? Dots{avx512_vnni, avx512_bf16} : Dots{avx_vnni, false};
 #elif defined(HEADWAY_NEON) && defined(__linux__)
-  return {(getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0, false};
+  const bool asimddp = getauxval(AT_HWCAP) >> 20 & 1, i8mm = getauxval(AT_HWCAP2) >> 13 & 1;
+  return {asimddp, false, asimddp && i8mm};
 #else
   return {};
 #endif
@@ -92,6 +96,13 @@ inline void dot_quads(Wholes& sums, Bits inputs, Bits weights) {
       : "+w"(sums)
       : "w"(weights), "w"(inputs));
 }
+// Each operand has two runs of eight bytes. Sum 2 * i + j gains run i of the inputs times run j
+// of the weights.
+inline void dot_matrices(Wholes& sums, Bits inputs, Bits weights) {
+  asm(".arch armv8.2-a+dotprod+i8mm\n\tsmmla %0.4s, %1.16b, %2.16b"
+      : "+w"(sums)
+      : "w"(inputs), "w"(weights));
+}
 #else
 inline void dot_quads(Wholes& sums, Bits inputs, Bits weights) {
   for (int shift = 0; shift < 32; shift += 8) {
@@ -137,7 +148,7 @@ inline bool bfloat16_dot_rounds_as_described() { return true; }
 
 inline Dots find_dots() {
   const Dots offered = offered_dots();
-  return {offered.integer, offered.bfloat16 && bfloat16_dot_rounds_as_described()};
+  return {offered.integer, offered.bfloat16 && bfloat16_dot_rounds_as_described(), offered.matrix};
 }
 
 // Those in use. Tests turn them off, to run the tiles of other processors.

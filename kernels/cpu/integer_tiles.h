@@ -9,6 +9,19 @@
 
 namespace headway {
 
+// A group's weights as the operands of int16 products. Where many tiles read a panel, unpacking
+// it once costs less than unpacking it in each.
+template <class Stored>
+struct UnpackedGroup {
+  float scales[2][kLanes];
+  Pairs steps[kPairs][2];
+};
+
+template <class Group>
+constexpr int kStoredBytes = sizeof(Group);
+template <class Stored>
+constexpr int kStoredBytes<UnpackedGroup<Stored>> = sizeof(Stored);
+
 // A kind of inputs says how a group of them is kept in kWords words, and multiplies one word at
 // each of kSteps steps. Word kSteps is the group's scale.
 template <bool WithDots>
@@ -34,14 +47,20 @@ struct Int16Inputs {
   template <class Group>
   static Pairs weights(const Group& group, int first_quad, int step, int half) {
     const Bits quad = group.quad(first_quad, step / 2, half, 0);
-    return Pairs(step % 2 ? quad : quad << 8) >> 8;
+    return step % 2 ? odd_bytes(quad) : even_bytes(quad);
   }
 
-  static void add(Sums& sums, Bits inputs, Pairs weights) {
+  template <class Stored>
+  static Pairs weights(const UnpackedGroup<Stored>& group, int first_quad, int step, int half) {
+    return (group.steps + 2 * first_quad)[step][half];
+  }
+
+  static void add(Sums (&sums)[2], Bits inputs, Pairs low, Pairs high) {
     if constexpr (WithDots) {
-      dot_pairs(sums, Pairs(inputs), weights);
+      dot_pairs(sums[0], Pairs(inputs), low);
+      dot_pairs(sums[1], Pairs(inputs), high);
     } else {
-      add_products(sums, Pairs(inputs), weights);
+      add_products(sums[0], sums[1], Pairs(inputs), low, high);
     }
   }
 };
@@ -69,7 +88,10 @@ struct Int8Inputs {
     return group.quad(first_quad, step, half, kQuadOffset);
   }
 
-  static void add(Sums& sums, Bits inputs, Bits weights) { dot_quads(sums, inputs, weights); }
+  static void add(Sums (&sums)[2], Bits inputs, Bits low, Bits high) {
+    dot_quads(sums[0], inputs, low);
+    dot_quads(sums[1], inputs, high);
+  }
 };
 
 template <class Group, class Inputs>
@@ -95,9 +117,9 @@ struct IntegerTiles {
   __attribute__((noinline)) static void multiply(const float* x, const char* w, int64_t depth,
                                                  Prefetch ahead, Vec* sums) {
     constexpr int kRunQuads = 2, kRuns = kQuads / kRunQuads;  // A run is unrolled.
-    constexpr int kFetches = ceil_div(sizeof(Group), 64 * kRuns);  // With each run.
-    const int64_t groups = ceil_div(depth, kGroup), stride = groups * sizeof(Group);
-    const int64_t pace = ceil_div(sizeof(Group), kRuns * ahead.parts);
+    constexpr int kFetches = ceil_div(kStoredBytes<Group>, 64 * kRuns);  // With each run.
+    const int64_t groups = ceil_div(depth, kGroup), stride = groups * kStoredBytes<Group>;
+    const int64_t pace = ceil_div(kStoredBytes<Group>, kRuns * ahead.parts);
     const auto* group = reinterpret_cast<const Group*>(w);
     UNROLL for (int i = 0; i < Rows * Panels * 2; ++i) sums[i] = Vec{};
     for (int64_t left = groups; left > 0; --left, ++group, x += Rows * kWords) {
@@ -113,12 +135,12 @@ struct IntegerTiles {
             const auto high = Inputs::weights(group[p * groups], quad, step, 1);
             UNROLL for (int r = 0; r < Rows; ++r) {
               const Bits input = splat_word(x + r * kWords + quad + Inputs::word(step));
-              Inputs::add(whole[r][p][0], input, low);
-              Inputs::add(whole[r][p][1], input, high);
+              Inputs::add(whole[r][p], input, low, high);
             }
           }
         }
       }
+      keep_in_memory();  // GCC would give the registers to `sums`, and spill `whole`.
       UNROLL for (int p = 0; p < Panels; ++p) {
         UNROLL for (int i = 0; i < 2 * Rows; ++i) {
           const int r = i / 2, half = i % 2;
@@ -130,5 +152,35 @@ struct IntegerTiles {
     }
   }
 };
+
+// The tiles of processors without dot products, whose few rows make unpacking a large share.
+template <class Group>
+struct UnpackingTiles : IntegerTiles<Group, Int16Inputs<false>> {
+  using Unpacked = IntegerTiles<UnpackedGroup<Group>, Int16Inputs<false>>;
+  static constexpr int kLeastTiles = sizeof(Group) < sizeof(Int8Group) ? 2 : 6;  // For it to pay.
+
+  // The result lasts until this thread's next call.
+  static const char* unpack(const char* panel, int64_t depth) {
+    thread_local Scratch scratch;
+    const int64_t groups = ceil_div(depth, kGroup);
+    float* memory = scratch.floats(groups * sizeof(UnpackedGroup<Group>) / sizeof(float));
+    auto* to = reinterpret_cast<UnpackedGroup<Group>*>(memory);
+    const auto* from = reinterpret_cast<const Group*>(panel);
+    for (int64_t left = groups; left > 0; --left, ++from, ++to) {
+      std::memcpy(to->scales, from->scales, sizeof to->scales);
+      UNROLL for (int quad = 0; quad < kQuads; quad += 2) {
+        Pairs steps[4][2];
+        UNROLL for (int i = 0; i < 8; ++i) steps[i / 2][i % 2] = Int16Inputs<false>::weights(*from, quad, i / 2, i % 2);
+        UNROLL for (int i = 0; i < 8; ++i) to->steps[2 * quad + i / 2][i % 2] = steps[i / 2][i % 2];
+      }
+    }
+    return reinterpret_cast<const char*>(memory);
+  }
+};
+
+template <class Tiles>
+constexpr bool kUnpacks = false;
+template <class Group>
+constexpr bool kUnpacks<UnpackingTiles<Group>> = true;
 
 }  // namespace headway

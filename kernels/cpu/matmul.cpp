@@ -1,6 +1,7 @@
 #include "matmul.h"
 
 #include "integer_tiles.h"
+#include "matrix_tiles.h"
 
 namespace headway {
 namespace {
@@ -84,40 +85,55 @@ void write_tile(const Product& product, const Vec* sums, int64_t first_row, int 
   }
 }
 
+// Every tile of a band against some panels, whose weights `Tiles` reads from `w`.
 template <class Tiles>
-void multiply_band(const Band& band, const float* tiles, int64_t panel, int64_t end_panel) {
+void multiply_panels(const Band& band, const float* tiles, int64_t panel, int panels,
+                     const char* w) {
   constexpr int kShared = tile_panels<Tiles>(kTileRows);
   const Weights& weights = band.product->weights;
   const Split split(band.rows, kTileRows);
-  const int widest = split.parts == 1 ? tile_panels<Tiles>(band.rows) : kShared;
   const int64_t panel_bytes = weights.panel_bytes(), depth = weights.depth;
+  const auto stored = reinterpret_cast<uintptr_t>(weights.panel(panel));
+  for (int64_t tile = 0; tile < split.parts; ++tile) {
+    const int64_t first = split.begin(tile), height = split.size(tile);
+    // With more rows, each tile fetches its share of the next panels while it works on these.
+    const int64_t lead = band.rows <= kStreamRows
+                             ? kStreamAheadBytes
+                             : panels * panel_bytes + panel_bytes * tile / split.parts;
+    const Prefetch ahead{stored + lead, split.parts};
+    const float* x = tiles + first * Tiles::row_floats(depth);
+    for (int64_t row = first; row < first + height; ++row) {
+      const float* out = band.product->out_row(band.first + row) + panel * weights.panel_columns();
+      for (int i = 0; i < panels * weights.panel_columns(); i += kSpan)
+        prefetch(uintptr_t(out + i));
+    }
+    Vec sums[std::max(kAccumulators, 2 * kTileRows)];
+    with_constant<kTileRows>(height, [&](auto rows) {
+      constexpr int kHeight = rows.value;
+      if (panels == 1) return Tiles::template multiply<kHeight, 1>(x, w, depth, ahead, sums);
+      if (panels == kShared)
+        return Tiles::template multiply<kHeight, kShared>(x, w, depth, ahead, sums);
+      Tiles::template multiply<kHeight, tile_panels<Tiles>(kHeight)>(x, w, depth, ahead, sums);
+    });
+    write_tile(*band.product, sums, band.first + first, height, panel, panels);
+  }
+}
+
+template <class Tiles>
+void multiply_band(const Band& band, const float* tiles, int64_t panel, int64_t end_panel) {
+  const Weights& weights = band.product->weights;
+  if constexpr (kUnpacks<Tiles>) {
+    if (band.rows > (Tiles::kLeastTiles - 1) * kTileRows) {
+      for (; panel < end_panel; ++panel) {
+        const char* unpacked = Tiles::unpack(weights.panel(panel), weights.depth);
+        multiply_panels<typename Tiles::Unpacked>(band, tiles, panel, 1, unpacked);
+      }
+    }
+  }
+  const int widest = tile_panels<Tiles>(std::min<int64_t>(band.rows, kTileRows));
   while (panel < end_panel) {
     const int panels = end_panel - panel >= widest ? widest : 1;
-    const char* w = weights.panel(panel);
-    for (int64_t tile = 0; tile < split.parts; ++tile) {
-      // With more rows, each tile fetches its share of the next panels while it works on these.
-      const int64_t lead = band.rows <= kStreamRows
-                               ? kStreamAheadBytes
-                               : panels * panel_bytes + panel_bytes * tile / split.parts;
-      const Prefetch ahead{reinterpret_cast<uintptr_t>(w) + lead, split.parts};
-      const float* x = tiles + split.begin(tile) * Tiles::row_floats(depth);
-      for (int64_t row = split.begin(tile); row < split.begin(tile + 1); ++row) {
-        const float* out =
-            band.product->out_row(band.first + row) + panel * weights.panel_columns();
-        for (int i = 0; i < panels * weights.panel_columns(); i += kSpan)
-          prefetch(uintptr_t(out + i));
-      }
-      Vec sums[std::max(kAccumulators, 2 * kTileRows)];
-      with_constant<kTileRows>(split.size(tile), [&](auto rows) {
-        constexpr int kHeight = rows.value;
-        if (panels == 1) return Tiles::template multiply<kHeight, 1>(x, w, depth, ahead, sums);
-        if (panels == kShared)
-          return Tiles::template multiply<kHeight, kShared>(x, w, depth, ahead, sums);
-        Tiles::template multiply<kHeight, tile_panels<Tiles>(kHeight)>(x, w, depth, ahead, sums);
-      });
-      write_tile(*band.product, sums, band.first + split.begin(tile), split.size(tile), panel,
-                 panels);
-    }
+    multiply_panels<Tiles>(band, tiles, panel, panels, weights.panel(panel));
     panel += panels;
   }
 }
@@ -159,6 +175,10 @@ void multiply_bfloat16(Pool& pool, const std::vector<Product>& products) {
 
 template <class Group>
 void multiply_integers(Pool& pool, const std::vector<Product>& products) {
+#if defined(HEADWAY_NEON)
+  if (dots.matrix && products[0].weights.rounds_inputs)
+    return multiply_with<MatrixTiles<Group>>(pool, products);
+#endif
   if constexpr (kBuiltDots.integer) {
     if (products[0].weights.rounds_inputs)
       return multiply_with<IntegerTiles<Group, Int8Inputs>>(pool, products);
@@ -166,7 +186,7 @@ void multiply_integers(Pool& pool, const std::vector<Product>& products) {
   if constexpr (kDotsPairs) {
     if (dots.integer) return multiply_with<IntegerTiles<Group, Int16Inputs<true>>>(pool, products);
   }
-  multiply_with<IntegerTiles<Group, Int16Inputs<false>>>(pool, products);
+  multiply_with<UnpackingTiles<Group>>(pool, products);
 }
 
 }  // namespace

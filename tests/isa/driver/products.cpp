@@ -87,6 +87,9 @@ void run_kind(Pool& pool, Kind kind) {
   const int deep = depth_for(format, 4100);  // So that the rows fall into several bands.
   const Stack stack(pool, 1, 9, deep, false, format);
   run_product(pool, kind, stack.weights, draw_floats(50 * deep), false);
+  const int shallow = depth_for(format, 75);  // So that one band has tiles enough to unpack for.
+  const Stack wide(pool, 1, 37, shallow, false, format);
+  run_product(pool, kind, wide.weights, draw_floats(7 * 12 * shallow), false);
 }
 
 }  // namespace
@@ -106,6 +109,9 @@ void run_rounded_products(Pool& pool) {
   if (dots.integer) {
     for (Format format : {Format::kInt8, Format::kInt4})
       run_kind(pool, {"multiply integer", format, true});
+    dots.matrix = false;
+    for (Format format : {Format::kInt8, Format::kInt4})
+      run_kind(pool, {"multiply integer without matrices", format, true});
   }
   if (dots.bfloat16) run_kind(pool, {"multiply bfloat16", Format::kBfloat16, true});
 }
