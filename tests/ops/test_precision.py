@@ -6,13 +6,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from headway.common.errors import HeadwayError
+from headway.models.loading.source import ModelSource
 from headway.ops import bfloat16, cpu_modules
 from headway.ops.checks.driver import Driver, floats, weights
 from headway.ops.cpu import CpuOps, ReferenceOps
 from headway.ops.precision import Precision
 from headway.ops.quantised_oracle import QuantisedOracle
 from headway.ops.weights import INT4_BYTES, INTEGER_GROUP
-from tests.support.ops import tensor
+from tests.support.ops import lone_rank, rounding_reference, tensor
 
 EVERY = [
     pytest.param((isa, precision), id=f"{isa}, {precision}")
@@ -77,6 +78,14 @@ def test_precise_weights_keep_their_inputs(ops, rng):
     for one, out in zip((ops, CpuOps(1, ops.isa)), outputs, strict=True):
         one.linear(tensor(x), one.pack(weight, precise=True), out)
     assert_array_equal(*(out.numpy() for out in outputs))
+
+
+def test_int8_activations_spare_the_logits_and_what_attention_reads(tiny_model):
+    model, _ = lone_rank(ModelSource(tiny_model), rounding_reference(), 8)
+    layer = model._layers[0]
+    spared = [model._tables.head, layer.attention.qkv]
+    rounding = [layer.attention.out, layer.mlp.slots.gate_up, layer.mlp.slots.down]
+    assert [packed.rounds_inputs for packed in spared + rounding] == [False] * 2 + [True] * 3
 
 
 def test_four_bits_take_the_planned_memory_and_beat_even_steps(rng):

@@ -6,9 +6,10 @@ import paddle
 from headway.models.decoder import Decoder, Share
 from headway.models.loading.source import ModelSource
 from headway.ops.checks.driver import Driver, ints
-from headway.ops.cpu import CpuOps
+from headway.ops.cpu import CpuOps, ReferenceOps
 from headway.ops.delta import StateSlots
 from headway.ops.interface import Sequences
+from headway.ops.precision import Precision
 from headway.ops.workspace import host_view
 from headway.v1.worker_pb2 import Batch
 from headway.worker.exchange.grpc_exchange import GrpcExchange
@@ -37,6 +38,13 @@ def drive(ops, kv_dtype="float32"):
     return PoisonedDriver(ops, put=tensor, kv_dtype=kv_dtype)
 
 
+def rounding_reference():
+    """`--quantize int8 --activations int8` on any processor, by the reference build."""
+    ops = CpuOps(1, "portable")
+    ops.precision = Precision("int8", "int8")
+    return ReferenceOps(ops)
+
+
 def masked(draws, allowed, mask_rows):
     """`allowed` is boolean, [masks, vocabulary]. The spare bits of the last word are set."""
     padded = np.pad(allowed, [(0, 0), (0, -allowed.shape[1] % 32)], constant_values=True)
@@ -53,11 +61,11 @@ def lone_rank(source, ops, positions):
     return model, exchange.begin(Step(Batch(), {0: 1}), PeerChannels(1, {}))
 
 
-def one_pass(model, exchange, tokens, wanted):
+def one_pass(model, exchange, tokens, wanted, kv_dtype="float32"):
     """The logits of the `wanted` rows of one sequence."""
     spec, count = model.spec, len(tokens)
     size = -(-max(count, 64) // 2)  # Of each of two blocks.
-    caches = [new_cache(model.ops, layer, 2, size, "float32") for layer in spec.caches]
+    caches = [new_cache(model.ops, layer, 2, size, kv_dtype) for layer in spec.caches]
     batch = Sequences(ints([0, count]), ints(range(count)), ints([0, 2]), ints([1, 0]), size)
     sequences = [batch._replace(window=window) for window in {0, spec.window}]
     slots = StateSlots(batch.row_starts, sources=ints([-1]), targets=ints([-1] * count))

@@ -19,7 +19,7 @@ class Attention:
     def __init__(self, spec: ModelSpec, ops: Ops, weights: AttentionWeights) -> None:
         self.spec = spec
         self.ops = ops
-        self.qkv = ops.pack(weights.qkv, bias=weights.qkv_bias)
+        self.qkv = ops.pack(weights.qkv, bias=weights.qkv_bias).sensitive()
         self.qk_norm = None if weights.qk_norm is None else paddle.to_tensor(weights.qk_norm)
         self.sinks = None if weights.sinks is None else paddle.to_tensor(weights.sinks)
         self.out = ops.pack(weights.out, bias=weights.out_bias)
@@ -48,12 +48,14 @@ class LatentAttention:
     def __init__(self, spec: ModelSpec, ops: Ops, weights: LatentWeights) -> None:
         self.spec = spec
         self.ops = ops
-        self.query_down = None if weights.query_down is None else ops.pack(weights.query_down)
+        self.query_down = (
+            None if weights.query_down is None else ops.pack(weights.query_down).sensitive()
+        )
         self.query_norm = (
             None if weights.query_norm is None else paddle.to_tensor(weights.query_norm)
         )
-        self.queries = ops.pack(weights.queries)
-        self.latents = ops.pack(weights.latents)
+        self.queries = ops.pack(weights.queries).sensitive()
+        self.latents = ops.pack(weights.latents).sensitive()
         self.latent_norm = paddle.to_tensor(weights.latent_norm)
         self.key_up = ops.pack(weights.key_up)
         self.value_up = ops.pack(weights.value_up)

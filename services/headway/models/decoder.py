@@ -37,8 +37,8 @@ class Tables:
 
     def __init__(self, source: ModelSource, ops: Ops) -> None:
         tables = source.read_tables()
-        self.embedding = ops.pack(tables.pop(0)[None])
-        self.head = ops.pack(tables.pop()[None]) if tables else self.embedding
+        self.embedding = ops.pack(tables.pop(0)[None]).sensitive()
+        self.head = ops.pack(tables.pop()[None]).sensitive() if tables else self.embedding
         self.norm = paddle.to_tensor(source.layers.final_norm())
 
 

@@ -21,7 +21,7 @@ class GatedDelta:
         self.spec = spec
         self.shape = shape
         self.ops = ops
-        self.qkvz = ops.pack(weights.qkvz)
+        self.qkvz = ops.pack(weights.qkvz).sensitive()
         self.ba = ops.pack(weights.ba, precise=True)  # An error in a decay adds up over tokens.
         self.convolution = paddle.to_tensor(weights.convolution)
         self.a_log = paddle.to_tensor(weights.a_log)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
@@ -93,6 +93,10 @@ class Packed:
     def columns(self) -> int:
         """Of a product's result."""
         return self.rows // 2 if self.gated else self.rows
+
+    def sensitive(self) -> Packed:
+        """For the logits and for what attention reads, where 8-bit inputs cost most accuracy."""
+        return replace(self, rounds_inputs=False) if self.format == "int8" else self
 
 
 def format_of(stack: Stack, for_16_bits: WeightFormat) -> WeightFormat:

@@ -11,6 +11,7 @@ from headway.ops.checks import known_answers
 from headway.ops.cpu import CpuOps
 from headway.ops.interface import Ops
 from headway.ops.precision import Precision
+from tests.support.ops import rounding_reference
 from tests.support.wrong_kernels import BEST, OTHERS, OUTPUTS, one_bit, spoil
 
 # The command line, with int8 weights that the best set packs as zeros.
@@ -59,6 +60,20 @@ def test_each_precision_has_its_own_products_checked(monkeypatch, precision):
     monkeypatch.setattr(CpuOps, "linear", wrong)
     found = known_answers.wrong_cpu_kernel(CpuOps(1, BEST, precision), "bfloat16")
     assert found == f"linear ({precision})"
+
+
+def test_int8_activations_have_the_products_that_they_spare_checked_too(monkeypatch):
+    """The reference build stands in for a processor with dot products."""
+
+    def wrong(ops, x, weight, out, *options):
+        linear(ops, x, weight, out, *options)
+        if ops is checked and (weight.format, weight.rounds_inputs) == ("int8", False):
+            out[0, 0] += 1
+
+    checked, linear = rounding_reference(), CpuOps.linear
+    monkeypatch.setattr(checked.device.module, "FUSED", False, raising=False)
+    monkeypatch.setattr(CpuOps, "linear", wrong)
+    assert known_answers.wrong_cpu_kernel(checked, "bfloat16") == "linear (int8 weights)"
 
 
 def test_every_operation_is_spoiled_below():

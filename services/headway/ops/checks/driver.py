@@ -113,11 +113,12 @@ class Driver:
     get: Callable[[Tensor], Array] = np.array
     kv_dtype: str = "bfloat16"
     precise: bool = False  # Keeps weights at 16 bits in a back end that quantises.
+    sensitive: bool = False  # As `Packed.sensitive`.
     as_experts: bool = False  # Gives every matrix the format of routed experts.
 
     def pack(self, stack: Stack, gated: bool = False, bias: Floats | None = None) -> Packed:
         packed: Packed = self.ops.pack(stack, gated=gated, precise=self.precise, bias=bias)
-        return packed
+        return packed.sensitive() if self.sensitive else packed
 
     def pack_one(self, matrix: Stack, gated: bool, bias: Floats | None) -> Packed:
         """A quantised matrix comes as a stack of one."""

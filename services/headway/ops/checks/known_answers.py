@@ -41,6 +41,8 @@ def _kinds_of_weights(ops: CpuOps, case: SmallCase) -> dict[Precision, dict[str,
     kinds = {UNROUNDED: {"precise": True}}
     if case.reads_weights:
         precision = ops.precision
+        if precision.activations == "int8":
+            kinds[Precision("int8")] = {"sensitive": True}
         if precision.quantize == "int4":
             kinds[precision._replace(quantize="int8")] = {}
         kinds[precision] = {"as_experts": True}
