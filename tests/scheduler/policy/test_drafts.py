@@ -1,5 +1,6 @@
 """What is guessed, and when checking it pays."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -35,18 +36,29 @@ def draft(drafts, one, most=100):
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 1, 256, 1 << 16]), max_size=9), max_size=12))
-def test_a_guess_has_followed_the_last_two_tokens_before(steps):
+def test_a_guess_has_followed_the_last_two_tokens_before_or_one_after_an_edit(steps):
     tokens = [1]
     lookup = Lookup(tokens)
+    guesses, edited = [], False
     for new in steps:
         tokens += new
+        edited |= bool(guesses) and new != [token for token, _ in guesses[: len(new)]]
         guesses = list(lookup.guesses())
         chances = [1, *(chance for _, chance in guesses), 0]
         assert chances == sorted(chances, reverse=True)
         if guesses:
-            assert (*tokens[-2:], guesses[0][0]) in zip(
-                tokens, tokens[1:], tokens[2:], strict=False
-            )
+            run = [*tokens[-1 if edited else -2 :], guesses[0][0]]
+            assert run in (tokens[at : at + len(run)] for at in range(len(tokens)))
+
+
+@pytest.mark.parametrize(("written", "dropped"), [([7], 1), ([7], 2), ([7, 8, 9], 0), ([], 3)])
+def test_a_copy_is_taken_up_one_token_after_an_edit(written, dropped):
+    tokens = TEXT + TEXT[:20]
+    lookup = Lookup(tokens)
+    for token in [*written, TEXT[20 + dropped]]:
+        list(lookup.guesses())
+        tokens.append(token)
+    assert [token for token, _ in lookup.guesses()] == TEXT[21 + dropped :][:16]
 
 
 def test_the_longest_match_counts_and_not_the_latest():

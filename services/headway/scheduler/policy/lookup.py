@@ -5,8 +5,10 @@ from collections.abc import Iterator
 
 SEARCHED_TOKENS = 32_768  # The latest ones. This bounds the time of a search.
 # By the length of a match, rounded down: how often its guess is taken to be right at first.
-FIRST_CHANCES = {2: 0.3, 4: 0.55, 8: 0.75, 16: 0.9}
+FIRST_CHANCES = {2: 0.3, 4: 0.7, 8: 0.85, 16: 0.9}
 LONGEST_MATCH = max(FIRST_CHANCES)
+# A copy that breaks off after this many tokens is expected to go on within the next few.
+LEAST_COPY, MOST_SKIPPED = 4, 6
 FIRST_WEIGHT, MOST_WEIGHT = 4, 32  # In guesses: of a first chance, and of all earlier evidence.
 _WIDTH = array("i").itemsize
 
@@ -20,6 +22,7 @@ class Lookup:
         self._text = bytearray(array("i", tokens))
         self._source = 0  # Where the guessed token stands.
         self._matched = 0  # The tokens before it that equal the last ones; 0 if there is no guess.
+        self._broke_at = 0  # Where the source of the latest copy stood when that broke off, or 0.
         self._chances = dict(FIRST_CHANCES)
         self._weights = dict.fromkeys(FIRST_CHANCES, FIRST_WEIGHT)
 
@@ -40,6 +43,8 @@ class Lookup:
         for token in new:
             if self._matched:
                 self._score(right=token == self._tokens[self._source])
+        if self._broke_at and not self._matched:
+            self._resume()
         for length in FIRST_CHANCES:
             if length > self._matched and not self._find(length):
                 return
@@ -48,8 +53,19 @@ class Lookup:
         length = _rounded(self._matched)
         self._weights[length] = min(self._weights[length] + 1, MOST_WEIGHT)
         self._chances[length] += (right - self._chances[length]) / self._weights[length]
+        if not right and self._matched >= LEAST_COPY:
+            self._broke_at = self._source
         self._source += 1
         self._matched = self._matched + 1 if right else 0
+
+    def _resume(self) -> None:
+        """After an edit, one token is enough to find the place, and counts as a short copy."""
+        end = min(self._broke_at + MOST_SKIPPED, len(self._tokens) - 1)
+        skipped = self._tokens[self._broke_at : end]
+        if self._tokens[-1] in skipped:
+            self._source = self._broke_at + skipped.index(self._tokens[-1]) + 1
+            self._matched = LEAST_COPY
+            self._broke_at = 0
 
     def _find(self, length: int) -> bool:
         """Goes to the latest earlier place that has the last `length` tokens, if there is one."""
