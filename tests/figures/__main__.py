@@ -2,8 +2,9 @@
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 
 from headway.common import model_files
 from headway.common.errors import HeadwayError
@@ -12,10 +13,12 @@ from headway.models.spec import ModelSpec
 from tests.figures import (
     budget,
     dispatch,
+    divergence,
     emulated,
     families,
     footprint,
     instruction_sets,
+    long_prompts,
     mesh,
     prefixes,
     ranks,
@@ -27,20 +30,40 @@ from tests.figures import (
     targets,
     timed_budget,
 )
-from tests.figures.peer import describe
+from tests.figures.peer import BITS, SLOTS, Peer, find_peer
 from tests.figures.report import Figures, report
+
+# Each flag's weights, and the slots that its server needs.
+PEER_FLAGS = {
+    "peer": ("F16", SLOTS),
+    "bfloat16-peer": ("BF16", SLOTS),
+    "int8-peer": ("Q8_0", SLOTS),
+    "int4-peer": ("Q4_K_M", SLOTS),
+    "long-peer": ("F16", 1),
+}
 
 
 def benchmarks(
-    peer: str | None = None, int8_peer: str | None = None
+    peers: Mapping[str, Peer], logits: Mapping[str, Path]
 ) -> dict[str, Callable[[str, ModelSpec], Figures]]:
+    """`peers` are by their flags, and `logits` by the peer's weights."""
+    by_weights = {PEER_FLAGS[flag][0]: peer for flag, peer in peers.items() if flag != "long-peer"}
+
+    def contest(name: str, *parts: targets.Part) -> Callable[[str, ModelSpec], Figures]:
+        return partial(targets.contest, name=name, peers=by_weights, parts=parts)
+
+    every_part = targets.alone, targets.clients, targets.mixed
     return {
-        "ceilings": partial(targets.ceilings, peer=peer),
-        "clients": partial(targets.clients, peer=peer),
-        "mixed": partial(targets.mixed, peer=peer),
+        "ceilings": targets.ceilings,
+        "alone": contest("16-bit", targets.alone),
+        "clients": contest("16-bit", targets.clients),
+        "mixed": contest("16-bit", targets.mixed),
+        "bfloat16": contest("bfloat16", *every_part),
+        "int8": contest("int8", *every_part),
+        "int4": contest("int4", *every_part),
+        "long": partial(long_prompts.long, peer=peers.get("long-peer")),
+        "divergence": partial(divergence.divergence, files=logits),
         "layer": instruction_sets.layer,
-        "long": targets.long,
-        "int8": partial(targets.int8, peer=int8_peer),
         "families": families.families,
         "ranks": ranks.ranks,
         "dispatch": dispatch.dispatch,
@@ -64,20 +87,39 @@ def benchmarks(
     }
 
 
+def _logits_file(text: str) -> tuple[str, Path]:
+    weights, _, path = text.partition("=")
+    if weights not in BITS or not path:
+        raise argparse.ArgumentTypeError(f"give one of {', '.join(BITS)}, then = and a file")
+    return weights, Path(path)
+
+
 def main() -> None:
+    names = benchmarks({}, {})
     parser = argparse.ArgumentParser(prog="python -m tests.figures", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks())}; default: all")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(names)}; default: all")
     parser.add_argument("--model", default=model_files.DEFAULT_MODEL)
-    parser.add_argument("--peer", metavar="URL", help="a llama-server with the model in F16")
-    parser.add_argument("--int8-peer", metavar="URL", help="a llama-server with the model in Q8_0")
+    for flag, (weights, slots) in PEER_FLAGS.items():
+        purpose = f"a llama-server with the model in {weights}, and --parallel {slots}"
+        parser.add_argument(f"--{flag}", dest=flag, metavar="URL", help=purpose)
+    parser.add_argument(
+        "--peer-logits",
+        action="append",
+        default=[],
+        type=_logits_file,
+        metavar="WEIGHTS=FILE",
+        help="what llama-perplexity --kl-divergence-base wrote; once for each format",
+    )
     arguments = parser.parse_args()
-    known = benchmarks(arguments.peer, arguments.int8_peer)
-    for name in set(arguments.names) - known.keys():
+    for name in set(arguments.names) - names.keys():
         parser.error(f"no benchmark is called {name!r}")
     try:
-        for url, weights in ((arguments.peer, "F16"), (arguments.int8_peer, "Q8_0")):
-            if url:
-                print("Peer:", describe(url, weights))
+        peers = {}
+        for flag, needs in PEER_FLAGS.items():
+            if url := getattr(arguments, flag):
+                peers[flag] = find_peer(url, *needs)
+                print(f"--{flag}: {peers[flag]}")
+        known = benchmarks(peers, dict(arguments.peer_logits))
         spec = ModelConfig(model_files.fetch(arguments.model, weights=False)).spec
         report((name, known[name](arguments.model, spec)) for name in arguments.names or known)
     except HeadwayError as error:

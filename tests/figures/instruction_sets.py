@@ -5,6 +5,7 @@ import numpy as np
 from headway.common.errors import HeadwayError
 from headway.common.resources import cpu_quota
 from headway.ops import cpu_modules
+from headway.ops.quantised_oracle import QuantisedOracle
 from headway.worker import runtime
 from headway.worker.settings import Compute
 from tests.figures.layer import Layer, Model, Plan, checked_output, random_batch, random_weights
@@ -27,17 +28,15 @@ def layer(name, spec):
     stacks = random_weights(rng, model)
     best, *lesser = cpu_modules.instruction_sets()
     for precision in cpu_modules.precisions(best):
-        if precision.quantize == "int4":  # Its outputs are too far from those that a layer checks.
-            continue
         others = [isa for isa in lesser if precision in cpu_modules.precisions(isa)]
         layers = {}
         for isa in (best, *others):
-            driver = driver_for(CpuOps(cpu_quota(), isa, precision))
+            driver = driver_for(CpuOps(cpu_quota(), isa, precision), as_experts=True)
             layers[isa] = Layer(driver, model, *stacks, COPIES)
         for tokens, calls in CALLS.items():
             batch = random_batch(rng, model, tokens)
             for one in layers.values():
-                checked_output(one, *batch, *stacks)
+                checked_output(one, *batch, *stacks, QuantisedOracle(precision))
             plan = Plan(copies=COPIES, calls=calls, samples=1)
             milliseconds = {isa: [] for isa in layers}
             for _ in range(ROUNDS):

@@ -54,7 +54,8 @@ def stack(rng, count, rows, depth):
 
 class Layer:
     def __init__(self, driver, model, gate_up, down, copies):
-        self.driver, self.model, pack = driver, model, driver.ops.pack
+        self.driver, self.model = driver, model
+        pack = driver.pack_slots if driver.as_experts else driver.ops.pack
         self.weights = [(pack(gate_up, gated=True), pack(down)) for _ in range(copies)]
 
     def prepare(self, x, scores):
@@ -84,11 +85,12 @@ def random_batch(rng, model, tokens):
     return rounded(rng, tokens, model.width), scores
 
 
-def checked_output(layer, x, scores, gate_up, down):
+def checked_output(layer, x, scores, gate_up, down, oracle=None):
     """Runs the layer once, and compares three of its tokens with the oracle's."""
     layer.prepare(x, scores)
     layer.run(0)
-    result, oracle = layer.driver.get(layer.hidden), Driver(Oracle())
+    result = layer.driver.get(layer.hidden)
+    oracle = Driver(oracle or Oracle(), as_experts=layer.driver.as_experts)
     for token in {0, len(x) // 2, len(x) - 1}:
         [ids], [shares] = oracle.route(scores[[token]], layer.model.top_k)
         in_order = np.arange(len(ids))[None]

@@ -1,24 +1,50 @@
-"""Checks that a llama-server is set up to be a fair peer."""
+"""Checks that a llama-server, of ik_llama.cpp or llama.cpp, is set up to be a fair peer."""
+
+from typing import Any, NamedTuple
 
 import httpx
 
 from headway.common.errors import HeadwayError
 
-SLOTS = 16  # Its default of 4 would queue the 16 clients, and flatter Headway.
+SLOTS = 16  # Fewer would queue the 16 clients, and flatter Headway.
 ANSWER_SECONDS = 10
+# The server does not name its format, so it is told by the bits that a weight takes.
+BITS = {"F16": (16, 17), "BF16": (16, 17), "Q8_0": (8.5, 9.5), "Q4_K_M": (4.5, 6.5)}
 
 
-def describe(url: str, weights: str) -> str:
+class Peer(NamedTuple):
+    url: str
+    weight_bytes: int
+    slots: int
+
+    def __str__(self) -> str:
+        return f"{self.url}, {self.weight_bytes / 1e6:.0f} MB of weights, {self.slots} slots"
+
+
+def find_peer(url: str, weights: str, least_slots: int = SLOTS) -> Peer:
     """`weights` is llama.cpp's name for the format that the peer must have loaded."""
     try:
-        response = httpx.get(f"{url.rstrip('/')}/props", timeout=ANSWER_SECONDS, trust_env=False)
-        props = response.raise_for_status().json()
-        slots, loaded = int(props["total_slots"]), str(props["model_ftype"])
-        build = str(props["build_info"])
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError) as error:
+        slots = int(_get(url, "props")["total_slots"])
+        model = _get(url, "v1/models")["data"][0]["meta"]
+        size = int(model["size"])
+        bits = 8 * size / model["n_params"]
+    except (
+        httpx.HTTPError,
+        httpx.InvalidURL,
+        ValueError,
+        LookupError,
+        TypeError,
+        ZeroDivisionError,
+    ) as error:
         raise HeadwayError(f"{url} does not answer as a llama-server: {error!r}") from None
-    if weights not in loaded.split():
-        raise HeadwayError(f"{url} has {loaded!r} weights, not {weights}")
-    if slots < SLOTS:
-        raise HeadwayError(f"{url} has {slots} slots: start it with --parallel {SLOTS}")
-    return f"llama-server {build}, {weights}, {slots} slots"
+    least, most = BITS[weights]
+    if not least <= bits <= most:
+        raise HeadwayError(f"{url} has {bits:.1f} bits a weight, so its weights are not {weights}")
+    if slots < least_slots:
+        raise HeadwayError(f"{url} has {slots} slots: start it with --parallel {least_slots}")
+    return Peer(url, size, slots)
+
+
+def _get(url: str, path: str) -> Any:
+    response = httpx.get(f"{url.rstrip('/')}/{path}", timeout=ANSWER_SECONDS, trust_env=False)
+    return response.raise_for_status().json()

@@ -5,7 +5,7 @@ from headway.models.spec import ModelSpec
 from tests.figures.loads import latencies, measure
 from tests.figures.report import Figure, Figures, ratios
 from tests.figures.served import served
-from tests.figures.targets import take_turns, warm
+from tests.figures.turns import take_turns, warm
 
 ROUNDS = 4
 FLAGS = ("--ranks", "2", "--kv-blocks", "512")

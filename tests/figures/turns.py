@@ -1,0 +1,80 @@
+"""Measures servers in turns.
+
+Machines drift, so the rounds are short, and each gives its own ratios. Every server gets the same
+requests over HTTP.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import compress
+from typing import TypeVar
+
+from headway.bench.samples import Run
+from headway.bench.settings import Target
+from headway.bench.summary import summarize
+from tests.figures.loads import at_once, latencies, measure
+from tests.figures.peer import Peer
+from tests.figures.report import AtLeast, AtMost, Figure, Figures, ratios
+from tests.figures.served import Served
+
+T = TypeVar("T")
+
+ONE_RANK = ("--ranks", "1", "--kv-blocks", "512")
+
+
+def warm(mesh: Served, peer: Peer | None) -> list[Target]:
+    """Headway, then the peer if there is one."""
+    targets = [Target(url=mesh.url, label="Headway")]
+    targets += [Target(url=peer.url, label="ik_llama.cpp")] if peer else []
+    for target in targets:
+        measure(target, at_once(1, 512, 4, mesh.launcher.pid))
+    return targets
+
+
+def take_turns(
+    targets: Sequence[Target], rounds: int, figure: Callable[[Target, int], T]
+) -> list[list[T]]:
+    """By target, then by round, which is also the seed. The order flips from round to round."""
+    figures: dict[Target, list[T]] = {target: [] for target in targets}
+    for seed in range(rounds):
+        for target in targets[:: (-1) ** seed]:
+            figures[target].append(figure(target, seed))
+    return list(figures.values())
+
+
+def prefill_rate(target: Target, seed: int, tokens: int = 256) -> float:
+    [sample] = measure(target, at_once(1, tokens, 1, seed)).samples
+    return tokens / (sample.chunks[0][0] - sample.sent)
+
+
+def decode_rate(target: Target, seed: int) -> float:
+    return 1 / latencies(measure(target, at_once(1, 8, 65, seed)))[1].mean
+
+
+def throughput(target: Target, seed: int) -> float:
+    return summarize(measure(target, at_once(16, 32, 32, seed))).output_tokens_per_second
+
+
+def sent_token_by_token(runs: Sequence[Run]) -> list[Run]:
+    """Of runs of the same requests, only those for which every server sent a chunk a token.
+
+    llama-server holds back a token that ends within a UTF-8 character. If that is the first, its
+    first chunk is a step or two later than its first token.
+    """
+    kept = [
+        all(len(sample.chunks) == sample.output_tokens for sample in samples)
+        for samples in zip(*(run.samples for run in runs), strict=True)
+    ]
+    return [replace(run, samples=list(compress(run.samples, kept))) for run in runs]
+
+
+def compare(
+    name: str, unit: str, figures: list[list[float]], target: AtLeast | AtMost | None = None
+) -> Figures:
+    ours, *peers = figures
+    yield Figure(name, ours, unit, 2)
+    if target is not None and not peers:
+        print(f"  against the peer: NOT MEASURED, as none was given (target {target})")
+    for theirs in peers:
+        yield Figure("  the peer's", theirs, unit, 2)
+        yield Figure("  against the peer", ratios(ours, theirs), "x", 2, target)
