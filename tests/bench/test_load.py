@@ -30,6 +30,7 @@ def chunk(text, reason=None, tokens=None):
 
 STREAMS = {
     "llama.cpp": chunk("") + ":\n\n" + chunk("\u2028") + chunk("", "length", 2),
+    "stays open": chunk("", "stop", 1),
     "vllm": chunk("a") + chunk("", "length") + chunk(None, tokens=2) + "data: [DONE]\n\n",
     "no usage": chunk("a") + chunk("b", "length"),
     "cut": chunk("a") + "data: [DONE]\n\n",
@@ -59,6 +60,8 @@ class Peer(BaseHTTPRequestHandler):
             if prompt == "crowd":
                 self.server.crowd.wait(PATIENCE)
             self.answer(200, STREAMS.get(prompt, STREAMS["vllm"]))
+            if prompt == "stays open":
+                self.rfile.read()
 
     def answer(self, status, text):
         self.send_response(status)
@@ -159,6 +162,11 @@ def test_each_servers_way_to_end_a_stream(peer, cluster, monkeypatch):
         assert (sample.error, len(sample.chunks), sample.output_tokens) == (None, 2, 2)
     key, body = peer.seen[0]
     assert (key, body["model"], body["temperature"], body["ignore_eos"]) == (None, "peer", 0, True)
+
+
+def test_a_finish_reason_with_the_usage_ends_a_stream_that_stays_open(peer):
+    [sample] = send(["stays open"], url=peer.url, timeout=PATIENCE)
+    assert (sample.error, len(sample.chunks), sample.output_tokens) == (None, 1, 1)
 
 
 def test_every_failure_is_a_sample_with_its_cause(peer):
