@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+from headway.bench.settings import Target
 from headway.models.spec import ModelSpec
 from tests.figures.footprint import peak_bytes
 from tests.figures.formats import formats
@@ -18,14 +19,14 @@ ROUNDS = 3
 
 def long(model: str, spec: ModelSpec, peer: Peer | None) -> Figures:
     """Each long prompt lies between two short ones."""
-    with served(model, *ONE_RANK, *formats()[0].flags) as mesh:
+    with served(model, *ONE_RANK, "--kv-blocks", "512", *formats()[0].flags) as mesh:
         [worker] = mesh.services("headway worker")
         Path(f"/proc/{worker.pid}/clear_refs").write_text("5")  # Forgets the peak of loading.
         idle = peak_bytes(worker)
-        targets = warm(mesh, peer)
-        short_rate = partial(prefill_rate, targets[0], tokens=SHORT)
-        short_rate(-1)
+        short_rate = partial(prefill_rate, Target(url=mesh.url), tokens=SHORT)
+        short_rate(2 * ROUNDS)
         short_bytes = peak_bytes(worker) - idle
+        targets = warm(mesh, peer)
         slowdowns = []
 
         def long_rate(target, seed):

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from headway.common.errors import HeadwayError
+from headway.common.errors import HeadwayError, first_line
 
 SLOTS = 16  # Fewer would queue the 16 clients, and flatter Headway.
 ANSWER_SECONDS = 10
@@ -20,12 +20,21 @@ class Peer(NamedTuple):
     def __str__(self) -> str:
         return f"{self.url}, {self.weight_bytes / 1e6:.0f} MB of weights, {self.slots} slots"
 
+    def erase_slots(self) -> None:
+        """What finished requests leave in them slows its attention: prefill by up to a half."""
+        try:
+            for slot in range(self.slots):
+                _ask("POST", self.url, f"slots/{slot}?action=erase")
+        except (httpx.HTTPError, ValueError) as error:
+            cause = f"{self.url} does not erase its slots ({first_line(error)})"
+            raise HeadwayError(f"{cause}: start it with --slot-save-path") from None
+
 
 def find_peer(url: str, weights: str, least_slots: int = SLOTS) -> Peer:
     """`weights` is llama.cpp's name for the format that the peer must have loaded."""
     try:
-        slots = int(_get(url, "props")["total_slots"])
-        model = _get(url, "v1/models")["data"][0]["meta"]
+        slots = int(_ask("GET", url, "props")["total_slots"])
+        model = _ask("GET", url, "v1/models")["data"][0]["meta"]
         size = int(model["size"])
         bits = 8 * size / model["n_params"]
     except (
@@ -42,9 +51,12 @@ def find_peer(url: str, weights: str, least_slots: int = SLOTS) -> Peer:
         raise HeadwayError(f"{url} has {bits:.1f} bits a weight, so its weights are not {weights}")
     if slots < least_slots:
         raise HeadwayError(f"{url} has {slots} slots: start it with --parallel {least_slots}")
-    return Peer(url, size, slots)
+    peer = Peer(url, size, slots)
+    peer.erase_slots()
+    return peer
 
 
-def _get(url: str, path: str) -> Any:
-    response = httpx.get(f"{url.rstrip('/')}/{path}", timeout=ANSWER_SECONDS, trust_env=False)
+def _ask(method: str, url: str, path: str) -> Any:
+    address = f"{url.rstrip('/')}/{path}"
+    response = httpx.request(method, address, timeout=ANSWER_SECONDS, trust_env=False)
     return response.raise_for_status().json()

@@ -9,7 +9,7 @@ from headway.models.spec import ModelSpec
 from headway.ops.weights import INT4_BYTES, INT8_BYTES
 from tests.figures.ceilings import Machine
 from tests.figures.formats import Format, formats
-from tests.figures.loads import keep, latencies, measure
+from tests.figures.loads import keep, latencies
 from tests.figures.peer import Peer
 from tests.figures.report import AtLeast, AtMost, Figure, Figures
 from tests.figures.served import served
@@ -21,6 +21,7 @@ from tests.figures.turns import (
     sent_token_by_token,
     take_turns,
     throughput,
+    turn,
     warm,
 )
 
@@ -71,7 +72,7 @@ def mixed(targets: list[Target], format: Format) -> Figures:
     runs = take_turns(
         targets,
         LONG_ROUNDS,
-        lambda target, seed: measure(target, Traffic(rate=MIXED_RATE, seed=seed)),
+        lambda target, seed: turn(target, Traffic(rate=MIXED_RATE, seed=seed)),
     )
     rounds = [sent_token_by_token(same) for same in zip(*runs, strict=True)]
     keep(f"mixed-{format.name}", [run for same in rounds for run in same])

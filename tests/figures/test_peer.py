@@ -16,17 +16,21 @@ from tests.figures.peer import find_peer
 from tests.figures.turns import sent_token_by_token
 
 
-def found(slots=16, size=2001, n_params=1000):
+def found(slots=16, size=2001, n_params=1000, erasable=16):
     pages = {
         "/props": {"total_slots": slots},
         "/v1/models": {"data": [{"meta": {"size": size, "n_params": n_params}}]},
     }
 
+    pages |= {f"/slots/{slot}?action=erase": {} for slot in range(erasable)}
+
     class Pages(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send_response(200)
+            self.send_response(200 if self.path in pages else 404)
             self.end_headers()
-            self.wfile.write(json.dumps(pages[self.path]).encode())
+            self.wfile.write(json.dumps(pages.get(self.path)).encode())
+
+        do_POST = do_GET
 
     with HTTPServer(("127.0.0.1", 0), Pages) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -45,6 +49,7 @@ def test_a_fair_peer_is_found():
     [
         ({"slots": 4}, "--parallel 16"),
         ({"size": 1063}, "8.5 bits a weight, so its weights are not F16"),
+        ({"erasable": 15}, "start it with --slot-save-path"),
         ({"slots": None}, "does not answer as a llama-server"),
         ({"n_params": 0}, "does not answer as a llama-server"),
     ],

@@ -5,13 +5,14 @@ requests over HTTP.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import TypeVar
 
 from headway.bench.samples import Run
-from headway.bench.settings import Target
+from headway.bench.settings import Target, Traffic
 from headway.bench.summary import summarize
+from headway.common.errors import HeadwayError
 from tests.figures.loads import at_once, latencies, measure
 from tests.figures.peer import Peer
 from tests.figures.report import AtLeast, AtMost, Figure, Figures, ratios
@@ -19,16 +20,29 @@ from tests.figures.served import Served
 
 T = TypeVar("T")
 
-ONE_RANK = ("--ranks", "1", "--kv-blocks", "512")
+ONE_RANK = ("--ranks", "1", "--kv-blocks", "128")
+WARM_UP = at_once(4, 512, 4, seed=1000)  # It fills that pool, whose pages cost time at first use.
+DECODE_ATTEMPTS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeerTarget(Target):
+    peer: Peer
 
 
 def warm(mesh: Served, peer: Peer | None) -> list[Target]:
     """Headway, then the peer if there is one."""
     targets = [Target(url=mesh.url, label="Headway")]
-    targets += [Target(url=peer.url, label="ik_llama.cpp")] if peer else []
+    targets += [PeerTarget(url=peer.url, label="ik_llama.cpp", peer=peer)] if peer else []
     for target in targets:
-        measure(target, at_once(1, 512, 4, mesh.launcher.pid))
+        turn(target, WARM_UP)
     return targets
+
+
+def turn(target: Target, traffic: Traffic) -> Run:
+    if isinstance(target, PeerTarget):
+        target.peer.erase_slots()
+    return measure(target, traffic)
 
 
 def take_turns(
@@ -43,16 +57,23 @@ def take_turns(
 
 
 def prefill_rate(target: Target, seed: int, tokens: int = 256) -> float:
-    [sample] = measure(target, at_once(1, tokens, 1, seed)).samples
+    [sample] = turn(target, at_once(1, tokens, 1, seed)).samples
     return tokens / (sample.chunks[0][0] - sample.sent)
 
 
 def decode_rate(target: Target, seed: int) -> float:
-    return 1 / latencies(measure(target, at_once(1, 8, 65, seed)))[1].mean
+    """Of the first prompt whose answer comes token by token."""
+    for attempt in range(DECODE_ATTEMPTS):
+        [run] = sent_token_by_token(
+            [turn(target, at_once(1, 8, 65, DECODE_ATTEMPTS * seed + attempt))]
+        )
+        if run.samples:
+            return 1 / latencies(run)[1].mean
+    raise HeadwayError(f"{run.name} held back tokens in each of {DECODE_ATTEMPTS} answers")
 
 
 def throughput(target: Target, seed: int) -> float:
-    return summarize(measure(target, at_once(16, 32, 32, seed))).output_tokens_per_second
+    return summarize(turn(target, at_once(16, 32, 32, seed))).output_tokens_per_second
 
 
 def sent_token_by_token(runs: Sequence[Run]) -> list[Run]:
