@@ -142,11 +142,12 @@ struct IntegerTiles {
       }
       keep_in_memory();  // GCC would give the registers to `sums`, and spill `whole`.
       UNROLL for (int p = 0; p < Panels; ++p) {
-        UNROLL for (int i = 0; i < 2 * Rows; ++i) {
-          const int r = i / 2, half = i % 2;
-          const Vec scale = load(group[p * groups].scales[half]) * x[r * kWords + Inputs::kSteps];
-          Vec& sum = sums[(r * Panels + p) * 2 + half];
-          sum = fma(to_floats(whole[r][p][half]), scale, sum);
+        const Vec low = load(group[p * groups].scales[0]), high = load(group[p * groups].scales[1]);
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          const float scale = x[r * kWords + Inputs::kSteps];
+          Vec* own = sums + (r * Panels + p) * 2;
+          own[0] = fma(to_floats(whole[r][p][0]), low * scale, own[0]);
+          own[1] = fma(to_floats(whole[r][p][1]), high * scale, own[1]);
         }
       }
     }

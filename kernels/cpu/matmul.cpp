@@ -58,7 +58,8 @@ Vec swiglu(Vec gate, Vec up, Clamp clamp) {
   return gate / (1.0f + exp(-gate * clamp.alpha)) * (up + 1.0f);
 }
 
-void write_tile(const Product& product, const Vec* sums, int64_t first_row, int rows,
+// It takes a copy, whose fields the compiler need not read again after each store.
+void write_tile(const Product product, const Vec* sums, int64_t first_row, int rows,
                 int64_t first_panel, int panels) {
   const int64_t columns = product.weights.columns;
   const float* bias = product.weights.bias;
