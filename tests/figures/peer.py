@@ -1,5 +1,6 @@
 """Checks that a llama-server, of ik_llama.cpp or llama.cpp, is set up to be a fair peer."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import httpx
@@ -7,7 +8,7 @@ import httpx
 from headway.common.errors import HeadwayError, first_line
 
 SLOTS = 16  # Fewer would queue the 16 clients, and flatter Headway.
-ANSWER_SECONDS = 10
+ANSWER_SECONDS, ERASE_SECONDS = 10, 1
 # The server does not name its format, so it is told by the bits that a weight takes.
 BITS = {"F16": (16, 17), "BF16": (16, 17), "Q8_0": (8.5, 9.5), "Q4_K_M": (4.5, 6.5)}
 
@@ -24,7 +25,9 @@ class Peer(NamedTuple):
         """What finished requests leave in them slows its attention: prefill by up to a half."""
         try:
             for slot in range(self.slots):
-                _ask("POST", self.url, f"slots/{slot}?action=erase")
+                # ik_llama.cpp now and then loses the answer, though it has erased the slot.
+                with suppress(httpx.ReadTimeout):
+                    _ask("POST", self.url, f"slots/{slot}?action=erase", ERASE_SECONDS)
         except (httpx.HTTPError, ValueError) as error:
             cause = f"{self.url} does not erase its slots ({first_line(error)})"
             raise HeadwayError(f"{cause}: start it with --slot-save-path") from None
@@ -56,7 +59,7 @@ def find_peer(url: str, weights: str, least_slots: int = SLOTS) -> Peer:
     return peer
 
 
-def _ask(method: str, url: str, path: str) -> Any:
+def _ask(method: str, url: str, path: str, seconds: float = ANSWER_SECONDS) -> Any:
     address = f"{url.rstrip('/')}/{path}"
-    response = httpx.request(method, address, timeout=ANSWER_SECONDS, trust_env=False)
+    response = httpx.request(method, address, timeout=seconds, trust_env=False)
     return response.raise_for_status().json()
