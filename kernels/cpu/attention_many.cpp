@@ -17,17 +17,18 @@ struct Strided {
 
 // out[r] (+)= the sum over i < count, in order, of a(r, i) * b[i], for kTileWidth columns.
 template <int Rows, bool Accumulate>
-inline void multiply_tile(Strided a, const float* b, int64_t b_step, int64_t count, float* out,
-                          int64_t out_stride) {
+__attribute__((noinline)) void multiply_tile(const Strided& a, const float* b, int64_t b_step,
+                                             int64_t count, float* out, int64_t out_stride) {
   Vec low[Rows], high[Rows];
+  const float* column = a.data;
   UNROLL for (int r = 0; r < Rows; ++r) {
     low[r] = Accumulate ? load(out + r * out_stride) : Vec{};
     high[r] = Accumulate ? load(out + r * out_stride + kLanes) : Vec{};
   }
-  UNROLL_4 for (int64_t i = 0; i < count; ++i, b += b_step, a.data += a.step) {
+  UNROLL_4 for (int64_t i = 0; i < count; ++i, b += b_step, column += a.step) {
     const Vec b_low = load(b), b_high = load(b + kLanes);
     UNROLL for (int r = 0; r < Rows; ++r) {
-      fma_pair(a.data[r * a.row_stride], b_low, b_high, low[r], high[r], r % 4 < 2);
+      fma_pair(column[r * a.row_stride], b_low, b_high, low[r], high[r], r % 4 < 2);
     }
   }
   UNROLL for (int r = 0; r < Rows; ++r) {
@@ -126,10 +127,9 @@ class ManyQueries {
         widen_spans(keys + i, block_size, size_, widened_ + at + i, kKeyStride);
       }
     });
-    for (int column = 0; column < kStretch; column += kTileWidth) {
-      prefetch_next(start, true, column / kTileWidth, kStretch / kTileWidth);
-      for (const QueryTile& tile : tiles_) {
-        if (start + column >= tile.end) continue;
+    for (const QueryTile& tile : tiles_) {
+      prefetch_next(start, true, &tile - tiles_.data(), tiles_.size());
+      for (int column = 0; column < kStretch && start + column < tile.end; column += kTileWidth) {
         float* scores = scores_ + tile.query * stride_ + start + column;
         with_constant<kTileRows>(tile.rows, [&](auto rows) {
           multiply_tile<rows.value, false>({gathered_ + tile.query * size_, 1, rows.value}, widened_ + column, kKeyStride, size_, scores, stride_);

@@ -100,8 +100,9 @@ class Queries {
 
 // Blocks lie anywhere in the cache, so the processor cannot guess which comes next.
 template <class T>
-__attribute__((always_inline)) inline void prefetch_run(const T* run, int64_t elements) {
+inline void prefetch_run(const T* run, int64_t elements) {
   for (int64_t i = 0; i < elements; i += 64 / sizeof(T)) prefetch(uintptr_t(run + i));
+  asm volatile("");  // Or GCC would delete the calls to a function that only calls this one.
 }
 
 // Two ways to the same bits. A score is one chain of multiply-adds along the head, and an output
