@@ -5,9 +5,9 @@
 namespace headway {
 namespace {
 
-constexpr int kStretch = 32;  // Positions.
+constexpr int kWidened = 32;  // The positions of a stretch.
 constexpr int kTileWidth = 2 * kLanes;
-constexpr int kKeyStride = kStretch + kSpan;  // A block's last vector may run past the stretch.
+constexpr int kKeyStride = kWidened + kSpan;  // A block's last vector may run past the stretch.
 
 // A matrix of floats, whose element (row, i) is at data[row * row_stride + i * step].
 struct Strided {
@@ -70,7 +70,7 @@ class ManyQueries {
 
   void attend() {
     gather_queries();
-    for (int64_t start = 0; start < length_; start += kStretch) score(start);
+    for (int64_t start = 0; start < length_; start += kWidened) score(start);
     float totals[kManyQueries];
     for (const QueryTile& tile : tiles_) {
       for (int q = tile.query; q < tile.query + tile.rows; ++q) {
@@ -78,7 +78,7 @@ class ManyQueries {
       }
     }
     std::fill_n(outputs_, queries_.count() * width_, 0.0f);
-    for (int64_t start = 0; start < length_; start += kStretch) weigh_values(start);
+    for (int64_t start = 0; start < length_; start += kWidened) weigh_values(start);
     for (int q = 0; q < queries_.count(); ++q) {
       float* own = queries_.output(q);
       for (int64_t d = 0; d < size_; d += kLanes) {
@@ -101,7 +101,7 @@ class ManyQueries {
   // Calls visit(block, offset in it, offset in the stretch, positions) for the stretch's blocks.
   template <class Visit>
   void for_each_block(int64_t start, Visit visit) const {
-    const int64_t end = std::min(start + kStretch, length_);
+    const int64_t end = std::min(start + kWidened, length_);
     for (int64_t at = std::max(start, queries_.first(0)); at < end;) {
       const int64_t block = queries_.block_at(at), next = std::min(queries_.start(block + 1), end);
       visit(block, at - queries_.start(block), at - start, next - at);
@@ -112,7 +112,7 @@ class ManyQueries {
   // One of `parts` shares of the keys or values that the next stretch widens.
   void prefetch_next(int64_t start, bool keys, int part, int parts) const {
     const int64_t first_d = size_ * part / parts, end_d = size_ * (part + 1) / parts;
-    for_each_block(start + kStretch, [&](int64_t block, int64_t offset, int64_t, int64_t count) {
+    for_each_block(start + kWidened, [&](int64_t block, int64_t offset, int64_t, int64_t count) {
       const T* run = (keys ? queries_.keys(block) : queries_.values(block)) + offset * size_;
       prefetch_run(run + first_d * count, (end_d - first_d) * count);
     });
@@ -129,7 +129,7 @@ class ManyQueries {
     });
     for (const QueryTile& tile : tiles_) {
       prefetch_next(start, true, &tile - tiles_.data(), tiles_.size());
-      for (int column = 0; column < kStretch && start + column < tile.end; column += kTileWidth) {
+      for (int column = 0; column < kWidened && start + column < tile.end; column += kTileWidth) {
         float* scores = scores_ + tile.query * stride_ + start + column;
         with_constant<kTileRows>(tile.rows, [&](auto rows) {
           multiply_tile<rows.value, false>({gathered_ + tile.query * size_, 1, rows.value}, widened_ + column, kKeyStride, size_, scores, stride_);
@@ -147,10 +147,10 @@ class ManyQueries {
     });
     for (const QueryTile& tile : tiles_) {
       prefetch_next(start, false, &tile - tiles_.data(), tiles_.size());
-      const int64_t from = std::max(start, tile.first), end = std::min(start + kStretch, tile.end);
+      const int64_t from = std::max(start, tile.first), end = std::min(start + kWidened, tile.end);
       if (from >= end) continue;
       const Strided weights{scores_ + tile.query * stride_ + from, stride_, 1};
-      for (int r = 0; r < tile.rows; ++r) prefetch_run(weights.data + r * stride_ + kStretch, kStretch);
+      for (int r = 0; r < tile.rows; ++r) prefetch_run(weights.data + r * stride_ + kWidened, kWidened);
       for (int64_t d = 0; d < size_; d += kTileWidth) {
         with_constant<kTileRows>(tile.rows, [&](auto rows) {
           multiply_tile<rows.value, true>(weights, widened_ + (from - start) * width_ + d, width_, end - from, outputs_ + tile.query * width_ + d, width_);
@@ -165,7 +165,7 @@ class ManyQueries {
   float* scores_;    // [queries, stride_]
   float* gathered_;  // For each tile, its queries as [size_, rows].
   float* outputs_;   // [queries, width_]
-  float* widened_;   // Keys as [size_, kKeyStride], or values as [kStretch, width_].
+  float* widened_;   // Keys as [size_, kKeyStride], or values as [kWidened, width_].
 };
 
 }  // namespace
