@@ -61,6 +61,24 @@ def test_a_copy_is_taken_up_one_token_after_an_edit(written, dropped):
     assert [token for token, _ in lookup.guesses()] == TEXT[21 + dropped :][:16]
 
 
+def test_a_copy_that_broke_off_long_ago_is_not_taken_up():
+    tokens = TEXT + TEXT[:20]
+    lookup = Lookup(tokens)
+    for token in [*range(5000, 5030), TEXT[21]]:
+        list(lookup.guesses())
+        tokens.append(token)
+    assert not list(lookup.guesses())
+
+
+def test_a_real_match_comes_before_a_broken_copy():
+    elsewhere = [5000, 5001, 5002, TEXT[21]]
+    tokens = [*elsewhere, 6000, *TEXT, *TEXT[:20]]
+    lookup = Lookup(tokens)
+    list(lookup.guesses())
+    tokens += elsewhere
+    assert next(lookup.guesses())[0] == 6000
+
+
 def test_the_longest_match_counts_and_not_the_latest():
     guess, _ = next(Lookup([1, 2, 3, 4, 50, 3, 4, 60, 1, 2, 3, 4]).guesses())
     assert guess == 50

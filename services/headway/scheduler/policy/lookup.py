@@ -9,6 +9,7 @@ FIRST_CHANCES = {2: 0.3, 4: 0.7, 8: 0.85, 16: 0.9}
 LONGEST_MATCH = max(FIRST_CHANCES)
 # A copy that breaks off after this many tokens is expected to go on within the next few.
 LEAST_COPY, MOST_SKIPPED = 4, 6
+MOST_INSERTED = 12  # After more new tokens than this, the copy is over.
 FIRST_WEIGHT, MOST_WEIGHT = 4, 32  # In guesses: of a first chance, and of all earlier evidence.
 _WIDTH = array("i").itemsize
 
@@ -23,6 +24,7 @@ class Lookup:
         self._source = 0  # Where the guessed token stands.
         self._matched = 0  # The tokens before it that equal the last ones; 0 if there is no guess.
         self._broke_at = 0  # Where the source of the latest copy stood when that broke off, or 0.
+        self._expires = 0  # The most tokens at which that copy can still be resumed.
         self._chances = dict(FIRST_CHANCES)
         self._weights = dict.fromkeys(FIRST_CHANCES, FIRST_WEIGHT)
 
@@ -43,7 +45,9 @@ class Lookup:
         for token in new:
             if self._matched:
                 self._score(right=token == self._tokens[self._source])
-        if self._broke_at and not self._matched:
+        if len(self._tokens) > self._expires:
+            self._broke_at = 0
+        if self._broke_at and not self._matched and not self._find(LEAST_COPY):
             self._resume()
         for length in FIRST_CHANCES:
             if length > self._matched and not self._find(length):
@@ -55,6 +59,7 @@ class Lookup:
         self._chances[length] += (right - self._chances[length]) / self._weights[length]
         if not right and self._matched >= LEAST_COPY:
             self._broke_at = self._source
+            self._expires = len(self._tokens) + MOST_INSERTED
         self._source += 1
         self._matched = self._matched + 1 if right else 0
 
