@@ -31,6 +31,7 @@ def chunk(text, reason=None, tokens=None):
 STREAMS = {
     "llama.cpp": chunk("") + ":\n\n" + chunk("\u2028") + chunk("", "length", 2),
     "stays open": chunk("", "stop", 1),
+    "late usage": chunk("a", tokens=1) + chunk("b", "length", 1) + chunk(None, tokens=2),
     "vllm": chunk("a") + chunk("", "length") + chunk(None, tokens=2) + "data: [DONE]\n\n",
     "no usage": chunk("a") + chunk("b", "length"),
     "cut": chunk("a") + "data: [DONE]\n\n",
@@ -158,7 +159,7 @@ def test_each_servers_way_to_end_a_stream(peer, cluster, monkeypatch):
     monkeypatch.setenv("HEADWAY_API_KEY", "sesame")
     monkeypatch.setenv("http_proxy", f"http://{cluster.address()}")
     monkeypatch.setenv("no_proxy", "")
-    for sample in send(["llama.cpp", "vllm", "no usage"], url=f"{peer.url}/v1/"):
+    for sample in send(["llama.cpp", "vllm", "no usage", "late usage"], url=f"{peer.url}/v1/"):
         assert (sample.error, len(sample.chunks), sample.output_tokens) == (None, 2, 2)
     key, body = peer.seen[0]
     assert (key, body["model"], body["temperature"], body["ignore_eos"]) == (None, "peer", 0, True)

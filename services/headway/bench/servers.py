@@ -169,7 +169,7 @@ class _OpenAI:
                         finished = at, choice.text
                 if len(sample.chunks) > request.max_tokens + MAX_SPARE_CHUNKS:
                     raise Failure("the server went on far beyond max_tokens")
-                if finished and event.choices and event.usage:
+                if finished and event.usage and not sample.chunks:
                     break  # ik_llama.cpp never closes a stream whose every token it held back.
         if finished is None:
             raise Failure("the stream ended without a finish reason")
