@@ -21,6 +21,7 @@ from tests.figures.formats import formats
 from tests.figures.report import AtMost, Figure, Figures
 
 MAGIC = b"_logits_"
+SHALLOW_FLOOR = 16  # llama.cpp raises each logit to this far below the best; ik_llama.cpp to 24.
 HEADER = np.dtype([("magic", "S8"), ("context", "<i4"), ("vocabulary", "<i4"), ("chunks", "<i4")])
 
 
@@ -53,6 +54,8 @@ def read_predictions(path: Path) -> Predictions:
         rows = np.memmap(path, row, "r", HEADER.itemsize + tokens.nbytes, shape)
     except (OSError, ValueError, OverflowError) as error:
         raise HeadwayError(f"{path} is not a whole file of llama-perplexity: {error}") from None
+    if np.isclose(rows["step"].max() * 65535, SHALLOW_FLOOR):
+        raise HeadwayError(f"{path} is of llama.cpp, whose floor would count against it")
     return Predictions(tokens, rows, vocabulary)
 
 

@@ -9,6 +9,7 @@ from headway.common.errors import HeadwayError, first_line
 
 SLOTS = 16  # Fewer would queue the 16 clients, and flatter Headway.
 ANSWER_SECONDS, ERASE_SECONDS = 10, 1
+ERASE_RETRIES = 5
 # The server does not name its format, so it is told by the bits that a weight takes.
 BITS = {"F16": (16, 17), "BF16": (16, 17), "Q8_0": (8.5, 9.5), "Q4_K_M": (4.5, 6.5)}
 
@@ -25,12 +26,19 @@ class Peer(NamedTuple):
         """What finished requests leave in them slows its attention: prefill by up to a half."""
         try:
             for slot in range(self.slots):
-                # ik_llama.cpp now and then loses the answer, though it has erased the slot.
-                with suppress(httpx.ReadTimeout):
-                    _ask("POST", self.url, f"slots/{slot}?action=erase", ERASE_SECONDS)
+                self._erase(slot)
         except (httpx.HTTPError, ValueError) as error:
             cause = f"{self.url} does not erase its slots ({first_line(error)})"
             raise HeadwayError(f"{cause}: start it with --slot-save-path") from None
+
+    def _erase(self, slot: int) -> None:
+        """ik_llama.cpp now and then loses its answer."""
+        path = f"slots/{slot}?action=erase"
+        for _ in range(ERASE_RETRIES):
+            with suppress(httpx.ReadTimeout):
+                _ask("POST", self.url, path, ERASE_SECONDS)
+                return
+        _ask("POST", self.url, path, ERASE_SECONDS)
 
 
 def find_peer(url: str, weights: str, least_slots: int = SLOTS) -> Peer:

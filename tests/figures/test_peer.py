@@ -92,6 +92,13 @@ def test_a_broken_file_of_them_is_refused(tmp_path, data):
         read_predictions(path)
 
 
+def test_predictions_with_llama_cpps_floor_are_refused(tmp_path):
+    rows = 2 * struct.pack("<ff4H", 16 / 65535, -16, 0, 2, 65535, 0)
+    (path := tmp_path / "logits").write_bytes(predictions_file()[: -len(rows)] + rows)
+    with pytest.raises(HeadwayError, match="floor would count against it"):
+        read_predictions(path)
+
+
 def test_divergence_is_from_the_true_distribution():
     true, other = np.log([[0.5, 0.5]]) + 7, np.log([[0.9, 0.1]])
     assert mean_divergence(true, other) == pytest.approx(math.log(5 / 3))
