@@ -12,6 +12,7 @@ from tests.figures.served import Served, served
 TEXT = (Path(__file__).parents[1] / "data/ordinary-text.txt").read_text()
 TOPICS = ["bus", "harbour", "winter", "library", "violin", "desert", "bakery", "lighthouse"]
 ROUNDS, OUTPUT_TOKENS = 5, 96
+PROSE_ROUNDS = 16  # Its target lies within the noise of a few rounds.
 
 
 def speculation(model: str, spec: ModelSpec) -> Figures:
@@ -24,7 +25,7 @@ def speculation(model: str, spec: ModelSpec) -> Figures:
             ("Prose for 16 clients", 0.97, _crowd),
         ):
             gains = []
-            for index in range(ROUNDS):
+            for index in range(PROSE_ROUNDS if prompts is _prose else ROUNDS):
                 order = (plain, drafting)[:: (-1) ** index]
                 runs = {mesh: _decode(mesh, prompts(index)) for mesh in order}
                 if runs[plain][1] != runs[drafting][1]:
@@ -47,7 +48,7 @@ def _edit(index: int) -> list[str]:
 
 
 def _prose(index: int) -> list[str]:
-    return [f"Write a story about a {TOPICS[index]}."]
+    return [f"Write a story about a {TOPICS[index // 2]}."]
 
 
 def _crowd(index: int) -> list[str]:
