@@ -36,7 +36,9 @@ def test_the_queues_limit_holds_while_the_scheduler_reads_nothing(cluster, tiny_
 def test_under_every_load_the_router_stays_small_and_a_stream_keeps_its_bits(
     cluster, tiny_model, reference
 ):
-    [worker] = cluster.workers(tiny_model, 1, "--kv-blocks", 8192)
+    # The pool holds all the hogs at their full length, about 40,500 blocks. If it filled, what is
+    # left of the burst would wait for the hogs to end, and the uploads would time out meanwhile.
+    [worker] = cluster.workers(tiny_model, 1, "--kv-blocks", 49152)
     scheduler = cluster.scheduler(worker)
     front = cluster.router(tiny_model, [scheduler], prefix=with_file_limit(1024)).wait_ready()
     stop = threading.Event()
@@ -66,6 +68,7 @@ def test_under_every_load_the_router_stays_small_and_a_stream_keeps_its_bits(
             "OK",
             "RESOURCE_EXHAUSTED",
         }
+        assert front.total("preemptions_total") == 0
         # 384 MiB of them, once the router has read what was sent, and long before they time out.
         wait_until(lambda: list(map(status, uploads)).count(None) <= 96, "the refusals", 15)
         print(f"the router's peak: {peak_bytes(front.service) >> 20} MiB")
