@@ -15,6 +15,7 @@ OPTIONS = {"max_tokens": 8, "seed": 1, "logprobs": 2, "ignore_eos": True}
 BLOCK_BYTES = 16 * 2 * 2 * 2 * 128 * 2  # Tokens, layers, K and V, heads, head size, bfloat16.
 
 
+@pytest.mark.slow
 def test_groups_of_different_sizes_give_the_bits_of_a_mixed_rank(cluster, tiny_model, workload):
     requests, expected = workload
     shape = ("--prefill-ranks", 3, "--decode-ranks", 2, "--block-size", 5, "--kv-blocks", 400)

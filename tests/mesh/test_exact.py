@@ -19,8 +19,8 @@ FITTED = ()
     [
         (1, 2, 1, [SMALL, EAGER, FITTED]),
         (2, 1, 16, [SMALL, FITTED]),
-        (3, 2, 5, [SMALL, EAGER]),
-        (4, 1, 32, [EAGER]),
+        pytest.param(3, 2, 5, [SMALL, EAGER], marks=pytest.mark.slow),
+        pytest.param(4, 1, 32, [EAGER], marks=pytest.mark.slow),
     ],
     ids=["1", "2", "3", "4"],
 )

@@ -32,7 +32,9 @@ def segments(worker):
     return {line.split()[5] for line in lines if "/memfd:headway-" in line}
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize(
+    "ranks", [2, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (3, 4))]
+)
 def test_grpc_gives_the_bits_of_one_rank(cluster, tiny_model, workload, ranks):
     requests, expected = workload
     workers, front = start(cluster, tiny_model, [{}] * ranks, "--exchange", "grpc")
@@ -40,7 +42,10 @@ def test_grpc_gives_the_bits_of_one_rank(cluster, tiny_model, workload, ranks):
     assert not any(map(segments, workers))
 
 
-@pytest.mark.parametrize(("hosts", "rows"), [("ab", 2048), ("aba", 2048), ("abba", 9)])
+@pytest.mark.parametrize(
+    ("hosts", "rows"),
+    [("ab", 2048), ("aba", 2048), pytest.param("abba", 9, marks=pytest.mark.slow)],
+)
 def test_ranks_on_several_hosts_give_the_bits_of_one(cluster, tiny_model, workload, hosts, rows):
     requests, expected = workload
     environments = [{"PRETENDED_HOST": host, "SEGMENT_ROWS": str(rows)} for host in hosts]

@@ -15,6 +15,7 @@ POISONED = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1] / "support/
 SHORT = {"max_tokens": 8, "seed": 7, "logprobs": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prompt", "cause"), [("hang", "ended no layer in 2 s"), ("seize", "Timeout (0:00:04)")]
 )
