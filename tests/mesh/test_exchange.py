@@ -33,7 +33,7 @@ def segments(worker):
 
 
 @pytest.mark.parametrize(
-    "ranks", [2, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (3, 4))]
+    "ranks", [2, pytest.param(3, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)]
 )
 def test_grpc_gives_the_bits_of_one_rank(cluster, tiny_model, workload, ranks):
     requests, expected = workload
