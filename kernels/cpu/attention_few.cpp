@@ -25,7 +25,9 @@ template <int Rows, class T>
 void attend_tile(const Queries<T>& queries) {
   const int64_t size = queries.head_size(), block_size = queries.block_size();
   const int64_t first = queries.first(0), length = queries.length(), blocks = queries.blocks();
-  const int64_t stride = queries.score_stride(), width = round_up(size, kSpan);
+  // An odd number of spans spreads the rows over the cache's sets. Vector stores may run two spans
+  // past the length.
+  const int64_t stride = ((ceil_div(length, kSpan) + 2) | 1) * kSpan, width = round_up(size, kSpan);
   thread_local Scratch scratch;
   float* scores = scratch.floats(Rows * (stride + 2 * width));  // [Rows, stride]
   float* gathered = scores + Rows * stride;  // [size, Rows]
@@ -56,7 +58,14 @@ void attend_tile(const Queries<T>& queries) {
   }
 
   float totals[Rows];
-  for (int r = 0; r < Rows; ++r) totals[r] = queries.exponentiate(r, scores + r * stride, length);
+  for (int r = 0; r < Rows; ++r) {
+    float* own = scores + r * stride;
+    Softmax softmax = queries.softmax(r);
+    softmax.observe(own, 0, round_up(length, kSpan));
+    softmax.settle();
+    softmax.exponentiate(own, round_up(length, kSpan), own);
+    totals[r] = softmax.denominator();
+  }
 
   // One pass over the values, with the sums kept in memory between blocks.
   std::fill_n(outputs, Rows * width, 0.0f);

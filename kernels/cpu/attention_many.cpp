@@ -1,5 +1,6 @@
 // Attention for prompts, where arithmetic is the limit. A stretch of keys or values is widened to
 // float32 once, and then serves several tiles of queries, which have the shape of a product's.
+// A long prompt's scores outgrow the L2 cache, so each is written once and read once, in order.
 #include "attention_queries.h"
 
 namespace headway {
@@ -28,7 +29,7 @@ __attribute__((noinline)) void multiply_tile(const Strided& a, const float* b, i
   UNROLL_4 for (int64_t i = 0; i < count; ++i, b += b_step, column += a.step) {
     const Vec b_low = load(b), b_high = load(b + kLanes);
     UNROLL for (int r = 0; r < Rows; ++r) {
-      fma_pair(column[r * a.row_stride], b_low, b_high, low[r], high[r], r % 4 < 2);
+      fma_pair(column[r * a.row_stride], b_low, b_high, low[r], high[r]);
     }
   }
   UNROLL for (int r = 0; r < Rows; ++r) {
@@ -48,6 +49,8 @@ void widen_spans(const T* from, int64_t from_step, int64_t count, float* to, int
 struct QueryTile {
   int query, rows;
   int64_t first, end;
+
+  bool sees(int64_t start) const { return start < end && first < start + kWidened; }  // A stretch.
 };
 
 template <class T>
@@ -55,34 +58,33 @@ class ManyQueries {
  public:
   explicit ManyQueries(const Queries<T>& queries)
       : queries_(queries), size_(queries.head_size()), width_(round_up(size_, std::max(kTileWidth, kSpan))),
-        stride_(queries.score_stride()), length_(queries.length()) {
+        length_(queries.length()) {
     thread_local Scratch scratch;
     const int count = queries.count();
-    scores_ = scratch.floats(count * (stride_ + 2 * width_) + width_ * kKeyStride);
-    gathered_ = scores_ + count * stride_;
+    const int64_t scores = count * round_up(length_, kWidened);
+    scores_ = scratch.floats(scores + 2 * count * width_ + width_ * kKeyStride);
+    gathered_ = scores_ + scores;
     outputs_ = gathered_ + count * width_;
     widened_ = outputs_ + count * width_;
     for (int query = 0; query < count; query += kTileRows) {
       const int rows = std::min(kTileRows, count - query);
       tiles_.push_back({query, rows, queries.first(query), queries.end(query + rows - 1)});
     }
+    softmaxes_.reserve(count);
+    for (int q = 0; q < count; ++q) softmaxes_.push_back(queries.softmax(q));
   }
 
   void attend() {
     gather_queries();
     for (int64_t start = 0; start < length_; start += kWidened) score(start);
-    float totals[kManyQueries];
-    for (const QueryTile& tile : tiles_) {
-      for (int q = tile.query; q < tile.query + tile.rows; ++q) {
-        totals[q] = queries_.exponentiate(q, scores_ + q * stride_, tile.end);
-      }
-    }
+    for (Softmax& softmax : softmaxes_) softmax.settle();
     std::fill_n(outputs_, queries_.count() * width_, 0.0f);
     for (int64_t start = 0; start < length_; start += kWidened) weigh_values(start);
     for (int q = 0; q < queries_.count(); ++q) {
       float* own = queries_.output(q);
+      const float total = softmaxes_[q].denominator();
       for (int64_t d = 0; d < size_; d += kLanes) {
-        store(own + d, load(outputs_ + q * width_ + d) / totals[q], size_ - d);
+        store(own + d, load(outputs_ + q * width_ + d) / total, size_ - d);
       }
     }
   }
@@ -118,7 +120,11 @@ class ManyQueries {
     });
   }
 
-  // Columns that hold no key give rubbish, which `exponentiate` replaces.
+  float* scores_of(const QueryTile& tile, int64_t start) const {
+    return scores_ + start * queries_.count() + tile.query * kWidened;
+  }
+
+  // Columns that hold no key give rubbish, which the softmax replaces.
   void score(int64_t start) {
     const int64_t block_size = queries_.block_size();
     for_each_block(start, [&](int64_t block, int64_t offset, int64_t at, int64_t count) {
@@ -129,12 +135,14 @@ class ManyQueries {
     });
     for (const QueryTile& tile : tiles_) {
       prefetch_next(start, true, &tile - tiles_.data(), tiles_.size());
+      if (!tile.sees(start)) continue;
+      float* scores = scores_of(tile, start);
       for (int column = 0; column < kWidened && start + column < tile.end; column += kTileWidth) {
-        float* scores = scores_ + tile.query * stride_ + start + column;
         with_constant<kTileRows>(tile.rows, [&](auto rows) {
-          multiply_tile<rows.value, false>({gathered_ + tile.query * size_, 1, rows.value}, widened_ + column, kKeyStride, size_, scores, stride_);
+          multiply_tile<rows.value, false>({gathered_ + tile.query * size_, 1, rows.value}, widened_ + column, kKeyStride, size_, scores + column, kWidened);
         });
       }
+      for (int r = 0; r < tile.rows; ++r) softmaxes_[tile.query + r].observe(scores + r * kWidened, start, kWidened);
     }
   }
 
@@ -147,10 +155,15 @@ class ManyQueries {
     });
     for (const QueryTile& tile : tiles_) {
       prefetch_next(start, false, &tile - tiles_.data(), tiles_.size());
+      if (!tile.sees(start)) continue;
+      const float* scores = scores_of(tile, start);
+      alignas(64) float numerators[kTileRows * kWidened];
+      for (int r = 0; r < tile.rows; ++r) {
+        prefetch_run(scores + (queries_.count() + r) * kWidened, kWidened);
+        softmaxes_[tile.query + r].exponentiate(scores + r * kWidened, kWidened, numerators + r * kWidened);
+      }
       const int64_t from = std::max(start, tile.first), end = std::min(start + kWidened, tile.end);
-      if (from >= end) continue;
-      const Strided weights{scores_ + tile.query * stride_ + from, stride_, 1};
-      for (int r = 0; r < tile.rows; ++r) prefetch_run(weights.data + r * stride_ + kWidened, kWidened);
+      const Strided weights{numerators + (from - start), kWidened, 1};
       for (int64_t d = 0; d < size_; d += kTileWidth) {
         with_constant<kTileRows>(tile.rows, [&](auto rows) {
           multiply_tile<rows.value, true>(weights, widened_ + (from - start) * width_ + d, width_, end - from, outputs_ + tile.query * width_ + d, width_);
@@ -160,9 +173,10 @@ class ManyQueries {
   }
 
   const Queries<T>& queries_;
-  const int64_t size_, width_, stride_, length_;
+  const int64_t size_, width_, length_;
   std::vector<QueryTile> tiles_;
-  float* scores_;    // [queries, stride_]
+  std::vector<Softmax> softmaxes_;
+  float* scores_;    // [stretches, queries, kWidened]
   float* gathered_;  // For each tile, its queries as [size_, rows].
   float* outputs_;   // [queries, width_]
   float* widened_;   // Keys as [size_, kKeyStride], or values as [kWidened, width_].

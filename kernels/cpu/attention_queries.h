@@ -1,9 +1,8 @@
 // One task of attention: some queries that share a KV head, and the positions that they see.
 #pragma once
 
-#include <limits>
-
 #include "attention.h"
+#include "softmax.h"
 
 namespace headway {
 
@@ -66,25 +65,9 @@ class Queries {
     return attention_.out + (row(q) * attention_.heads + head(q)) * head_size();
   }
 
-  // The floats from one query's scores to the next's: an odd number of spans, which spreads them
-  // over the cache's sets. Vector stores may run two spans past the length.
-  int64_t score_stride() const { return ((ceil_div(length(), kSpan) + 2) | 1) * kSpan; }
-
-  // Turns the scores that query q sees into softmax numerators, and the others below `length` into
-  // zeros. Returns the denominator.
-  float exponentiate(int q, float* scores, int64_t length) const {
-    constexpr float kUnseen = -std::numeric_limits<float>::infinity();
-    const float scale = attention_.scale, best = max_of(scores + first(q), end(q) - first(q));
-    std::fill(scores, scores + first(q), kUnseen);
-    std::fill(scores + end(q), scores + round_up(length, kSpan), kUnseen);
-    const float total = sum_in_order(length, [&](int64_t i) {
-      const Vec numerators = exp((load(scores + i) - best) * scale);
-      store(scores + i, numerators);
-      return numerators;
-    });
-    if (!attention_.sinks) return total;
-    // A sink far above every score meets the ceiling of `exp`, when the output is as good as 0.
-    return total + exp(splat(attention_.sinks[head(q)] - best * scale))[0];
+  Softmax softmax(int q) const {
+    const float* sinks = attention_.sinks;
+    return {first(q), end(q), attention_.scale, sinks ? sinks + head(q) : nullptr};
   }
 
  private:

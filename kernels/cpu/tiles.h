@@ -50,7 +50,7 @@ struct Bf16Tiles {
         const char* pairs = w + p * stride + k / 2 * 2 * kBytes;
         const Vec w_low = widened(pairs), w_high = widened(pairs + kBytes);
         UNROLL for (int r = 0; r < Rows; ++r) {
-          fma_pair(x[r * kRun + k], w_low, w_high, low[r][p], high[r][p], Panels == 1 && r % 4 < 2);
+          fma_pair(x[r * kRun + k], w_low, w_high, low[r][p], high[r][p]);
         }
       }
       if (new_line) ahead.address += pace;
@@ -147,8 +147,7 @@ struct Mxfp4Tiles : Bf16Tiles {
           UNROLL for (int k = 0; k < kRun; ++k) {
             const Vec w_low = fp4_at(low_codes, k), w_high = fp4_at(high_codes, k);
             UNROLL for (int r = 0; r < Rows; ++r) {
-              fma_pair(x[r * kRun + k], w_low, w_high, low[r][p], high[r][p],
-                       Panels == 1 && r % 4 < 2);
+              fma_pair(x[r * kRun + k], w_low, w_high, low[r][p], high[r][p]);
             }
           }
         }
@@ -198,8 +197,7 @@ struct Fp8Tiles : Bf16Tiles {
             const auto codes = read_as<HalfBits>(group[p * groups].codes[first + k]);
             const Vec w_low = fp8_at(codes, 0), w_high = fp8_at(codes, 1);
             UNROLL for (int r = 0; r < Rows; ++r) {
-              fma_pair(x[r * kRun + k], w_low, w_high, low[r][p], high[r][p],
-                       Panels == 1 && r % 4 < 2);
+              fma_pair(x[r * kRun + k], w_low, w_high, low[r][p], high[r][p]);
             }
           }
         }

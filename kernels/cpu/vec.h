@@ -121,18 +121,9 @@ inline Vec load(const Bf16* p) {
 }
 #endif
 
-// sum_a += x * a and sum_b += x * b. With `fold`, AVX-512 reads x inside each multiply-add: one
-// instruction fewer for one more load. Folding half of a tile's rows balances the two, which pays
-// when another hyperthread shares the core.
-inline void fma_pair(const float& x, Vec a, Vec b, Vec& sum_a, Vec& sum_b,
-                     [[maybe_unused]] bool fold) {
-#if defined(HEADWAY_AVX512)
-  if (fold) {
-    asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum_a) : "v"(a), "m"(x));
-    asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum_b) : "v"(b), "m"(x));
-    return;
-  }
-#endif
+// sum_a += x * a and sum_b += x * b. AVX-512 could read x inside each multiply-add, and save the
+// broadcast. On Ice Lake, doing that for half of a tile's rows makes it take a third longer.
+inline void fma_pair(float x, Vec a, Vec b, Vec& sum_a, Vec& sum_b) {
   sum_a = fma(splat(x), a, sum_a);
   sum_b = fma(splat(x), b, sum_b);
 }
@@ -314,17 +305,34 @@ inline Vec exp(Vec x) {
 
 inline Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
 
-// Sums `term(i)`, the vector of terms i, i + 1, ..., over [0, n). Terms from n up must be zero.
 // Term i always lands in partial sum i % 16, so the order depends on nothing but positions.
+class OrderedSum {
+ public:
+  // Adds `term(i)`, the vector of terms i, i + 1, ..., over [0, n). Terms from n up must be zero.
+  template <class Term>
+  void add(int64_t n, Term term) {
+    OrderedSum own = *this;  // It stays in registers, whatever `term` stores.
+    for (int64_t i = 0; i < n; i += kSpan) {
+      UNROLL for (int v = 0; v < kSpanVecs; ++v) own.partial_[v] += term(i + v * kLanes);
+    }
+    *this = own;
+  }
+
+  float total() const {
+    float total = 0;
+    UNROLL for (int i = 0; i < kSpan; ++i) total += partial_[i / kLanes][i % kLanes];
+    return total;
+  }
+
+ private:
+  Vec partial_[kSpanVecs] = {};
+};
+
 template <class Term>
 inline float sum_in_order(int64_t n, Term term) {
-  Vec partial[kSpanVecs] = {};
-  for (int64_t i = 0; i < n; i += kSpan) {
-    UNROLL for (int v = 0; v < kSpanVecs; ++v) partial[v] += term(i + v * kLanes);
-  }
-  float total = 0;
-  UNROLL for (int i = 0; i < kSpan; ++i) total += partial[i / kLanes][i % kLanes];
-  return total;
+  OrderedSum sum;
+  sum.add(n, term);
+  return sum.total();
 }
 
 // The largest of n > 0 values. NaNs after the first value are passed over.

@@ -19,13 +19,6 @@ HOST = platform.machine()
 # The sets that promise the same bits, with their architectures and the floats in a vector.
 FUSED = {"avx2": ("x86_64", 8), "avx512": ("x86_64", 16), "neon": ("aarch64", 4)}
 
-# Inline assembly, as intrinsics. Any other form fails to compile under SIMDe.
-ASSEMBLY = {
-    r'asm\("vfmadd231ps %2%\{1to16%\}, %1, %0" : "\+v"\((\w+)\) : "v"\((\w+)\), "m"\((\w+)\)\)': (
-        r"\1 = _mm512_fmadd_ps(\2, _mm512_set1_ps(\3), \1)"
-    ),
-}
-
 # The dot products of each set, by the kind that a processor may lack.
 DOTS = {"avx2": ["integer"], "avx512": ["integer", "bfloat16"], "neon": ["integer"]}
 X86_DOTS = {"integer": "vpdpwssd|vpdpbusd", "bfloat16": "vdpbf16ps"}
@@ -98,7 +91,6 @@ def make(build, folder):
     if isa == "avx512" and not here:
         # SIMDe makes it from the host's own vectors, whose multiply-add is fused as well.
         machine = HOST
-        rules |= ASSEMBLY
         narrower = ["-mavx2", "-mfma"] if HOST == "x86_64" else []
         flags = [flag for flag in flags if not flag.startswith("-m")]
         flags += [*narrower, "-Wno-psabi", "-isystem", HERE / "simulated"]

@@ -1,0 +1,62 @@
+// The softmax of one query's attention scores, which may come a piece at a time.
+#pragma once
+
+#include <limits>
+
+#include "vec.h"
+
+namespace headway {
+
+// Every piece goes to `observe`, and after `settle`, each goes to `exponentiate` in order. Pieces
+// are whole spans, so their lengths show in no result.
+class Softmax {
+ public:
+  // The query sees the positions [first, end). `sink` is one more logit, or null.
+  Softmax(int64_t first, int64_t end, float scale, const float* sink)
+      : first_(first), end_(end), scale_(scale), sink_(sink) {}
+
+  // Of the positions [start, start + count). It replaces the scores that the query does not see.
+  void observe(float* scores, int64_t start, int64_t count) {
+    if (first_ > start) std::fill_n(scores, std::min(first_ - start, count), kUnseen);
+    if (end_ < start + count)
+      std::fill(scores + std::max<int64_t>(end_ - start, 0), scores + count, kUnseen);
+    Vec best = best_;
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Vec own = load(scores + i);
+      best = own > best ? own : best;
+    }
+    best_ = best;
+  }
+
+  void settle() {
+    float best = best_[0];
+    UNROLL for (int i = 1; i < kLanes; ++i) best = std::max(best, best_[i]);
+    best_ = splat(best);
+  }
+
+  // An unseen position gets a numerator of 0. `numerators` may be `scores`.
+  void exponentiate(const float* scores, int64_t count, float* numerators) {
+    const Vec best = best_, scale = splat(scale_);
+    sum_.add(count, [&](int64_t i) {
+      const Vec own = exp((load(scores + i) - best) * scale);
+      store(numerators + i, own);
+      return own;
+    });
+  }
+
+  // A sink far above every score meets the ceiling of `exp`, when the output is as good as 0.
+  float denominator() const {
+    return sink_ ? sum_.total() + exp(*sink_ - best_ * scale_)[0] : sum_.total();
+  }
+
+ private:
+  static constexpr float kUnseen = -std::numeric_limits<float>::infinity();
+
+  Vec best_ = splat(kUnseen);
+  OrderedSum sum_;
+  int64_t first_, end_;
+  float scale_;
+  const float* sink_;
+};
+
+}  // namespace headway
