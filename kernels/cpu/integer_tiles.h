@@ -129,7 +129,10 @@ struct IntegerTiles {
       }
       NO_UNROLL for (int quad = 0; quad < kQuads; quad += kRunQuads, ahead.address += pace) {
         UNROLL for (int p = 0; p < Panels; ++p) {
-          UNROLL for (int i = 0; i < kFetches; ++i) prefetch(ahead.address + p * stride + 64 * i);
+          UNROLL for (int i = 0; i < kFetches; ++i) {
+            if (Panels == 1 && i > 0 && 64 * i >= pace) break;  // Other tiles fetch the rest.
+            prefetch(ahead.address + p * stride + 64 * i);
+          }
           UNROLL for (int step = 0; step < Inputs::kSteps / kRuns; ++step) {
             const auto low = Inputs::weights(group[p * groups], quad, step, 0);
             const auto high = Inputs::weights(group[p * groups], quad, step, 1);

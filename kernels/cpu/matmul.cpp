@@ -9,7 +9,7 @@ namespace {
 constexpr int kTaskPanels = 4;             // Also the most weight streams a tile reads at once.
 constexpr int64_t kBandBytes = 384 << 10;  // The input rows of a task should stay in L2.
 constexpr int64_t kStreamAheadBytes = 32 * kPanel;  // Prefetch distance when memory is the limit.
-constexpr int kStreamRows = 2;                      // With up to this many rows, it is.
+constexpr int kStreamRows = kAccumulators / 4;      // It is, while a tile has room for two panels.
 
 // Fewer rows leave registers for more panels, and parallel streams read memory faster.
 template <class Tiles>
