@@ -50,7 +50,7 @@ struct QueryTile {
   int query, rows;
   int64_t first, end;
 
-  bool sees(int64_t start) const { return start < end && first < start + kWidened; }  // A stretch.
+  bool sees_stretch(int64_t start) const { return start < end && first < start + kWidened; }
 };
 
 template <class T>
@@ -135,7 +135,7 @@ class ManyQueries {
     });
     for (const QueryTile& tile : tiles_) {
       prefetch_next(start, true, &tile - tiles_.data(), tiles_.size());
-      if (!tile.sees(start)) continue;
+      if (!tile.sees_stretch(start)) continue;
       float* scores = scores_of(tile, start);
       for (int column = 0; column < kWidened && start + column < tile.end; column += kTileWidth) {
         with_constant<kTileRows>(tile.rows, [&](auto rows) {
@@ -155,7 +155,7 @@ class ManyQueries {
     });
     for (const QueryTile& tile : tiles_) {
       prefetch_next(start, false, &tile - tiles_.data(), tiles_.size());
-      if (!tile.sees(start)) continue;
+      if (!tile.sees_stretch(start)) continue;
       const float* scores = scores_of(tile, start);
       alignas(64) float numerators[kTileRows * kWidened];
       for (int r = 0; r < tile.rows; ++r) {

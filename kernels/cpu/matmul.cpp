@@ -9,7 +9,6 @@ namespace {
 constexpr int kTaskPanels = 4;             // Also the most weight streams a tile reads at once.
 constexpr int64_t kBandBytes = 384 << 10;  // The input rows of a task should stay in L2.
 constexpr int64_t kStreamAheadBytes = 32 * kPanel;  // Prefetch distance when memory is the limit.
-constexpr int kStreamRows = kAccumulators / 4;      // It is, while a tile has room for two panels.
 
 // Fewer rows leave registers for more panels, and parallel streams read memory faster.
 template <class Tiles>
@@ -94,13 +93,14 @@ void multiply_panels(const Band& band, const float* tiles, int64_t panel, int pa
   const Weights& weights = band.product->weights;
   const Split split(band.rows, kTileRows);
   const int64_t panel_bytes = weights.panel_bytes(), depth = weights.depth;
+  // Memory is the limit while the rows are few enough to leave room for a second panel.
+  const bool streams = tile_panels<Tiles>(band.rows) > 1;
   const auto stored = reinterpret_cast<uintptr_t>(weights.panel(panel));
   for (int64_t tile = 0; tile < split.parts; ++tile) {
     const int64_t first = split.begin(tile), height = split.size(tile);
     // With more rows, each tile fetches its share of the next panels while it works on these.
-    const int64_t lead = band.rows <= kStreamRows
-                             ? kStreamAheadBytes
-                             : panels * panel_bytes + panel_bytes * tile / split.parts;
+    const int64_t lead =
+        streams ? kStreamAheadBytes : panels * panel_bytes + panel_bytes * tile / split.parts;
     const Prefetch ahead{stored + lead, split.parts};
     const float* x = tiles + first * Tiles::row_floats(depth);
     for (int64_t row = first; row < first + height; ++row) {

@@ -7,15 +7,16 @@
 
 namespace headway {
 
-// Every piece goes to `observe`, and after `settle`, each goes to `exponentiate` in order. Pieces
-// are whole spans, so their lengths show in no result.
+// The pieces that the query sees go to `observe`, and after `settle`, to `exponentiate` in order.
+// They start and end on spans, so their lengths show in no result.
 class Softmax {
  public:
-  // The query sees the positions [first, end). `sink` is one more logit, or null.
+  // The query sees the positions [first, end). `scale` is positive, and `sink` is one more logit,
+  // or null.
   Softmax(int64_t first, int64_t end, float scale, const float* sink)
       : first_(first), end_(end), scale_(scale), sink_(sink) {}
 
-  // Of the positions [start, start + count). It replaces the scores that the query does not see.
+  // `scores` are those of the positions [start, start + count). It masks the unseen ones in place.
   void observe(float* scores, int64_t start, int64_t count) {
     if (first_ > start) std::fill_n(scores, std::min(first_ - start, count), kUnseen);
     if (end_ < start + count)

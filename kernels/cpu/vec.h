@@ -308,7 +308,8 @@ inline Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
 // Term i always lands in partial sum i % 16, so the order depends on nothing but positions.
 class OrderedSum {
  public:
-  // Adds `term(i)`, the vector of terms i, i + 1, ..., over [0, n). Terms from n up must be zero.
+  // Adds `term(i)`, the vector of terms i, i + 1, ..., over [0, n). Terms from n up must be zero,
+  // and only the last call's n may end within a span.
   template <class Term>
   void add(int64_t n, Term term) {
     OrderedSum own = *this;  // It stays in registers, whatever `term` stores.
