@@ -116,12 +116,15 @@ def test_a_checkpoint_that_is_not_the_one_it_started_with_is_refused(
 
 
 def test_rebalancing_evens_out_skewed_routing_and_changes_no_bit(cluster, tmp_path):
+    """The balancer also counts each step's reads. Tokens outweigh those only in large steps, and
+    the default budget's steps depend on the machine's speed."""
     model = tiny.write(tmp_path / "skewed", weights=tiny.skewed_tensors())
     rng = random.Random(0)
     options = {"max_tokens": 2, "seed": 1, "logprobs": 2, "prompt_logprobs": 0}
-    requests = [([rng.randrange(256) for _ in range(600)], options) for _ in range(6)]
+    requests = [([rng.randrange(256) for _ in range(2000)], options) for _ in range(6)]
     fixed = Group(cluster, model, 3, "--rebalance-seconds", 0)
-    moving = Group(cluster, model, 3, "--rebalance-seconds", 0.2)
+    large_steps = ("--max-step-tokens", 4096)
+    moving = Group(cluster, model, 3, "--rebalance-seconds", 0.2, scheduler_flags=large_steps)
     results = alone(fixed.front.client, requests)
     assert imbalance(fixed.served_by()) > 1.5
 

@@ -17,7 +17,9 @@ LONG |= {"frequency_penalty": 0.3, "regex": "[a-z ]{2000,}"}
 
 
 class Group:
-    def __init__(self, cluster, model, ranks, *flags, peers=None, link_flags=(), env=None):
+    def __init__(
+        self, cluster, model, ranks, *flags, peers=None, link_flags=(), scheduler_flags=(), env=None
+    ):
         """`peers` gives each worker its own --peers. `env` adds to tests/support/poisoned."""
         self._brake = cluster.folder / f"brake-{id(self)}"
         options = {"env": POISONED | {"BRAKE": str(self._brake)} | (env or {})}
@@ -27,7 +29,9 @@ class Group:
             cluster.worker(model, rank, own, "--http-port", port, *flags, *link_flags, **options)
             for rank, (own, port) in enumerate(zip(peers, ports, strict=True))
         ]
-        self.schedulers = [cluster.scheduler(worker, *link_flags) for worker in self.workers]
+        self.schedulers = [
+            cluster.scheduler(worker, *link_flags, *scheduler_flags) for worker in self.workers
+        ]
         self.front = cluster.router(model, self.schedulers, *link_flags)
         self._urls = [f"http://127.0.0.1:{port}/metrics" for port in ports]
         self.wait_whole()
