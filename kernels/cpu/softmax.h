@@ -29,11 +29,7 @@ class Softmax {
     best_ = best;
   }
 
-  void settle() {
-    float best = best_[0];
-    UNROLL for (int i = 1; i < kLanes; ++i) best = std::max(best, best_[i]);
-    best_ = splat(best);
-  }
+  void settle() { best_ = splat(largest_lane(best_)); }
 
   // An unseen position gets a numerator of 0. `numerators` may be `scores`.
   void exponentiate(const float* scores, int64_t count, float* numerators) {

@@ -336,6 +336,12 @@ inline float sum_in_order(int64_t n, Term term) {
   return sum.total();
 }
 
+inline float largest_lane(Vec v) {
+  float largest = v[0];
+  UNROLL for (int i = 1; i < kLanes; ++i) largest = std::max(largest, v[i]);
+  return largest;
+}
+
 // The largest of n > 0 values. NaNs after the first value are passed over.
 inline float max_of(const float* x, int64_t n) {
   constexpr int kChains = 4;
@@ -348,9 +354,7 @@ inline float max_of(const float* x, int64_t n) {
   }
   UNROLL for (int c = 0; c < kChains; ++c) best = larger(chains[c], best);
   for (; i < n; i += kLanes) best = larger(load(x + i, n - i, x[0]), best);
-  float result = best[0];
-  UNROLL for (int i = 1; i < kLanes; ++i) result = std::max(result, best[i]);
-  return result;
+  return largest_lane(best);
 }
 
 // The indices of the k <= n largest values, largest first, ties to the lower index. They are valid
