@@ -32,13 +32,22 @@ def test_the_queues_limit_holds_while_the_scheduler_reads_nothing(cluster, tiny_
     assert sent.result() == {"OK": 1024, f"RESOURCE_EXHAUSTED: {full}": 3840 - 1024}
 
 
+def test_a_short_request_is_served_while_a_crowd_of_choices_waits_for_blocks(cluster, tiny_model):
+    [worker] = cluster.workers(tiny_model, 1)
+    front = cluster.router(tiny_model, [cluster.scheduler(worker)]).wait_ready()
+    with Hogs(front) as hogs:
+        hogs.unread(TEXT, {"prompt": "x", "n": 128, "max_tokens": 4000, "ignore_eos": True})
+        wait_until(lambda: front.total("preemptions_total") >= 64, "the pool to fill")
+        assert at_once(front, [ONE_TOKEN] * 8) == {"OK": 8}
+        assert front.total("steps_total") < 4000, "they waited for a choice to end"
+    front.wait_idle()
+
+
 @pytest.mark.slow
 def test_under_every_load_the_router_stays_small_and_a_stream_keeps_its_bits(
     cluster, tiny_model, reference
 ):
-    # The pool holds all the hogs at their full length, about 40,500 blocks. If it filled, what is
-    # left of the burst would wait for the hogs to end, and the uploads would time out meanwhile.
-    [worker] = cluster.workers(tiny_model, 1, "--kv-blocks", 49152)
+    [worker] = cluster.workers(tiny_model, 1, "--kv-blocks", 8192)
     scheduler = cluster.scheduler(worker)
     front = cluster.router(tiny_model, [scheduler], prefix=with_file_limit(1024)).wait_ready()
     stop = threading.Event()
@@ -68,7 +77,6 @@ def test_under_every_load_the_router_stays_small_and_a_stream_keeps_its_bits(
             "OK",
             "RESOURCE_EXHAUSTED",
         }
-        assert front.total("preemptions_total") == 0
         # 384 MiB of them, once the router has read what was sent, and long before they time out.
         wait_until(lambda: list(map(status, uploads)).count(None) <= 96, "the refusals", 15)
         print(f"the router's peak: {peak_bytes(front.service) >> 20} MiB")

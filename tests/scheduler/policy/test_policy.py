@@ -1,9 +1,10 @@
 import pytest
 
 from headway.scheduler.policy.blocks import BlockPool
-from headway.scheduler.policy.core import Scheduler
+from headway.scheduler.policy.core import LOOK_AHEAD, Scheduler
 from headway.scheduler.policy.counters import Counters
 from headway.scheduler.policy.dispatch import Dispatcher
+from headway.scheduler.policy.order import WaitingQueue
 from headway.scheduler.settings import Scheduling
 from tests.support.fake_worker import FakeWorker, request
 
@@ -92,6 +93,76 @@ def test_small_requests_pass_one_that_waits_for_blocks_and_do_not_delay_it(outpu
     crowded = list(batches(with_small=True))
     assert [id in batch for id, batch in enumerate(crowded[:5], start=2)] == [True] * 5
     assert crowded[5] == [1]
+
+
+@pytest.mark.parametrize("crowd", ["preempted choices", "long prompts"])
+def test_a_small_request_passes_any_number_that_wait_for_blocks(crowd):
+    rank = Rank(blocks=512, max_step_tokens=1024)
+    if crowd == "preempted choices":
+        for id in range(1, 129):
+            rank.add(id, [id], 400)
+    else:
+        rank.add(1, [1] * 1000, 400)
+        rank.step()
+        for id in range(2, 129):
+            rank.add(id, [id] * 1500, priority=-1)
+    rank.step()
+    while len(rank.core.waiting) < 3 * LOOK_AHEAD:
+        rank.step()
+    small = [rank.add(id, [0]) for id in range(200, 240)]
+    for _ in small:  # The crowd's next turn is hundreds of steps away.
+        rank.step()
+    assert [one.drawn for one in small] == [1] * 40
+    assert len(rank.core.waiting) >= 3 * LOOK_AHEAD
+
+
+def test_requests_that_pass_a_long_queue_delay_nobody_in_it():
+    def first_steps(with_small):
+        rank = Rank(blocks=64, max_step_tokens=256, no_prefix_cache=True)
+        rank.add(0, [0] * 160, 4)
+        rank.step()
+        # Those beyond the look-ahead are the first to need the blocks that the small one takes.
+        lengths = [160] * 2 * LOOK_AHEAD + [256] * 4
+        large = [rank.add(id, [id] * n, priority=-1) for id, n in enumerate(lengths, start=1)]
+        small = rank.add(100, [100] * 3, 100) if with_small else None
+        steps = []
+        while not all(one.drawn for one in large):
+            steps.append(set(rank.step()) - {100})
+        return steps, small
+
+    steps, small = first_steps(with_small=True)
+    assert small.drawn > 2 * LOOK_AHEAD
+    assert steps == first_steps(with_small=False)[0]
+
+
+def test_a_request_gives_way_only_to_those_that_it_passed():
+    rank = Rank(blocks=16, max_step_tokens=64, no_prefix_cache=True)
+    rank.add(0, [0] * 17, 3)
+    rank.step()
+    rank.add(1, [1] * 64, priority=-1)
+    rank.add(2, [2] * 29, 3)
+    assert list(rank.step()) == [0, 2]
+    rank.add(3, [3] * 20, priority=-2)
+    assert list(rank.step()) == [0, 2]
+
+
+def test_an_urgent_request_gives_way_to_an_overdue_one_that_it_passed():
+    rank = Rank(blocks=16, max_step_tokens=64, no_prefix_cache=True)
+    rank.add(0, [0] * 8, 3)
+    rank.step()
+    rank.add(1, [1] * 64, priority=1)
+    rank.now = 60
+    rank.add(2, [2] * 4, 20)
+    assert [list(rank.step()) for _ in range(3)] == [[0, 2], [0, 2], [1]]
+
+
+def test_short_requests_that_may_not_pass_hide_none_that_may():
+    queue = WaitingQueue()
+    for id in range(10):
+        one = request(id, [id] * (id + 1))
+        one.preempted = id < 7
+        queue.push(one, id + 1)
+    assert [one.id for one in queue.candidates(2)] == [0, 1, 7, 8]
 
 
 def busy_clients_and_one_more(steps, **settings):

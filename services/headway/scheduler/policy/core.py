@@ -12,7 +12,7 @@ from headway.scheduler.policy.fetch_costs import FetchCosts
 from headway.scheduler.policy.holds import Holds
 from headway.scheduler.policy.overdue import Overdue
 from headway.scheduler.policy.prefixes import Prefixes, Sources
-from headway.scheduler.policy.request import Progress, Request
+from headway.scheduler.policy.request import Jump, Progress, Request
 from headway.scheduler.policy.transfers import Transfers
 from headway.scheduler.policy.windows import Windows
 from headway.scheduler.settings import MAX_STEP_TOKENS, Scheduling
@@ -25,7 +25,7 @@ from headway.v1.common_pb2 import (
 from headway.v1.scheduler_pb2 import Boarding
 from headway.v1.worker_pb2 import Batch, CommandRequest, ForwardComplete, Found, TransferEnded
 
-LOOK_AHEAD = 32  # Places in the queue from which a request may pass one that waits for blocks.
+LOOK_AHEAD = 32  # Bounds the search for requests that can pass one which waits for blocks.
 REPORTED_ARRIVALS = 16  # A batch tells the group the lengths of at most so many new prompts.
 NO_SOURCES = Sources()
 
@@ -125,8 +125,7 @@ class Scheduler:
     def start_pulls(self, step: int, now: float) -> None:
         """Blocks can be on their way while a step runs."""
         self._resume_followers(now)
-        while (first := self.waiting.first()) is not None:
-            request = self.waiting.requests[first[1]]
+        while (request := self.waiting.head()) is not None:
             if not (request.lease or request.found) or not self._admit(request, step, now):
                 return
 
@@ -329,56 +328,56 @@ class Scheduler:
             elif request.id in self.running:  # Otherwise its blocks are being pulled.
                 yield request
         if blocked is not None and self.holding < self._max_running:
-            passed = [blocked]
-            for request in self.waiting.leading(LOOK_AHEAD):
-                place = order.place(request, self.waiting.remaining[request.id])
+            for request in self.waiting.candidates(LOOK_AHEAD):
+                place = self.waiting.place_of(request)
                 while places and places[-1] < place:
                     yield self.running[places.pop()[1]]
                 if request is blocked:
                     continue
-                if not self._admit_past(request, passed, step, now):
-                    passed.append(request)
-                elif request.id in self.running:
+                jump = Jump(self.waiting.joins, place, frozenset([blocked.id]))
+                if self._admit_past(request, jump, step, now) and request.id in self.running:
                     yield request
         while places:
             yield self.running[places.pop()[1]]
 
     def _admit_next_overdue(self, blocked: Request, step: int, now: float) -> Request | None:
         """The turn of an overdue request that finds no room goes to the next one that does."""
-        passed = [blocked]
+        passed = [blocked.id]
         for request_id in list(islice(self._overdue.oldest_first(now), 1, LOOK_AHEAD)):
             if (request := self.waiting.requests.get(request_id)) is None:
                 continue
-            if self._admit_past(request, passed, step, now):
+            jump = Jump(self.waiting.joins, None, frozenset(passed))
+            if self._admit_past(request, jump, step, now):
                 self._overdue.took_last_admission = True
                 return request
-            passed.append(request)
+            passed.append(request.id)
         return None
 
     def _needs_prefill(self, request: Request) -> bool:
         return request.id in self.running and not request.deferred and request not in self.in_flight
 
-    def _admit_past(self, request: Request, passed: list[Request], step: int, now: float) -> bool:
-        """Admits a request ahead of those in `passed`, which need more blocks than are free.
+    def _admit_past(self, request: Request, jump: Jump, step: int, now: float) -> bool:
+        """Admits a request ahead of others, which need more blocks than are free.
 
         It may be preempted for them later, and so may pass only if it has never been preempted.
         """
         small = self.waiting.remaining[request.id] <= self.pool.available * self._block_size
         if request.preempted or not small or not self._admit(request, step, now):
             return False
-        for ahead in passed:
-            ahead.passed_by.append(request.id)
+        request.jump = jump
         return True
 
     def _take_back_blocks(self, overdue: Request | None, step: int, now: float) -> None:
         """Admits the first waiting request if only those that passed it are in its way."""
         is_waiting = overdue is not None and overdue.id in self.waiting.requests
-        first = overdue if is_waiting else next(iter(self.waiting.leading(1)), None)
-        if first is None or not first.passed_by:
+        first = overdue if is_waiting else self.waiting.head()
+        if first is None:
             return
-        arriving = self.transfers.arriving
-        first.passed_by = [id for id in first.passed_by if id in self.running or id in arriving]
-        passers = [self.running[id] for id in first.passed_by if id in self.running]
+        passers = [
+            request
+            for request in self.running.values()
+            if request.jump is not None and self.waiting.was_passed(first, request.jump)
+        ]
         if not passers or not self.blocks.would_admit(first, passers):
             return
         while not self._admit(first, step, now) and passers:
@@ -428,7 +427,7 @@ class Scheduler:
         self.waiting.discard(request.id)
         self._overdue.forget(request.id)
         self._overdue.took_last_admission = False
-        request.passed_by = []
+        request.jump = None
         if request.first_admission is None:
             hits = min(request.computed, request.prompt_length)
             if request.lease is None:

@@ -9,6 +9,16 @@ from headway.v1.common_pb2 import FinishReason, Lease, PrefixHint, Sampling
 from headway.v1.scheduler_pb2 import Boarding, Submission
 from headway.v1.worker_pb2 import Admission, Found
 
+Place = tuple[float, int]  # In the queue; see order.py. Ties go to the lower request id.
+
+
+class Jump(NamedTuple):
+    """Says which waiting requests another was admitted ahead of, when they found no blocks."""
+
+    joins: int  # `WaitingQueue.joins` at the time. It passed nobody who joined later.
+    place: Place | None  # It passed every lower one. None if it took an overdue request's turn.
+    overdue: frozenset[int]  # It passed these too, whatever their places.
+
 
 @dataclass(eq=False, slots=True)
 class Request:
@@ -48,7 +58,8 @@ class Request:
     pulled: bool = False  # From a lease.
     deferred: bool = False  # It joins no batch until the worker has its grammar's next mask.
     preempted: bool = False  # At least once.
-    passed_by: list[int] = field(default_factory=list)  # Those that took blocks it waits for.
+    joined: int = 0  # `WaitingQueue.joins` when it last joined the queue.
+    jump: Jump | None = None  # If its latest admission was out of turn.
     offer: Lease | None = None  # What to offer its blocks under, after its first token.
 
     @staticmethod
