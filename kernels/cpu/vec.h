@@ -18,7 +18,7 @@
 #include <arm_neon.h>
 #endif
 
-#if defined(HEADWAY_REFERENCE)
+#if defined(HEADWAY_REFERENCE) || defined(HEADWAY_NO_UNROLL)
 #define UNROLL
 #define UNROLL_4
 #else

@@ -19,9 +19,11 @@ MODULES = [f"_cpu_{isa}" for isa in ("reference", *cpu_modules.instruction_sets(
 def build_modules(folder):
     runtime = builds.run("clang++", "-print-runtime-dir").strip()
     nanobind = builds.run(sys.executable, "-m", "nanobind", "--cmake_dir").strip()
+    # A loop has the same checks rolled, and unrolled tiles take ten times as long to compile.
+    flags = [*builds.UBSAN, "-DHEADWAY_NO_UNROLL"]
     options = [
         "-DCMAKE_CXX_COMPILER=clang++",
-        f"-DCMAKE_CXX_FLAGS={' '.join(builds.UBSAN)}",
+        f"-DCMAKE_CXX_FLAGS={' '.join(flags)}",
         f"-DCMAKE_MODULE_LINKER_FLAGS=-shared-libsan -Wl,-rpath,{runtime}",
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-Dnanobind_DIR={nanobind}",
