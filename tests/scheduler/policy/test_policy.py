@@ -6,6 +6,8 @@ from headway.scheduler.policy.counters import Counters
 from headway.scheduler.policy.dispatch import Dispatcher
 from headway.scheduler.policy.order import WaitingQueue
 from headway.scheduler.settings import Scheduling
+from headway.v1.common_pb2 import Lease
+from headway.v1.worker_pb2 import TransferEnded
 from tests.support.fake_worker import FakeWorker, request
 
 
@@ -154,6 +156,35 @@ def test_an_urgent_request_gives_way_to_an_overdue_one_that_it_passed():
     rank.now = 60
     rank.add(2, [2] * 4, 20)
     assert [list(rank.step()) for _ in range(3)] == [[0, 2], [0, 2], [1]]
+
+
+@pytest.mark.parametrize("seconds", [0.0, 60.0])
+@pytest.mark.parametrize("crowd", [1, 40])
+def test_passers_whose_pulls_overlap_starve_nobody(crowd, seconds):
+    """Each step takes `seconds`, so either nobody is overdue or everyone who waits is."""
+    commands, worker = [], FakeWorker(4)
+    settings = Scheduling(max_step_tokens=256, no_prefix_cache=True)
+    core = Scheduler(settings, 64, 4, Counters(), commands.append)
+    large = [request(id, [5] * 250, priority=-1) for id in range(1, crowd + 1)]
+    core.add(request(0, [5] * 100, 20, priority=-2))
+    for one in large:
+        core.add(one)
+    due, pulls = [], 0
+    for step in range(1, 30 + 3 * crowd):
+        now = step * seconds
+        core.add(request(100 + step, [5] * 7, 2, output_token_ids=[1], lease=Lease(key=b"k")))
+        if batch := core.form_batch(step, now):
+            core.complete(worker.run(batch))
+        for pull in due:
+            tokens = core.transfers.pinned[pull.id].tokens
+            for index, block in enumerate(pull.block_ids):
+                worker.write(block, [tokens[: 4 * index + at + 1] for at in range(4)])
+            core.transfer_ended(TransferEnded(id=pull.id, whole=True), now)
+            pulls += 1
+        due = [command.pull for command in commands]
+        commands.clear()
+    assert pulls >= 10
+    assert [one.drawn for one in large] == [1] * crowd
 
 
 def test_short_requests_that_may_not_pass_hide_none_that_may():

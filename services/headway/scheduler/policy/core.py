@@ -327,7 +327,7 @@ class Scheduler:
                 blocked = request
             elif request.id in self.running:  # Otherwise its blocks are being pulled.
                 yield request
-        if blocked is not None and self.holding < self._max_running:
+        if blocked is not None and self._may_be_passed(blocked):
             for request in self.waiting.candidates(LOOK_AHEAD):
                 place = self.waiting.place_of(request)
                 while places and places[-1] < place:
@@ -342,6 +342,8 @@ class Scheduler:
 
     def _admit_next_overdue(self, blocked: Request, step: int, now: float) -> Request | None:
         """The turn of an overdue request that finds no room goes to the next one that does."""
+        if not self._may_be_passed(blocked):
+            return None
         passed = [blocked.id]
         for request_id in list(islice(self._overdue.oldest_first(now), 1, LOOK_AHEAD)):
             if (request := self.waiting.requests.get(request_id)) is None:
@@ -367,17 +369,22 @@ class Scheduler:
         request.jump = jump
         return True
 
+    def _may_be_passed(self, blocked: Request) -> bool:
+        """Not once only its passers are in its way. One that is being pulled cannot be preempted,
+        so a steady supply of them would keep it waiting for ever."""
+        if self.holding >= self._max_running:
+            return False
+        arriving = [self.transfers.pinned[request_id] for request_id in self.transfers.arriving]
+        passers = self.waiting.passers(blocked, [*self.running.values(), *arriving])
+        return not passers or not self.blocks.would_admit(blocked, passers)
+
     def _take_back_blocks(self, overdue: Request | None, step: int, now: float) -> None:
         """Admits the first waiting request if only those that passed it are in its way."""
         is_waiting = overdue is not None and overdue.id in self.waiting.requests
         first = overdue if is_waiting else self.waiting.head()
         if first is None:
             return
-        passers = [
-            request
-            for request in self.running.values()
-            if request.jump is not None and self.waiting.was_passed(first, request.jump)
-        ]
+        passers = self.waiting.passers(first, self.running.values())
         if not passers or not self.blocks.would_admit(first, passers):
             return
         while not self._admit(first, step, now) and passers:

@@ -6,6 +6,7 @@ ages alike, places never change and a heap can hold them.
 """
 
 import heapq
+from collections.abc import Iterable
 
 from headway.scheduler.policy.request import Jump, Place, Request
 
@@ -93,14 +94,18 @@ class WaitingQueue:
         ids = {*self._by_place.leading(count), *self._by_length.leading(count)}
         return sorted((self.requests[request_id] for request_id in ids), key=self.place_of)
 
-    def was_passed(self, request: Request, jump: Jump) -> bool:
-        if request.joined > jump.joins:
-            return False
-        stood_before = jump.place is not None and self.place_of(request) < jump.place
-        return stood_before or request.id in jump.overdue
+    def passers(self, request: Request, admitted: Iterable[Request]) -> list[Request]:
+        """Those of `admitted` that jumped ahead of a waiting request."""
+        return [one for one in admitted if one.jump and self._was_passed(request, one.jump)]
 
     def discard(self, request_id: int) -> None:
         self.requests.pop(request_id, None)
         self.tokens -= self.remaining.pop(request_id, 0)
         self._by_place.discard(request_id)
         self._by_length.discard(request_id)
+
+    def _was_passed(self, request: Request, jump: Jump) -> bool:
+        if request.joined > jump.joins:
+            return False
+        stood_before = jump.place is not None and self.place_of(request) < jump.place
+        return stood_before or request.id in jump.overdue
