@@ -137,6 +137,18 @@ def test_on_shared_cores_only_a_peer_with_a_prompt_shares_the_step():
     assert budget.tokens(LONG_PROMPT, now) == pytest.approx(1000, abs=1)
 
 
+@pytest.mark.parametrize("settings", [{"max_step_ms": 260}, {"target_step_ms": 260}])
+@pytest.mark.parametrize(("tokens_left", "sharers"), [(0, 1), (500, 2)])
+def test_a_peer_keeps_no_share_once_the_group_has_run_out_of_prompts(
+    settings, tokens_left, sharers
+):
+    budget, now = taught(0.01, [100_000], shared_cores, ranks=2, **settings)
+    observe(budget, [0, 1000], 0.16, prefill_tokens=tokens_left)
+    half = budget.tokens(LONG_PROMPT, now)
+    budget.tokens(Work(0, 0), now)
+    assert budget.tokens(LONG_PROMPT, now) == pytest.approx(2 * half / sharers, abs=2)
+
+
 @pytest.mark.parametrize(
     ("mix", "best", "poor"),
     [

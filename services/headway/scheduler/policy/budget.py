@@ -47,6 +47,24 @@ def make_budget(settings: Scheduling) -> Budget:
     return FirstTokenBudget(settings.max_step_ms / 1000)
 
 
+class Peers:
+    """What the latest step told of the other ranks' prompts."""
+
+    def __init__(self) -> None:
+        self.tokens = 0  # That they have yet to compute.
+        self.sharers = 1  # This rank, and those that are likely to have a prompt in the next step.
+
+    def observe(self, result: ForwardComplete, own: Demand) -> None:
+        group = result.group_demand
+        self.tokens = max(0, group.prefill_tokens - own.prefill_tokens)
+        self.sharers = 1 + max(0, group.prefilling_ranks - own.prefilling_ranks)
+
+    def forget_if_idle(self, work: Work) -> None:
+        """With no prompt left anywhere, the next step may be far off, and this one no guide."""
+        if not work.prefill_tokens and not self.tokens:
+            self.sharers = 1
+
+
 class PinnedBudget:
     def __init__(self, tokens: int) -> None:
         self._tokens = tokens
@@ -69,14 +87,16 @@ class TimedBudget:
     def __init__(self, target_seconds: float) -> None:
         self._target = target_seconds
         self._group_tokens = float(START)
-        self._sharers = 1
+        self._peers = Peers()
 
     def tokens(self, work: Work, now: float) -> int:
-        return max(min(round(self._group_tokens / self._sharers), CEILING), work.decoding + FLOOR)
+        self._peers.forget_if_idle(work)
+        share = round(self._group_tokens / self._peers.sharers)
+        return max(min(share, CEILING), work.decoding + FLOOR)
 
     def observe(self, result: ForwardComplete, own: Demand) -> None:
         total, seconds = sum(result.group_token_counts), result.seconds
-        self._sharers = _sharers(result, own)
+        self._peers.observe(result, own)
         if total <= 0 or seconds <= 0:
             return
         reach = min(total * self._target / seconds, CEILING * len(result.group_token_counts))
@@ -101,14 +121,14 @@ class FirstTokenBudget:
         self._previous_batch = math.inf  # and the one before. Its arrivals came in between.
         self._ranks = 1
         self._decoding = 0  # Requests, in the whole group.
-        self._peer_tokens = 0  # Of prompts, that the peers have yet to compute.
-        self._sharers = 1
+        self._peers = Peers()
         self._gap = 0.0  # Seconds between two steps, as a running mean.
         self._work_left = False  # After the latest step. If so, the next gap holds no idle time.
 
     def tokens(self, work: Work, now: float) -> int:
         self._previous_batch = min(self._latest_batch, now)
         self._latest_batch = now
+        self._peers.forget_if_idle(work)
         # A step that only decodes has no use for a new plan, which would lengthen the gap.
         if work.prefill_tokens and (self._plan is None or now >= self._plan.expires):
             self._plan = self._make_plan(now)
@@ -128,8 +148,7 @@ class FirstTokenBudget:
         )
         self._ranks = max(1, len(result.group_token_counts))
         self._decoding = group.decoding
-        self._peer_tokens = max(0, group.prefill_tokens - own.prefill_tokens)
-        self._sharers = _sharers(result, own)
+        self._peers.observe(result, own)
 
     def _make_plan(self, now: float) -> Plan | None:
         costs = self._times.fit()
@@ -147,18 +166,14 @@ class FirstTokenBudget:
     def _chunk(self, plan: Plan, own_tokens: int) -> int:
         """The plan is for steady traffic. A burst is cleared sooner by several chunks a step."""
         costs = plan.costs
-        waiting = own_tokens + self._peer_tokens
+        waiting = own_tokens + self._peers.tokens
         if not costs.shared:
             waiting = max(own_tokens, waiting // self._ranks)
         # The waiting prompts end soonest, on average, with steps of this many tokens.
         for_burst = math.sqrt(waiting * costs.fixed / costs.per_token)
         tokens = min(plan.chunk * max(1, int(for_burst / plan.chunk)), plan.most)
-        return min(tokens // self._sharers if costs.shared else tokens, self._largest_batch())
+        sharers = self._peers.sharers if costs.shared else 1
+        return min(tokens // sharers, self._largest_batch())
 
     def _largest_batch(self) -> int:
         return min(GROWTH * max(START, self._times.most_tokens), CEILING)
-
-
-def _sharers(result: ForwardComplete, own: Demand) -> int:
-    """This rank, and the peers that computed a prompt in that step."""
-    return 1 + max(0, result.group_demand.prefilling_ranks - own.prefilling_ranks)
