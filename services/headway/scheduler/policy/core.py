@@ -125,7 +125,7 @@ class Scheduler:
     def start_pulls(self, step: int, now: float) -> None:
         """Blocks can be on their way while a step runs."""
         self._resume_followers(now)
-        while (request := self.waiting.head()) is not None:
+        while (request := self.waiting.first()) is not None:
             if not (request.lease or request.found) or not self._admit(request, step, now):
                 return
 
@@ -318,11 +318,10 @@ class Scheduler:
             yield overdue
         begun = [request for request in self.running.values() if self._needs_prefill(request)]
         places = sorted((order.place(one, one.remaining) for one in begun), reverse=True)
-        while admitting and blocked is None and (first := self.waiting.first()) is not None:
-            if places and places[-1] < first:
+        while admitting and blocked is None and (request := self.waiting.first()) is not None:
+            if places and places[-1] < self.waiting.place_of(request):
                 yield self.running[places.pop()[1]]
                 continue
-            request = self.waiting.requests[first[1]]
             if not self._admit(request, step, now):
                 blocked = request
             elif request.id in self.running:  # Otherwise its blocks are being pulled.
@@ -381,7 +380,7 @@ class Scheduler:
     def _take_back_blocks(self, overdue: Request | None, step: int, now: float) -> None:
         """Admits the first waiting request if only those that passed it are in its way."""
         is_waiting = overdue is not None and overdue.id in self.waiting.requests
-        first = overdue if is_waiting else self.waiting.head()
+        first = overdue if is_waiting else self.waiting.first()
         if first is None:
             return
         passers = self.waiting.passers(first, self.running.values())

@@ -76,13 +76,9 @@ class WaitingQueue:
         if not request.preempted:
             self._by_length.push(len(request.tokens), request.id)
 
-    def first(self) -> Place | None:
-        """The lowest place."""
-        return self._by_place.first()
-
-    def head(self) -> Request | None:
+    def first(self) -> Request | None:
         """The request in the lowest place."""
-        first = self.first()
+        first = self._by_place.first()
         return None if first is None else self.requests[first[1]]
 
     def place_of(self, request: Request) -> Place:
@@ -108,4 +104,4 @@ class WaitingQueue:
         if request.joined > jump.joins:
             return False
         stood_before = jump.place is not None and self.place_of(request) < jump.place
-        return stood_before or request.id in jump.overdue
+        return stood_before or request.id in jump.ids

@@ -17,7 +17,7 @@ class Jump(NamedTuple):
 
     joins: int  # `WaitingQueue.joins` at the time. It passed nobody who joined later.
     place: Place | None  # It passed every lower one. None if it took an overdue request's turn.
-    overdue: frozenset[int]  # It passed these too, whatever their places.
+    ids: frozenset[int]  # It passed these too, whatever their places.
 
 
 @dataclass(eq=False, slots=True)
