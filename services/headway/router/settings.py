@@ -65,6 +65,11 @@ class Presenting:
     chat_template: str | None = option(
         None, "In place of the model's: a Jinja file, or a template of one line.", metavar="FILE"
     )
+    allowed_special_tokens: str = option(
+        "",
+        "Special tokens that messages may hold. Any other is read as ordinary text.",
+        metavar="TOKEN,...",
+    )
     no_generation_config: bool = option(
         False, "Take no sampling defaults from the model's generation_config.json."
     )
