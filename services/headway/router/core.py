@@ -27,7 +27,6 @@ from headway.router.requests.validation import Prepared, extended, prepare
 from headway.router.settings import Routing
 from headway.router.system_fingerprint import SystemFingerprint
 from headway.router.text.constraints.grammar_check import GrammarChecker
-from headway.router.text.tools import plan_tools
 from headway.router.text.vocabulary import Vocabulary
 from headway.v1.common_pb2 import FinishReason
 from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse
@@ -125,7 +124,7 @@ class Router:
         context = self.context
 
         def work() -> Sequence[int]:
-            tools = plan_tools(request, vocabulary.tool_format, vocabulary.template.tool_source)
+            tools = vocabulary.dialect.plan_tools(request)
             return make_prompt(request, tools, vocabulary, context, must_fit=False).ids
 
         ids = await self.thread_pools.run(size, work)

@@ -38,13 +38,13 @@ PLUMBING = frozenset(
 
 class SystemFingerprint:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        template, tool_format = vocabulary.template, vocabulary.tool_format
+        template, tool_format = vocabulary.dialect.template, vocabulary.dialect.tool_format
         self._router = {
             "tokenizer": vocabulary.digest,
             "templates": [template.source, template.tool_source],
             "template_tokens": template.tokens,
             "defaults": vocabulary.defaults,
-            "thought_format": vocabulary.thought_format,
+            "thought_format": vocabulary.dialect.thought_format,
             "end_ids": vocabulary.end_ids,
             "tool_format": tool_format.name if tool_format else None,
             "code": code_digest(["router"], PLUMBING),

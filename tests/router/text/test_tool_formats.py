@@ -110,7 +110,7 @@ def test_each_format_has_a_flag_value_and_is_recognised_from_its_template(vocabu
     assert {"auto", *FORMATS} == set(get_args(ToolFormatName))
     assert {format for format, *_ in CALLS.values()} == FORMATS.keys()
     for variant, (format, *_) in CALLS.items():
-        assert vocabularies[variant].tool_format is FORMATS[format]
+        assert vocabularies[variant].dialect.tool_format is FORMATS[format]
 
 
 def test_a_template_whose_calls_have_no_markup_is_taken_for_bare_json():
@@ -124,7 +124,7 @@ def test_a_template_whose_calls_have_no_markup_is_taken_for_bare_json():
 @given(calls=SOME_CALLS)
 def test_a_parsed_call_is_rendered_as_it_was_generated(vocabularies, variant, calls):
     vocabulary = vocabularies[variant]
-    calls = calls[:1] if vocabulary.tool_format.is_single else calls
+    calls = calls[:1] if vocabulary.dialect.tool_format.is_single else calls
     tokens = turn(vocabulary, tool_calls=as_calls(calls))
     responses = stream(vocabulary, tokens)
     whole = join_responses(responses)
@@ -179,7 +179,7 @@ def test_where_any_output_is_cut_makes_no_difference(vocabularies, variant, data
     vocabulary = vocabularies[variant]
     tokens = turn(vocabulary, tool_calls=as_calls([("note", {"text": "a\n", "tags": [1]})]))
     call = vocabulary.tokenizer.decode(tokens[:-1], skip_special_tokens=False)
-    format, at = vocabulary.tool_format, data.draw(st.integers(0, len(call)))
+    format, at = vocabulary.dialect.tool_format, data.draw(st.integers(0, len(call)))
     markup = [*format.openers, format.closer, *format.markers]
     pieces = pieces_of(data, [call, call, call[:at], call[at:], *markup, *'[]{}, \n"\\a'])
     text, calls = parse(format, pieces)
@@ -243,7 +243,7 @@ def test_any_clients_calls_are_accepted_back(vocabularies, variant):
     ids = prepared(vocabulary, [*HELLO, said, *results]).submission.prompt_token_ids
     prompt = vocabulary.tokenizer.decode(list(ids), skip_special_tokens=False)
     order = ["first", "second", "Rcall", "Rtoolu"]
-    if vocabulary.tool_format.is_single:
+    if vocabulary.dialect.tool_format.is_single:
         order = ["first", "Rcall", "second", "Rtoolu"]
     assert sorted(order, key=prompt.index) == order and "Said" in prompt
 

@@ -56,7 +56,7 @@ async def detokenize(
 
 
 def tokenizer_info(router: Router) -> GetTokenizerInfoResponse:
-    template = router.vocabulary.template
+    template = router.vocabulary.dialect.template
     return GetTokenizerInfoResponse(
         special_tokens=template.tokens, chat_template=template.source, max_model_len=router.context
     )

@@ -94,7 +94,7 @@ def _variables(request: GenerateRequest, vocabulary: Vocabulary) -> dict[str, An
     given = read_object(request.chat_template_kwargs or "{}", "chat_template_kwargs")
     if not (effort := request.reasoning_effort):
         return given
-    return vocabulary.efforts.variables(effort) | given
+    return vocabulary.dialect.efforts.variables(effort) | given
 
 
 def _message(message: ChatMessage) -> dict[str, Any]:

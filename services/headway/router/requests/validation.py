@@ -12,7 +12,7 @@ from headway.router.requests.limits import at_most, check_ids, check_range
 from headway.router.requests.prompt import make_prompt
 from headway.router.text.constraints.grammar import build_grammar
 from headway.router.text.thoughts import Thinking
-from headway.router.text.tools import ToolUse, plan_tools
+from headway.router.text.tools import ToolUse
 from headway.router.text.vocabulary import Vocabulary, too_long
 from headway.v1.common_pb2 import Ban, Sampling
 from headway.v1.inference_pb2 import GenerateRequest
@@ -52,7 +52,7 @@ def prepare(request: GenerateRequest, vocabulary: Vocabulary, context: int) -> P
     if request.HasField("max_tokens") and request.max_tokens < 1:
         raise invalid(f"max_tokens is {request.max_tokens}; it must be at least 1, or unset")
     check_range("priority", request.priority, PRIORITY)
-    tools = plan_tools(request, vocabulary.tool_format, vocabulary.template.tool_source)
+    tools = vocabulary.dialect.plan_tools(request)
     stop_ids = [*request.stop_token_ids, *([] if request.ignore_eos else vocabulary.end_ids)]
     sampling = _sampling(request, vocabulary)
     sampling.bans.extend(_bans(request, stop_ids, vocabulary))

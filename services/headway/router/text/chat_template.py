@@ -15,7 +15,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from headway.common.errors import HeadwayError, first_line, invalid
-from headway.common.model_files import named_tokens, read_json
+from headway.common.model_files import named_tokens
+from headway.router.text.template_files import read_templates
 
 Json = dict[str, Any]
 
@@ -48,7 +49,7 @@ class ChatTemplate:
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         self._reserved = _OWN_VARIABLES | self.tokens.keys() | environment.globals.keys()
         try:
-            named = _sources(folder) if override is None else {"default": _given(override)}
+            named = read_templates(folder, override)
             self.source = named.get("default", "")
             self.tool_source = named.get("tool_use") or self.source  # For chats that have tools.
             sources = {self.source, self.tool_source}
@@ -104,33 +105,6 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _sources(folder: Path) -> dict[str, str]:
-    """By name. Files take the place of all that tokenizer_config.json has."""
-    files = {
-        "default": folder / "chat_template.jinja",
-        "tool_use": folder / "additional_chat_templates/tool_use.jinja",
-    }
-    if found := {
-        name: path.read_text("utf-8-sig") for name, path in files.items() if path.is_file()
-    }:
-        return found
-    given = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
-    entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
-    return {
-        str(entry.get("name")): entry["template"]
-        for entry in entries
-        if isinstance(entry, dict) and isinstance(entry.get("template"), str)
-    }
-
-
-def _given(override: str) -> str:
-    if "{{" in override or "{%" in override:
-        return override
-    if not (source := Path(override).read_text("utf-8-sig")).strip():
-        raise jinja2.TemplateError("the file is empty")
-    return source
 
 
 def _to_json(

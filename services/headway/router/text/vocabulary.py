@@ -23,11 +23,9 @@ from headway.common.model_files import (
 )
 from headway.router.settings import Presenting
 from headway.router.text import thoughts
-from headway.router.text.chat_template import Chat, ChatTemplate
+from headway.router.text.chat_template import Chat
 from headway.router.text.defaults import read_defaults
-from headway.router.text.efforts import Efforts
-from headway.router.text.tool_formats import find_format
-from headway.router.text.tool_history import fit_history
+from headway.router.text.dialect import Dialect
 from headway.router.text.tools import ToolUse
 
 PIECE_LENGTH = 32 << 10  # Characters. A long text is first counted by pieces, to refuse it early.
@@ -67,12 +65,7 @@ class Vocabulary:
             raise HeadwayError(f"cannot read {path}: {first_line(error)}") from None
         self.digest = tokenizer_digest(folder)
         self.grammar_tokenizer = grammars.load_tokenizer(folder)
-        self.template = ChatTemplate(tokenizer_folder(folder), presenting.chat_template)
-        format = find_format(presenting.tool_format, self.template.tool_source)
-        self.tool_format = format
-        sources = self.template.source + self.template.tool_source
-        self.thought_format = thoughts.find_format(presenting.reasoning_format, sources)
-        self.efforts = Efforts(self.template)
+        self.dialect = Dialect(tokenizer_folder(folder), presenting)
         self.defaults = {} if presenting.no_generation_config else read_defaults(folder)
 
         added = self.tokenizer.added_tokens
@@ -80,7 +73,7 @@ class Vocabulary:
         self._added_texts = {id: token.content for id, token in added.items()}
         self.specials = {token.content: id for id, token in added.items() if token.special}
         # DeepSeek's tokenizers do not call the tokens that begin a turn special.
-        plain = self.added.keys() - self.specials.keys()
+        plain, sources = self.added.keys() - self.specials.keys(), self.dialect.sources
         markers = {text for text in plain if _TURN_MARKER.fullmatch(text) and text in sources}
         self._text_tokenizer = _with_specials(path, markers) if markers else self.tokenizer
         longest_first = sorted([*self.specials, *markers], key=len, reverse=True)
@@ -137,21 +130,15 @@ class Vocabulary:
         def restore(text: str) -> str:
             return re.sub(rf"{mark}(\d+){mark}", lambda match: spelt[int(match[1])], text)
 
-        template = self.template.source_for(chat)
         hidden = replace(
             chat,
-            messages=fit_history(hide(chat.messages), self.tool_format, template),
+            messages=hide(chat.messages),
             tools=hide(chat.tools),
             documents=hide(chat.documents),
             variables=hide(chat.variables),
         )
-        text = self.template.render(hidden)
         begun = chat.messages[-1]["content"] if chat.continue_final_message else ""
-        thinking = thoughts.thinking_after(self.thought_format, text, begun)
-        is_thinking = thinking is not None and thinking.is_open
-        if tools and tools.forced and tools.format and tools.format.writes_list and not is_thinking:
-            text += tools.format.openers[0]  # A list of calls is what it has learnt to write next.
-            thinking = None
+        text, thinking = self.dialect.render(hidden, tools, begun)
         self._refuse_if_far_too_long(restore(text) if spelt else text, context)
         if not spelt:
             return Prompt(self._encode(text), thinking)
