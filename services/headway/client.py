@@ -49,6 +49,7 @@ class Options(SamplingOptions, total=False):
     stop_token_ids: Sequence[int] | None
     priority: int | None
     cache_salt: str | None
+    user: str | None
     request_id: str | None
     return_prompt_token_ids: bool | None
     json_object: bool | None
@@ -59,6 +60,7 @@ class Options(SamplingOptions, total=False):
     tools: Sequence[Tool] | None
     tool_choice: str | None
     tool_name: str | None
+    allowed_tools: Sequence[str] | None
     single_tool_call: bool | None
     grammar: str | None
     chat_template_kwargs: str | Mapping[str, Any] | None

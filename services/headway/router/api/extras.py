@@ -1,5 +1,6 @@
 """vLLM's extra fields, which its users' tools send to whichever route they are pointed at."""
 
+import json
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -20,6 +21,8 @@ class ExtrasBody(SamplingBody):
     ignore_eos: bool | None = None
     priority: Int32 | None = None
     cache_salt: str | None = None
+    user: str | None = None
+    safety_identifier: str | None = None
     min_tokens: Int32 | None = None
     bad_words: Texts | None = None
     truncate_prompt_tokens: Int32 | None = None
@@ -45,7 +48,11 @@ class ExtrasBody(SamplingBody):
         fields["logit_bias"] = {int(token): bias for token, bias in biases.items()}
         stop = self.stop or []
         fields["stop"] = [stop] if isinstance(stop, str) else stop
+        fields["user"] = _one_name([name for name in self.end_users() if name])
         return fields | self.sampling_fields()
+
+    def end_users(self) -> list[str | None]:
+        return [self.user, self.safety_identifier]
 
 
 class BlockApiBody(ExtrasBody):
@@ -68,6 +75,12 @@ class BlockApiBody(ExtrasBody):
     guided_regex: None = None
     guided_choice: None = None
     guided_grammar: None = None
+
+
+def _one_name(names: list[str]) -> str:
+    """Different for any two lists. A lone name stays as it is, unless it looks like a list."""
+    is_plain = len(names) < 2 and not any(name.startswith("[") for name in names)
+    return "".join(names) if is_plain else json.dumps(names)
 
 
 _PASSED_ON = ExtrasBody.model_fields.keys() & GenerateRequest.DESCRIPTOR.fields_by_name.keys()

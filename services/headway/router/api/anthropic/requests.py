@@ -66,6 +66,10 @@ class OutputConfig(Body):
     format: OutputFormat | None = None
 
 
+class Metadata(Body):
+    user_id: str | None = None
+
+
 class CountTokensRequest(BlockApiBody):
     model: str | None = None
     messages: Annotated[list[Turn], Field(min_length=1, max_length=4096, fail_fast=True)]
@@ -76,10 +80,13 @@ class CountTokensRequest(BlockApiBody):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = Field(None, description="output_config.format's old name.")
     chat_template_kwargs: JsonObject | None = None
+    metadata: Metadata = Metadata()
     # These have no bearing on the result.
     cache_control: JsonObject | None = None
-    metadata: JsonObject | None = None
     service_tier: str | None = None
+
+    def end_users(self) -> list[str | None]:
+        return [*super().end_users(), self.metadata.user_id]
 
 
 class MessagesRequest(CountTokensRequest):

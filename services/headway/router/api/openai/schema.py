@@ -58,11 +58,9 @@ class Shared(ExtrasBody):
     return_token_ids: bool = False
     return_tokens_as_token_ids: Literal[False] = False
     # These have no bearing on the result.
-    user: str | None = None
     metadata: JsonObject | None = None
     store: bool | None = None
     service_tier: str | None = None
-    safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
     prompt_cache_options: JsonObject | None = None

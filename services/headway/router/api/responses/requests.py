@@ -114,7 +114,6 @@ class ResponsesRequest(BlockApiBody):
     service_tier: str | None = None
     store: bool | None = None
     stream_options: JsonObject | None = None
-    user: str | None = None
 
 
 def to_request(body: ResponsesRequest) -> GenerateRequest:
