@@ -24,6 +24,11 @@ class ToolUse:
     single: bool
     used_ids: frozenset[str]  # Of the calls in the chat so far.
 
+    @property
+    def needs_grammar(self) -> bool:
+        """A model that is shown a tool would call it, unless a grammar keeps it from that."""
+        return bool(self.forced or self.strict) or len(self.callable) < len(self.definitions)
+
 
 def plan_tools(
     request: GenerateRequest, format: ToolFormat | None, template: str
@@ -33,7 +38,7 @@ def plan_tools(
     choice = request.tool_choice or ("required" if named else "auto")
     if choice not in (("required",) if named else ("none", "auto", "required")):
         raise invalid('tool_choice must be "none", "auto" or "required"; with a name, "required"')
-    if choice == "none" or (choice == "auto" and not request.tools):
+    if choice == "none" or (choice == "auto" and not request.tools and not request.allowed_tools):
         return None
     if not 0 < len(request.tools) <= MAX_TOOLS:
         raise invalid(f"tools has {len(request.tools)} entries; it must have 1 to {MAX_TOOLS}")
@@ -55,10 +60,18 @@ def plan_tools(
         raise invalid("two tools have the same name")
     if named and named not in schemas:
         raise invalid(f"the chosen tool {named[:64]!r} is not among the tools")
+    for name in request.allowed_tools:
+        if name not in schemas:
+            raise invalid(f"allowed_tools: {name[:64]!r} is not among the tools")
+    allowed = set(request.allowed_tools or schemas)
+    if named and named not in allowed:
+        raise invalid(f"the chosen tool {named!r} is not among allowed_tools")
     is_single_format = choice == "auto" and format is not None and format.is_single
     return ToolUse(
         definitions=definitions,
-        callable={named: schemas[named]} if named else schemas,
+        callable={
+            name: schemas[name] for name in ([named] if named else schemas) if name in allowed
+        },
         strict=frozenset(tool.name for tool in request.tools if tool.strict),
         format=format,
         forced=choice == "required",

@@ -36,7 +36,7 @@ def build_grammar(
     answer = _answer(request)
     if tools is not None and tools.forced:
         rules = forced_rules(tools)
-    elif tools is not None and tools.format is not None and (answer or tools.strict):
+    elif tools is not None and tools.format is not None and (answer or tools.needs_grammar):
         rules = chosen_rules(tools, tools.format, answer, vocabulary)
     elif answer:
         rules = ["reply: answer", *answer]
