@@ -18,6 +18,7 @@ from headway.common.logs import Fields, start_log
 from headway.common.model_files import DEFAULT_MODEL, choose_revision, choose_tokenizer
 from headway.common.options import PREFIX, flag, one_line, variable
 from headway.common.process import follow_launcher, importing, report
+from headway.common.reloading import reload_on_sighup
 from headway.common.settings import Fetching, Links, Observing
 from headway.common.step_cost import StepCost
 from headway.common.tracing import Tracer
@@ -89,6 +90,7 @@ def _start(observing: Observing, place: Fields) -> Tracer:
     start_log(place, as_json=observing.log_format == "json", requests=observing.log_requests)
     # Until a service can drain. A container's first process gets no default for a signal.
     signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
+    reload_on_sighup()
     follow_launcher()
     return Tracer(observing.otlp_endpoint, place)
 

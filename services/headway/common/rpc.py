@@ -77,13 +77,15 @@ class Network:
         ]
         self._as_server: grpc.ServerCredentials | None = None
         self._as_client: grpc.ChannelCredentials | None = None
-        identity = tls.read_identity("--mesh", links.mesh_cert, links.mesh_key)
-        if (identity is None) != (links.mesh_ca is None):
+        self.identity = tls.identity("--mesh", links.mesh_cert, links.mesh_key, links.mesh_ca)
+        if (self.identity is None) != (links.mesh_ca is None):
             raise HeadwayError("--mesh-cert, --mesh-key and --mesh-ca go together")
-        if identity is not None and links.mesh_ca is not None:
-            trusted = tls.read_authorities("--mesh-ca", links.mesh_ca)
-            self._as_server = grpc.ssl_server_credentials([identity], trusted, True)
-            self._as_client = grpc.ssl_channel_credentials(trusted, *identity)
+        if self.identity is not None:
+            now = self.identity.current()
+            self._as_server = tls.server_credentials(self.identity)
+            self._as_client = grpc.ssl_channel_credentials(
+                now.authorities, now.key, now.certificate
+            )
             # Services are dialled by changing addresses, so all certificates bear one name.
             self._channel_options.append(("grpc.ssl_target_name_override", MESH_NAME))
 

@@ -32,12 +32,14 @@ class Child:
         self._patience = max(MAX_UNANSWERED, STARTING_SECONDS / self._ping_seconds)
         self._process: asyncio.subprocess.Process | None = None
         self._started = False
+        self._has_answered = False  # From then on, it handles signals.
 
     async def run(self) -> str:
         """Runs the service until it ends, and returns the cause. Cancelling this kills it."""
         self._error = ""
         self._last_line = ""
         self._started = False
+        self._has_answered = False
         self._unanswered = 0
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
@@ -61,6 +63,10 @@ class Child:
         if self._process is not None and self._process.returncode is None:
             with suppress(ProcessLookupError):
                 os.kill(self._process.pid, number)
+
+    def reload(self) -> None:
+        if self._has_answered:
+            self.signal(signal.SIGHUP)
 
     def dismiss(self, cause: str) -> bool:
         """Asks it to fail its requests with this cause, and to exit. False if it is not serving."""
@@ -93,6 +99,7 @@ class Child:
                 self._error = event["message"]
             elif event["event"] in ("started", "alive"):
                 self._started |= event["event"] == "started"
+                self._has_answered = True
                 self._unanswered = 0
             else:
                 self._on_event(self.service, event)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from headway.common.errors import HeadwayError
 from headway.common.process import until_first
+from headway.common.reloading import reload_on_sighup
 from headway.launcher.child import Child
 
 FIRST_BACK_OFF_SECONDS = 0.1
@@ -34,6 +35,11 @@ class Supervisor:
             self._draining = True
             router.signal(signal.SIGTERM)
 
+        def reload() -> None:
+            for child in (router, *ranks):
+                child.reload()
+
+        reload_on_sighup(reload)
         loop.add_signal_handler(signal.SIGINT, self._stop.set)
         loop.add_signal_handler(signal.SIGTERM, drain)
         await until_first(

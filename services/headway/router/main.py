@@ -10,7 +10,7 @@ import grpc
 import uvicorn
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import add_VllmEngineServicer_to_server
 
-from headway.common import model_files, rpc
+from headway.common import model_files, rpc, tls
 from headway.common.errors import HeadwayError
 from headway.common.net import join_address, reserve, split_addresses
 from headway.common.process import DETAIL, on_dismissal, on_sigterm, report, until_first
@@ -60,6 +60,8 @@ async def run(
     budget = MemoryBudget(listening.request_memory_mib << 20)
     router = Router(vocabulary, served, routing, network, tracer, budget)
     router.metrics.registry.register(RankCollector(router.mesh))
+    expiries = tls.ExpiryCollector(public=security.identity, mesh=network.identity)
+    router.metrics.registry.register(expiries)
 
     guards = [KeyInterceptor(security)] if security.key else []
     server = grpc.aio.server(
@@ -73,7 +75,7 @@ async def run(
     services = ["headway.v1.Inference", "headway.v1.Tokenizer", "vllm.grpc.engine.VllmEngine"]
     health = rpc.AsyncHealth(server, services, lambda: not router.cause)
     router.mesh.watchers += [health.refresh, lambda: _report_ranks(router)]
-    credentials = grpc.ssl_server_credentials([security.identity]) if security.identity else None
+    credentials = tls.server_credentials(security.identity) if security.identity else None
     grpc_address = rpc.listen(server, listening.host, listening.grpc_port, credentials)
     http = _http_server(router, listening, security, http_socket, limits)
     await server.start()

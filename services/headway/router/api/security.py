@@ -11,6 +11,7 @@ import grpc
 from headway.common import tls
 from headway.common.errors import HeadwayError, RequestError
 from headway.common.options import API_KEY
+from headway.common.reloading import Reloading
 from headway.router.requests.call import log_failure
 from headway.router.settings import Listening
 
@@ -21,7 +22,7 @@ _PROBES = ("/grpc.health.v1.Health/", "/vllm.grpc.engine.VllmEngine/HealthCheck"
 
 class Security(NamedTuple):
     key: bytes | None
-    identity: tls.Identity | None
+    identity: Reloading[tls.Identity] | None
 
     def admits(self, authorization: str | bytes) -> bool:
         if self.key is None:
@@ -32,7 +33,7 @@ class Security(NamedTuple):
 
 
 def read_security(listening: Listening) -> Security:
-    identity = tls.read_identity("--tls", listening.tls_cert, listening.tls_key)
+    identity = tls.identity("--tls", listening.tls_cert, listening.tls_key)
     source = API_KEY
     key = os.environb.get(API_KEY.encode())
     if listening.api_key_file is not None:
