@@ -68,6 +68,7 @@ class Options(SamplingOptions, total=False):
     add_generation_prompt: bool | None
     continue_final_message: bool | None
     reasoning_effort: str | None
+    thinking_token_budget: int | None
     min_tokens: int | None
     bad_words: Sequence[str] | None
     truncate_prompt_tokens: int | None

@@ -45,7 +45,7 @@ def vocabulary(tiny_model):
 
 
 def test_the_declaration_and_the_protos_have_the_same_parameters():
-    assert set(Sampling.DESCRIPTOR.fields_by_name) == {*PARAMETERS, "bans"}
+    assert set(Sampling.DESCRIPTOR.fields_by_name) == {*PARAMETERS, "bans", "thought_budget"}
     assert set(GenerateRequest.DESCRIPTOR.fields_by_name) > PARAMETERS
 
 

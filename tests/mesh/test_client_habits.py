@@ -61,7 +61,7 @@ def test_vllms_extra_fields_work_on_every_route(front, path, fields, tokens):
 @pytest.mark.parametrize(
     ("path", "field"),
     [
-        *product(ASKS, [{"allowed_token_ids": [1]}, {"thinking_token_budget": 9}]),
+        *product(ASKS, [{"allowed_token_ids": [1]}, {"logprob_token_ids": [1]}]),
         *product(ASKS, [{"include_reasoning": False}, {"truncation_side": "right"}]),
         *product([RESPONSES, MESSAGES], [{"logprobs": True}, {"top_logprobs": 1}]),
         *product([RESPONSES, MESSAGES], [{"structured_outputs": {"regex": "a"}}, {"n": 2}]),

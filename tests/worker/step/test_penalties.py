@@ -1,5 +1,7 @@
+import pytest
+
 from headway.v1.common_pb2 import Sampling
-from headway.worker.step.penalties import Penalties
+from headway.worker.step.penalties import FORCED, Penalties
 
 
 def table(penalties):
@@ -19,3 +21,31 @@ def test_repetition_counts_the_prompt_and_the_other_penalties_do_not():
 
 def test_a_plain_request_has_no_edits():
     assert table(Penalties(Sampling(repetition_penalty=1), prompt=[1], output=[2])) == {}
+
+
+def forced(penalties):
+    return [token for token, (_, shift) in table(penalties).items() if shift == FORCED]
+
+
+@pytest.mark.parametrize(
+    ("opener", "tokens", "output", "due"),
+    [
+        ([], 5, [1, 1], []),
+        ([], 5, [1, 1, 1], [8]),
+        ([], 5, [1, 1, 1, 8], [9]),
+        ([], 5, [1, 1, 1, 8, 9], []),
+        ([], 5, [1, 1, 1, 2], [8]),  # A grammar first had a character finished.
+        ([], 5, [8, 9, 1, 1, 1], []),
+        ([], 0, [], [8]),
+        ([6, 7], 0, [6], []),
+        ([6, 7], 0, [6, 7], [8]),
+        ([6, 7], 5, [6, 1, 1, 1], []),
+    ],
+)
+def test_a_thought_at_its_budget_gets_its_closer_also_after_a_restart(opener, tokens, output, due):
+    budget = {"tokens": tokens, "opener_token_ids": opener, "closer_token_ids": [8, 9]}
+    sampling = Sampling(repetition_penalty=1, thought_budget=budget)
+    stepwise = Penalties(sampling, prompt=[1], output=[])
+    for token in output:
+        stepwise.count(token)
+    assert forced(stepwise) == forced(Penalties(sampling, prompt=[1], output=output)) == due

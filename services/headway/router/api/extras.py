@@ -24,6 +24,7 @@ class ExtrasBody(SamplingBody):
     user: str | None = None
     safety_identifier: str | None = None
     min_tokens: Int32 | None = None
+    thinking_token_budget: Int32 | None = None
     bad_words: Texts | None = None
     truncate_prompt_tokens: Int32 | None = None
     skip_special_tokens: bool | None = None
@@ -32,9 +33,9 @@ class ExtrasBody(SamplingBody):
     allowed_token_ids: None = None
     guided_whitespace_pattern: None = None
     logits_processors: None = None
+    logprob_token_ids: None = None
     prompt_embeds: None = None
     structural_tag: None = None
-    thinking_token_budget: None = None
     include_reasoning: Literal[True] = True
     use_beam_search: Literal[False] = False
     truncation_side: Literal["left"] = "left"

@@ -14,7 +14,7 @@ from headway.router.text.constraints.grammar import build_grammar
 from headway.router.text.thoughts import Thinking
 from headway.router.text.tools import ToolUse
 from headway.router.text.vocabulary import Vocabulary, too_long
-from headway.v1.common_pb2 import Ban, Sampling
+from headway.v1.common_pb2 import Ban, Sampling, ThoughtBudget
 from headway.v1.inference_pb2 import GenerateRequest
 from headway.v1.scheduler_pb2 import Submission
 
@@ -57,6 +57,8 @@ def prepare(request: GenerateRequest, vocabulary: Vocabulary, context: int) -> P
     sampling = _sampling(request, vocabulary)
     sampling.bans.extend(_bans(request, stop_ids, vocabulary))
     prompt, thinking = make_prompt(request, tools, vocabulary, context)
+    if budget := _thought_budget(request, thinking, vocabulary):
+        sampling.thought_budget.CopyFrom(budget)
     is_clamped = request.clamp_max_tokens and len(prompt) + request.max_tokens > context
     max_tokens = 0 if is_clamped else request.max_tokens
     check_length(len(prompt), max_tokens, context)
@@ -116,6 +118,28 @@ def _sampling(request: GenerateRequest, vocabulary: Vocabulary) -> Sampling:
 
     seed = request.seed if request.HasField("seed") else secrets.randbits(63)
     return Sampling(seed=seed, logit_bias=request.logit_bias, **fields)
+
+
+def _thought_budget(
+    request: GenerateRequest, thinking: Thinking | None, vocabulary: Vocabulary
+) -> ThoughtBudget | None:
+    tokens = request.thinking_token_budget
+    if not request.HasField("thinking_token_budget") or tokens == -1:
+        return None
+    if tokens < 0:
+        raise invalid(f"thinking_token_budget is {tokens}; it must be at least 0, or -1")
+    if not request.messages:
+        raise invalid("thinking_token_budget needs messages, not a prompt")
+    if thinking is None:
+        return None
+    opener, closer = (
+        vocabulary.encode(marker, INT32_MAX, add_special_tokens=False)
+        for marker in (thinking.format.opener, thinking.format.closer)
+    )
+    check_ids("the end of a thought", closer, vocabulary)
+    return ThoughtBudget(
+        tokens=tokens, opener_token_ids=() if thinking.is_open else opener, closer_token_ids=closer
+    )
 
 
 def _has(request: Message, name: str) -> bool:

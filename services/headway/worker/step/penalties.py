@@ -1,11 +1,13 @@
-"""A sequence's repetition, presence and frequency penalties, its logit bias and its bans."""
+"""A sequence's repetition, presence and frequency penalties, logit bias, bans and forced tokens."""
 
 from array import array
 from collections import Counter
 
 from headway.v1.common_pb2 import Sampling
+from headway.worker.step.thought_limit import ThoughtLimit
 
 BANNED = -1e30  # Finite, so that a grammar which allows nothing else still gets a token.
+FORCED = -BANNED
 
 
 class Penalties:
@@ -29,6 +31,8 @@ class Penalties:
         self._counts: Counter[int] = Counter()
         self._bans = [(ban.token_id, list(ban.after_token_ids), ban.until) for ban in sampling.bans]
         self._banned: set[int] = set()
+        self._thought = ThoughtLimit(sampling.thought_budget)
+        self._forced: int | None = None
         self._output: list[int] = []
         for token, bias in sampling.logit_bias.items():
             self.shifts[self._entry(token)] = bias
@@ -38,13 +42,16 @@ class Penalties:
         for token in output:
             self._note(token)
         self._apply_bans()
+        self._force()
 
     def count(self, token: int) -> None:
         """Notes one more output token."""
         self._note(token)
         self._apply_bans()
+        self._force()
 
     def _note(self, token: int) -> None:
+        self._thought.note(token)
         if self._bans:
             self._output.append(token)
         if self._penalised:
@@ -65,11 +72,18 @@ class Penalties:
         for token in before ^ self._banned:
             self._set_shift(token)
 
+    def _force(self) -> None:
+        before, self._forced = self._forced, self._thought.due()
+        for token in (before, self._forced):
+            if token is not None:
+                self._set_shift(token)
+
     def _set_shift(self, token: int) -> None:
         sampling, count = self._sampling, self._counts[token]
         penalty = sampling.presence_penalty + sampling.frequency_penalty * count if count else 0.0
         shift = sampling.logit_bias.get(token, 0.0) - penalty
-        self.shifts[self._entry(token)] = BANNED if token in self._banned else shift
+        shift = BANNED if token in self._banned else shift
+        self.shifts[self._entry(token)] = FORCED if token == self._forced else shift
 
     def _entry(self, token: int) -> int:
         if token not in self._index:
