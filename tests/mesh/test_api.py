@@ -24,7 +24,8 @@ LETTERS = dict.fromkeys(range(97, 123), 100)
 
 @pytest.fixture(scope="module")
 def mesh(shared_cluster, tiny_model):
-    front = shared_cluster.serve(tiny_model, "--ranks", 1, "--max-model-len", 200).wait_ready()
+    flags = ("--ranks", 1, "--max-model-len", 200, "--speculate", "off")  # Tests count its steps.
+    front = shared_cluster.serve(tiny_model, *flags).wait_ready()
     front.first_page = front.get("/metrics")[1]
     return front
 

@@ -61,7 +61,7 @@ def test_every_stream_equals_its_reference(cluster, tiny_model, reference, pytes
     shape = ("--groups", 2, "--prefill-ranks", 1, "--decode-ranks", 2, "--kv-blocks", 48)
     flags = ("--liveness-seconds", LIVENESS, "--max-restarts", 1000, "--hold-seconds", PATIENCE)
     store = cluster.folder / "store"
-    flags += ("--kv-cache-dir", store, *ALWAYS, "--speculate", "lookup")
+    flags += ("--kv-cache-dir", store, *ALWAYS)
     front = cluster.serve(
         tiny_model, *shape, *flags, "--max-step-tokens", 40, "--lease-seconds", 3600
     ).wait_ready(6)

@@ -22,7 +22,8 @@ from tests.support.workload import alone, together
 @pytest.fixture(scope="module")
 def group(shared_cluster, tiny_model):
     peers = [shared_cluster.address() for _ in range(4)]
-    schedulers = [shared_cluster.scheduler_for(rank, peers[rank]) for rank in range(4)]
+    counted = ("--speculate", "off")  # A step for each token.
+    schedulers = [shared_cluster.scheduler_for(rank, peers[rank], *counted) for rank in range(4)]
     fronts = [shared_cluster.router(tiny_model, [scheduler]) for scheduler in schedulers]
     wait_until(lambda: "its worker at" in fronts[3].get("/ready")[1])
     assert (fronts[3].get("/health")[0], fronts[3].get("/ready")[0]) == (200, 503)

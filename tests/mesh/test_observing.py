@@ -39,6 +39,7 @@ def mesh(shared_cluster, tiny_model):
     server.add_insecure_port(address)
     server.start()
     flags = ("--otlp-endpoint", f"http://{address}", "--log-format", "json", "--log-requests")
+    flags += ("--speculate", "off")  # A step for each token.
     front = shared_cluster.serve(tiny_model, "--prefill-ranks", 1, "--decode-ranks", 1, *flags)
     body = {"prompt": "private words", "max_tokens": 6, "ignore_eos": True}
     headers = {"traceparent": f"00-{TRACE}-{PARENT}-01"}

@@ -71,8 +71,10 @@ class Scheduling:
         "When to fetch a prefix from a peer or the disk. auto does while that has been quicker "
         "than computing it.",
     )
-    speculate: Literal["off", "lookup"] = option(
-        "off", "lookup guesses tokens from a request's own text, and checks several in one step."
+    speculate: Literal["lookup", "off"] = option(
+        "lookup",
+        "lookup guesses tokens from a request's own text, and checks several in one step where "
+        "that pays. It changes no result.",
     )
     dispatch: Literal["forward-complete", "eager"] = option(
         "forward-complete", "When a batch's new requests are chosen. eager is a baseline."

@@ -1,5 +1,7 @@
 """What is guessed, and when checking it pays."""
 
+import tracemalloc
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -31,6 +33,11 @@ def observe(drafts, tokens, seconds, **group):
     drafts.observe(result, Demand())
 
 
+def guessed(lookup):
+    lookup.search()
+    return list(lookup.guesses())
+
+
 def draft(drafts, one, most=100):
     return drafts.choose([one], most).get(one, [])
 
@@ -43,7 +50,7 @@ def test_a_guess_has_followed_the_last_two_tokens_before_or_one_after_an_edit(st
     for new in steps:
         tokens += new
         edited |= bool(guesses) and new != [token for token, _ in guesses[: len(new)]]
-        guesses = list(lookup.guesses())
+        guesses = guessed(lookup)
         chances = [1, *(chance for _, chance in guesses), 0]
         assert chances == sorted(chances, reverse=True)
         if guesses:
@@ -56,36 +63,36 @@ def test_a_copy_is_taken_up_one_token_after_an_edit(written, dropped):
     tokens = TEXT + TEXT[:20]
     lookup = Lookup(tokens)
     for token in [*written, TEXT[20 + dropped]]:
-        list(lookup.guesses())
+        guessed(lookup)
         tokens.append(token)
-    assert [token for token, _ in lookup.guesses()] == TEXT[21 + dropped :][:16]
+    assert [token for token, _ in guessed(lookup)] == TEXT[21 + dropped :][:16]
 
 
 def test_a_copy_that_broke_off_long_ago_is_not_taken_up():
     tokens = TEXT + TEXT[:20]
     lookup = Lookup(tokens)
     for token in [*range(5000, 5030), TEXT[21]]:
-        list(lookup.guesses())
+        guessed(lookup)
         tokens.append(token)
-    assert not list(lookup.guesses())
+    assert not guessed(lookup)
 
 
 def test_a_real_match_comes_before_a_broken_copy():
     elsewhere = [5000, 5001, 5002, TEXT[21]]
     tokens = [*elsewhere, 6000, *TEXT, *TEXT[:20]]
     lookup = Lookup(tokens)
-    list(lookup.guesses())
+    guessed(lookup)
     tokens += elsewhere
-    assert next(lookup.guesses())[0] == 6000
+    assert guessed(lookup)[0][0] == 6000
 
 
 def test_the_longest_match_counts_and_not_the_latest():
-    guess, _ = next(Lookup([1, 2, 3, 4, 50, 3, 4, 60, 1, 2, 3, 4]).guesses())
+    guess, _ = guessed(Lookup([1, 2, 3, 4, 50, 3, 4, 60, 1, 2, 3, 4]))[0]
     assert guess == 50
 
 
 def test_a_loop_is_guessed_beyond_its_period():
-    assert [token for token, _ in Lookup([7, 8, 9] * 9).guesses()][:6] == [7, 8, 9] * 2
+    assert [token for token, _ in guessed(Lookup([7, 8, 9] * 9))][:6] == [7, 8, 9] * 2
 
 
 def test_guesses_that_keep_failing_are_no_longer_drafted():
@@ -125,3 +132,49 @@ def test_a_draft_stops_short_of_every_limit():
     assert draft(drafts, decoding(copying), most=2) == TEXT[20:22]
     assert draft(drafts, decoding(copying, max_tokens=4)) == TEXT[20:23]
     assert draft(drafts, decoding(copying, stop_token_ids=[TEXT[24]])) == TEXT[20:24]
+
+
+class Counted(list):
+    """Counts the tokens that are read from it."""
+
+    read = 0
+
+    def __iter__(self):
+        Counted.read += len(self)
+        return super().__iter__()
+
+    def __getitem__(self, index):
+        found = super().__getitem__(index)
+        Counted.read += len(found) if isinstance(index, slice) else 1
+        return found
+
+
+def test_a_step_reads_little_of_many_long_prompts_and_each_still_finds_its_copy():
+    drafts, prompt = timed({1: 1.0, 4096: 1.0}), list(range(1000, 101_000))
+    requests = [decoding([1], 1 << 20) for _ in range(32)]
+    for one in requests:
+        one.tokens = Counted(prompt)
+    for token in prompt[70_000:70_200]:
+        for one in requests:
+            one.tokens.append(token)
+        Counted.read = 0
+        chosen = drafts.choose(requests, 4096)
+        assert Counted.read < 15_000
+    assert [chosen.get(one) for one in requests] == [prompt[70_200:70_216]] * 32
+
+
+def test_the_memory_of_a_search_does_not_grow_with_the_text():
+    tokens = list(range(100_000))
+    more = list(range(100_000, 300_000))
+    tracemalloc.start()
+    try:
+        lookup = Lookup(tokens)
+        for start in range(0, len(more), 1000):
+            tokens += more[start : start + 1000]
+            guessed(lookup)
+        kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/lookup.py")])
+    finally:
+        tracemalloc.stop()
+    assert 0 < sum(trace.size for trace in kept.traces) < 300_000
+    tokens += more[-5000:-4998]
+    assert guessed(lookup)[0][0] == more[-4998]

@@ -13,6 +13,7 @@ from headway.v1.worker_pb2 import ForwardComplete
 
 LEAST_CHANCE = 0.15  # Of a guess that is worth weighing.
 LEAST_GAIN = 1.05  # In the rate of tokens that drafts must promise, since step times are noisy.
+STEP_WORK = 65_536  # In tokens searched. Past this, requests wait for a later step to search.
 NEWEST_WEIGHT = 0.25
 REMEMBERED = 256  # Steps after which an unused size is forgotten, and so gets another try.
 
@@ -67,6 +68,7 @@ class Drafts:
         self._curve = StepCurve()
         self._peers_decoding = 0
         self._peers_prefill = False
+        self._turn = 0  # Among the decoding requests: who searches next.
 
     def observe(self, result: ForwardComplete, own: Demand) -> None:
         """`own` is this rank's part of the result's `group_demand`."""
@@ -80,13 +82,25 @@ class Drafts:
         """Up to `most` tokens, for a batch of only these requests. None if a prompt would wait."""
         if self._peers_prefill:
             return {}
-        guesses = {request: _guesses(request) for request in decoding if request.drawn}
+        self._search([request for request in decoding if request.drawn])
+        guesses = {request: _guesses(request) for request in decoding}
         ranked = [(chance, request) for request, own in guesses.items() for _, chance in own]
         ranked.sort(key=lambda guess: -guess[0])
         chances = [chance for chance, _ in ranked[:most]]
         count = self._best_count(len(decoding) + self._peers_decoding, chances) if chances else 0
         taken = Counter(request for _, request in ranked[:count])
         return {one: [token for token, _ in guesses[one][:length]] for one, length in taken.items()}
+
+    def _search(self, requests: list[Request]) -> None:
+        """They take turns. One that has found its place follows it without searching."""
+        work = 0
+        for _ in requests:
+            if work >= STEP_WORK:
+                return
+            self._turn = (self._turn + 1) % len(requests)
+            request = requests[self._turn]
+            request.lookup = request.lookup or Lookup(request.tokens)
+            work += request.lookup.search()
 
     def _best_count(self, decoding: int, chances: Iterable[float]) -> int:
         if (seconds := self._curve.fit()) is None:
@@ -105,7 +119,7 @@ class Drafts:
 def _guesses(request: Request) -> list[tuple[int, float]]:
     """None of them could end the request, so only a step's last token can."""
     if request.lookup is None:
-        request.lookup = Lookup(request.tokens)
+        return []
     guesses = []
     room = request.max_length - len(request.tokens) - 1
     for token, chance in islice(request.lookup.guesses(), room):
