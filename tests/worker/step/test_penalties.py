@@ -24,7 +24,7 @@ def test_a_plain_request_has_no_edits():
 
 
 def forced(penalties):
-    return [token for token, (_, shift) in table(penalties).items() if shift == FORCED]
+    return [token for token, (_, shift) in table(penalties).items() if shift > FORCED / 2]
 
 
 @pytest.mark.parametrize(
