@@ -8,8 +8,12 @@
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 namespace headway {
+
+struct F16;
+
 // nanobind tells classes apart by their names, and a process can load several modules.
 inline namespace HEADWAY_MODULE {
 
@@ -34,11 +38,14 @@ class Buffer {
   }
   size_t bytes() const { return array_.nbytes(); }
 
-  // The one 16-bit type of either module is its Bf16. NumPy has none, and gives the bits as int16.
+  // Any other 16-bit type is a module's Bf16. NumPy has none, and gives the bits as int16.
   template <class T>
   bool holds() const {
-    if constexpr (sizeof(T) == 2) {
-      const nanobind::dlpack::dtype bfloat16{uint8_t(nanobind::dlpack::dtype_code::Bfloat), 16, 1};
+    using nanobind::dlpack::dtype, nanobind::dlpack::dtype_code;
+    if constexpr (std::is_same_v<T, F16>) {
+      return array_.dtype() == dtype{uint8_t(dtype_code::Float), 16, 1};
+    } else if constexpr (sizeof(T) == 2) {
+      const dtype bfloat16{uint8_t(dtype_code::Bfloat), 16, 1};
       return array_.dtype() == bfloat16 || array_.dtype() == nanobind::dtype<int16_t>();
     } else {
       return array_.dtype() == nanobind::dtype<T>();

@@ -1,6 +1,5 @@
 #include "attention.h"
 
-#include <cmath>
 #include <limits>
 #include <vector>
 
@@ -44,12 +43,16 @@ void rotate_and_cache(Pool& pool, float* qkv, int64_t heads, const float* rotati
       const float *key = own + (heads + head) * size, *value = key + cache.kv_heads * size;
       T *keys = cache.keys(block, head) + offset,
         *values = cache.values(block, head) + offset * size;
-      for (int64_t d = 0; d < size; ++d) assign(keys[d * cache.block_size], key[d]);
-      for (int64_t d = 0; d < size; ++d) {
-        assign(values[d], value[d]);
-        if (std::isfinite(widen(values[d]))) continue;
-        assign(values[d], 0);
-        assign(keys[d * cache.block_size], std::numeric_limits<float>::quiet_NaN());
+      for (int64_t d = 0; d < size; d += kLanes) {
+        const int64_t count = std::min<int64_t>(kLanes, size - d);
+        T lanes[kLanes];
+        store(lanes, load(value + d, count));
+        const Vec stored = load(lanes);
+        const auto finite = stored * 0.0f == 0.0f;
+        store(values + d, finite ? stored : Vec{}, count);
+        store(lanes,
+              finite ? load(key + d, count) : splat(std::numeric_limits<float>::quiet_NaN()));
+        for (int64_t i = 0; i < count; ++i) keys[(d + i) * cache.block_size] = lanes[i];
       }
     }
   });
@@ -89,9 +92,13 @@ template void rotate_and_cache(Pool&, float*, int64_t, const float*, int64_t, co
                                KvCache<float>);
 template void rotate_and_cache(Pool&, float*, int64_t, const float*, int64_t, const Sequences&,
                                KvCache<Bf16>);
+template void rotate_and_cache(Pool&, float*, int64_t, const float*, int64_t, const Sequences&,
+                               KvCache<F16>);
 template void attend(Pool&, const float*, int64_t, float, const float*, const Sequences&,
                      KvCache<float>, float*);
 template void attend(Pool&, const float*, int64_t, float, const float*, const Sequences&,
                      KvCache<Bf16>, float*);
+template void attend(Pool&, const float*, int64_t, float, const float*, const Sequences&,
+                     KvCache<F16>, float*);
 
 }  // namespace headway

@@ -100,5 +100,6 @@ void attend_few(const Queries<T>& queries) {
 
 template void attend_few(const Queries<float>&);
 template void attend_few(const Queries<Bf16>&);
+template void attend_few(const Queries<F16>&);
 
 }  // namespace headway

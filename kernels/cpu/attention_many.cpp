@@ -191,5 +191,6 @@ void attend_many(const Queries<T>& queries) {
 
 template void attend_many(const Queries<float>&);
 template void attend_many(const Queries<Bf16>&);
+template void attend_many(const Queries<F16>&);
 
 }  // namespace headway

@@ -47,9 +47,6 @@ Weights weights_of(const Packed& packed) {
   }
   weights.data = static_cast<const char*>(data);
   weights.rounds_inputs = packed.rounds_inputs;
-  require(
-      !packed.rounds_inputs || (packed.format == Format::kBfloat16 ? dots.bfloat16 : dots.integer),
-      "this processor lacks the dot product that rounded inputs need");
   if (packed.bias) weights.bias = packed.bias->on_host<float>("bias", {count, packed.rows()});
   return weights;
 }
@@ -72,6 +69,13 @@ void release_matrix(In stack, int index) {
   const auto address = reinterpret_cast<int64_t>(stack.host_memory("the stack")) + index * bytes;
   const int64_t begin = round_up(address, page), end = (address + bytes) / page * page;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_DONTNEED);
+}
+
+// Calls `run` with a value of the type that a cache holds.
+template <class Run>
+void with_elements(In cache, Run run) {
+  if (cache.holds<float>()) return run(float{});
+  cache.holds<F16>() ? run(F16{}) : run(Bf16{});
 }
 
 using Layout = CheckedSequences;
@@ -180,14 +184,13 @@ class Kernels {
     float* outputs = out.on_host<float>("out", {layout.rows, heads * size});
     const float* angles = rotation.on_host<float>("rotation", {kAny, shape.rotary_size});
     const float* sink_logits = sinks ? sinks->on_host<float>("sinks", {heads}) : nullptr;
-    const auto run = [&](auto element) {
+    with_elements(cache, [&](auto element) {
       using T = decltype(element);
       const KvCache<T> kv{cache.on_host<T>("cache", {kAny, 2, kv_heads, head_elements}), kv_heads,
                           layout.block_size, size};
       rotate_and_cache(pool_, inputs, heads, angles, shape.rotary_size, layout.sequences, kv);
       attend(pool_, inputs, heads, scale, sink_logits, layout.sequences, kv, outputs);
-    };
-    cache.holds<float>() ? run(float{}) : run(Bf16{});
+    });
   }
 
   void latent_attention(In queries, In latents, In rotation, const Layout& layout, In cache,
@@ -204,12 +207,11 @@ class Kernels {
         latents.on_host<float>("latents", {layout.rows, heads.width()}),
         rotation.on_host<float>("rotation", {kAny, rotary_size}),
         out.on_host<float>("out", {layout.rows, count * heads.value_up.columns})};
-    const auto run = [&](auto element) {
+    with_elements(cache, [&](auto element) {
       using T = decltype(element);
       attend_latent(pool_, heads, batch,
                     cache.on_host<T>("cache", {kAny, layout.block_size, heads.width()}));
-    };
-    cache.holds<float>() ? run(float{}) : run(Bf16{});
+    });
   }
 
   void gated_delta(In qkvz, In ba, const DeltaShapeArgument& shape, In convolution, In a_log,

@@ -1,10 +1,9 @@
 // Dot-product instructions, which only some processors of an instruction set have.
 //
 // They are written as assembly, so that the compiler uses them nowhere else, and a product picks
-// its tiles when it runs. The reference build has plain versions that give the same bits.
+// its tiles when it runs. Other tiles give the same bits without them. The reference build has
+// plain versions.
 #pragma once
-
-#include <cmath>
 
 #include "vec.h"
 
@@ -55,7 +54,7 @@ inline Dots offered_dots() {
 // dot_quads:    sums += the four products of a lane's bytes. The inputs are signed. So are the
 //               weights, unless kQuadOffset has been added to them.
 // dot_bfloat16: sums += the product of a lane's high halves, and then that of its low ones. Each
-//               is a fused multiply-add that takes and gives subnormal numbers as zeros.
+//               is a fused multiply-add. No operand or sum may be subnormal.
 #if defined(HEADWAY_AVX512) || defined(HEADWAY_AVX2)
 constexpr bool kDotsPairs = true;
 constexpr int kQuadOffset = 128;
@@ -65,12 +64,8 @@ constexpr int kQuadOffset = 0;
 #endif
 
 inline void plain_dot_bfloat16(Vec& sums, Bits inputs, Bits weights) {
-  const auto flushed = [](Bits x) { return Vec((x & 0x7f800000u) == 0 ? x & 0x80000000u : x); };
-  for (int shift = 0; shift < 32; shift += 16) {
-    const Vec a = flushed(inputs << shift & 0xffff0000u),
-              b = flushed(weights << shift & 0xffff0000u);
-    sums = flushed(Bits(fma(a, b, sums)));
-  }
+  sums = fma(Vec(inputs & 0xffff0000u), Vec(weights & 0xffff0000u), sums);
+  sums = fma(Vec(inputs << 16), Vec(weights << 16), sums);
 }
 
 #if defined(HEADWAY_AVX512)
@@ -124,21 +119,16 @@ void dot_bfloat16(Vec& sums, Bits inputs, Bits weights);
 [[gnu::noinline]] inline bool bfloat16_dot_rounds_as_described() {
   Bits random{}, differences{};
   for (int lane = 0; lane < kLanes; ++lane) random[lane] = lane;
-  const auto numbers = [&](uint32_t exponents) {  // Each half has one of 8 exponents from there.
+  const auto numbers = [&] {  // Each half has one of 8 exponents.
     random = random * 1664525u + 1013904223u;
-    return ((random ^ random >> 16) & 0x83ff83ffu) | exponents;
+    return ((random ^ random >> 16) & 0x83ff83ffu) | 0x3c003c00u;
   };
-  // Ordinary products, products near the least normal number, and subnormal inputs.
-  static constexpr uint32_t kExponents[] = {0x3c003c00u, 0x1c001c00u, 0u};
-  for (uint32_t exponents : kExponents) {
-    Vec found{}, expected{};
-    for (int term = 0; term < 64; ++term) {
-      const Bits inputs = numbers(exponents),
-                 weights = numbers(exponents ? 0x20002000u : 0x3c003c00u);
-      dot_bfloat16(found, inputs, weights);
-      plain_dot_bfloat16(expected, inputs, weights);
-      differences |= Bits(found) ^ Bits(expected);
-    }
+  Vec found{}, expected{};
+  for (int term = 0; term < 64; ++term) {
+    const Bits inputs = numbers(), weights = numbers();
+    dot_bfloat16(found, inputs, weights);
+    plain_dot_bfloat16(expected, inputs, weights);
+    differences |= Bits(found) ^ Bits(expected);
   }
   return !fold(Wholes(differences), [](Wholes a, Wholes b) { return a | b; });
 }

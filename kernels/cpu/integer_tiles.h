@@ -23,16 +23,17 @@ template <class Stored>
 constexpr int kStoredBytes<UnpackedGroup<Stored>> = sizeof(Stored);
 
 // A kind of inputs says how a group of them is kept in kWords words, and multiplies one word at
-// each of kSteps steps. Word kSteps is the group's scale.
+// each of kSteps steps. Word kSteps is the group's scale. This kind also holds inputs that are
+// rounded to int8, for processors without dot products.
 template <bool WithDots>
 struct Int16Inputs {
   using Sums = PairSums;
   static constexpr int kSteps = kPairs, kWords = kSteps + 1;
   static_assert(int64_t{kGroup} * 127 * 32767 <= INT32_MAX);
 
-  static void round(const float* values, float* words) {
+  static void round(const float* values, float most, float* words) {
     Wholes rounded[kGroup / kLanes];
-    words[kSteps] = quantise(values, 32767, rounded);
+    words[kSteps] = quantise(values, most, rounded);
     UNROLL for (int i = 0; i < kPairs / kLanes; ++i) {
       const Bits first = Bits(rounded[i]), second = Bits(rounded[kPairs / kLanes + i]);
       store(words + i * kLanes, Vec((first & 0xffffu) | second << 16));
@@ -70,9 +71,9 @@ struct Int8Inputs {
   using Sums = Wholes;
   static constexpr int kSteps = kQuads, kWords = kSteps + 2;
 
-  static void round(const float* values, float* words) {
+  static void round(const float* values, float most, float* words) {
     Wholes rounded[kGroup / kLanes], total{};
-    words[kSteps] = quantise(values, 127, rounded);
+    words[kSteps] = quantise(values, most, rounded);
     UNROLL for (int i = 0; i < kQuads / kLanes; ++i) store(words + i * kLanes, Vec(quads_of(rounded, i)));
     UNROLL for (int i = 0; i < kGroup / kLanes; ++i) total += rounded[i];
     const int32_t excess = -kQuadOffset * fold(total, [](Wholes a, Wholes b) { return a + b; });
@@ -103,14 +104,16 @@ struct IntegerTiles {
   // A tile's input is [groups, rows, kWords].
   static int64_t row_floats(int64_t depth) { return ceil_div(depth, kGroup) * kWords; }
 
-  static void gather(const float* from, int64_t depth, int64_t row, int64_t rows, float* tile) {
+  static void gather(const float* from, const Weights& weights, int64_t row, int64_t rows, float* tile) {
+    const int64_t depth = weights.depth;
+    const float most = weights.rounds_inputs ? INT8_MAX : INT16_MAX;
     float* to = tile + row * kWords;
     int64_t k = 0;
-    for (; k + kGroup <= depth; k += kGroup, to += rows * kWords) Inputs::round(from + k, to);
+    for (; k + kGroup <= depth; k += kGroup, to += rows * kWords) Inputs::round(from + k, most, to);
     if (k == depth) return;
     float padded[kGroup] = {};
     std::copy(from + k, from + depth, padded);
-    Inputs::round(padded, to);
+    Inputs::round(padded, most, to);
   }
 
   template <int Rows, int Panels>

@@ -23,6 +23,13 @@ int64_t slot_of(const int32_t* blocks, int64_t block_size, int64_t position) {
   return blocks[position / block_size] * block_size + position % block_size;
 }
 
+template <class From, class To>
+void convert(const From* from, int64_t width, To* to) {
+  int64_t d = 0;
+  for (; d + kLanes <= width; d += kLanes) store(to + d, load(from + d));
+  if (d < width) store(to + d, load(from + d, width - d), width - d);
+}
+
 template <class T>
 void cache_latent(const LatentHeads& heads, const LatentBatch& batch, int64_t row, T* cache) {
   const int64_t width = heads.width(), position = batch.sequences.positions[row];
@@ -32,14 +39,7 @@ void cache_latent(const LatentHeads& heads, const LatentBatch& batch, int64_t ro
   rotate(latent + heads.rank(), batch.rotation + position * heads.rotary_size,
          heads.rotary_size / 2);
   T* to = cache + slot_of(blocks_of_row(batch.sequences, row), batch.block_size, position) * width;
-  for (int64_t d = 0; d < width; ++d) assign(to[d], latent[d]);
-}
-
-template <class T>
-void widen_latent(const T* from, int64_t width, float* to) {
-  int64_t d = 0;
-  for (; d + kLanes <= width; d += kLanes) store(to + d, load(from + d));
-  for (; d < width; ++d) to[d] = widen(from[d]);
+  convert(latent, width, to);
 }
 
 // c[r] = keep * c[r] + the sum over i < count, in order, of a[r * a_stride + i * a_step] * b[i],
@@ -117,7 +117,7 @@ void attend_heads(const LatentHeads& heads, const LatentBatch& batch, const T* c
     const int64_t count = std::min<int64_t>(kStretch, position + 1 - start);
     for (int64_t i = 0; i < count; ++i) {
       const T* latent = cache + slot_of(blocks, batch.block_size, start + i) * width;
-      widen_latent(latent, width, latents + i * width);
+      convert(latent, width, latents + i * width);
     }
     for (int64_t i = 0; i < count; i += kTileRows) {
       multiply_lanes<Vecs>(latents + i * width, width, 1, queries, width, nullptr, scores + i * kHeads);
@@ -192,5 +192,6 @@ void attend_latent(Pool& pool, const LatentHeads& heads, const LatentBatch& batc
 
 template void attend_latent(Pool&, const LatentHeads&, const LatentBatch&, float*);
 template void attend_latent(Pool&, const LatentHeads&, const LatentBatch&, Bf16*);
+template void attend_latent(Pool&, const LatentHeads&, const LatentBatch&, F16*);
 
 }  // namespace headway

@@ -42,7 +42,7 @@ void gather_band(const Band& band, float* tiles) {
     for (int64_t r = 0; r < rows; ++r) {
       const int64_t row = band.first + first + r;
       const float* from = product.in + (product.in_rows ? product.in_rows[row] : row) * depth;
-      Tiles::gather(from, depth, r, rows, tiles + first * Tiles::row_floats(depth));
+      Tiles::gather(from, product.weights, r, rows, tiles + first * Tiles::row_floats(depth));
     }
   }
 }
@@ -168,10 +168,11 @@ void multiply_with(Pool& pool, const std::vector<Product>& products) {
 }
 
 void multiply_bfloat16(Pool& pool, const std::vector<Product>& products) {
+  if (!products[0].weights.rounds_inputs) return multiply_with<Bf16Tiles<false>>(pool, products);
   if constexpr (kBuiltDots.bfloat16) {
-    if (products[0].weights.rounds_inputs) return multiply_with<Bf16DotTiles>(pool, products);
+    if (dots.bfloat16) return multiply_with<Bf16DotTiles>(pool, products);
   }
-  multiply_with<Bf16Tiles>(pool, products);
+  multiply_with<Bf16Tiles<true>>(pool, products);
 }
 
 template <class Group>
@@ -181,7 +182,7 @@ void multiply_integers(Pool& pool, const std::vector<Product>& products) {
     return multiply_with<MatrixTiles<Group>>(pool, products);
 #endif
   if constexpr (kBuiltDots.integer) {
-    if (products[0].weights.rounds_inputs)
+    if (dots.integer && products[0].weights.rounds_inputs)
       return multiply_with<IntegerTiles<Group, Int8Inputs>>(pool, products);
   }
   if constexpr (kDotsPairs) {

@@ -16,20 +16,34 @@ struct Prefetch {
   int64_t parts;
 };
 
-// Each output is one chain of float32 multiply-adds along the depth.
-struct Bf16Tiles {
+// Float32 inputs. A tile's are [depth / kRun, rows, kRun], padded with zeros. Rows 4 KiB apart
+// would share one cache set.
+template <bool Rounded>
+struct FloatInputs {
   static constexpr int kRegisters = kAccumulators;
   static constexpr int kRun = 8;  // Units of depth in one unrolled stretch.
 
-  // A tile's input is [depth / kRun, rows, kRun]. Rows 4 KiB apart would share one cache set.
   static int64_t row_floats(int64_t depth) { return round_up(depth, kSpan); }
 
-  static void gather(const float* from, int64_t depth, int64_t row, int64_t rows, float* tile) {
-    float* to = tile + row * kRun;
-    const int64_t whole = depth / kRun * kRun;
-    for (int64_t k = 0; k < whole; k += kRun) std::memcpy(to + k * rows, from + k, 4 * kRun);
-    std::copy(from + whole, from + depth, to + whole * rows);
+  static void gather(const float* from, const Weights& weights, int64_t row, int64_t rows,
+                     float* tile) {
+    const int64_t depth = weights.depth;
+    for (int64_t k = 0; k < depth; k += kSpan) {
+      float span[kSpan];
+    UNROLL for (int i = 0; i < kSpan; i += kLanes) {
+        const Vec values = load(from + k + i, depth - k - i);
+        store(span + i, Rounded ? bfloat16_operand(values) : values);
+      }
+      UNROLL for (int i = 0; i < kSpan; i += kRun) std::memcpy(tile + (k + i) * rows + row * kRun, span + i, 4 * kRun);
+    }
   }
+};
+
+// Each output is one chain of float32 multiply-adds along the depth. With rounded inputs, the second
+// depth of each pair goes first, which gives the bits of Bf16DotTiles.
+template <bool Rounded>
+struct Bf16Tiles : FloatInputs<Rounded> {
+  using FloatInputs<Rounded>::kRun;
 
   template <int Rows, int Panels>
   __attribute__((noinline)) static void multiply(const float* x, const char* w, int64_t depth,
@@ -40,8 +54,9 @@ struct Bf16Tiles {
       UNROLL for (int p = 0; p < Panels; ++p) low[r][p] = high[r][p] = Vec{};
     }
     const int64_t stride = round_up(depth, 2) * kBytes, pace = ceil_div(64, ahead.parts);
-    const auto advance = [&](int k) __attribute__((always_inline)) {
-      const bool new_line = k * kBytes % 64 == 0;
+    const auto advance = [&](int step) __attribute__((always_inline)) {
+      const bool new_line = step * kBytes % 64 == 0;
+      const int k = Rounded ? step ^ 1 : step;
       const auto widened = [&](const char* pairs) {
         return Vec(k % 2 ? read_as<Bits>(pairs) & 0xffff0000u : read_as<Bits>(pairs) << 16);
       };
@@ -58,7 +73,7 @@ struct Bf16Tiles {
     for (int64_t run = depth / kRun; run > 0; --run, x += Rows * kRun, w += kRun * kBytes) {
       UNROLL for (int k = 0; k < kRun; ++k) advance(k);
     }
-    for (int k = 0; k < depth % kRun; ++k) advance(k);
+    for (int k = 0; k < round_up(depth % kRun, Rounded ? 2 : 1); ++k) advance(k);
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int p = 0; p < Panels; ++p) {
         *sums++ = low[r][p];
@@ -76,10 +91,10 @@ struct Bf16DotTiles {
   // A tile's input is [depth / kSpan, rows, kSpan] of bfloat16, padded with zeros.
   static int64_t row_floats(int64_t depth) { return round_up(depth, kSpan) / 2; }
 
-  static void gather(const float* from, int64_t depth, int64_t row, int64_t rows, float* tile) {
-    for (int64_t k = 0; k < depth; k += kLanes) {
-      const HalfBits rounded = narrow(load(from + k, depth - k));
-      std::memcpy(tile + (k / kSpan * rows + row) * kRun + k % kSpan / 2, &rounded, sizeof rounded);
+  static void gather(const float* from, const Weights& weights, int64_t row, int64_t rows, float* tile) {
+    for (int64_t k = 0; k < weights.depth; k += kLanes) {
+      const Vec rounded = bfloat16_operand(load(from + k, weights.depth - k));
+      store_low_halves(tile + (k / kSpan * rows + row) * kRun + k % kSpan / 2, Bits(rounded) >> 16);
     }
   }
 
@@ -119,9 +134,9 @@ struct Bf16DotTiles {
   }
 };
 
-// Inputs stay float32, laid out as for bfloat16 weights. Each block is one chain of multiply-adds
-// with the bare codes' values, and the blocks are then scaled and added in order.
-struct Mxfp4Tiles : Bf16Tiles {
+// Each block is one chain of multiply-adds with the bare codes' values, and the blocks are then
+// scaled and added in order.
+struct Mxfp4Tiles : FloatInputs<false> {
   static_assert(kRun == kWordCodes);
 
   template <int Rows, int Panels>
@@ -168,13 +183,7 @@ struct Mxfp4Tiles : Bf16Tiles {
 };
 
 // As for MXFP4, with a chain for each group.
-struct Fp8Tiles : Bf16Tiles {
-  // The last run is whole, with zeros past the depth.
-  static void gather(const float* from, int64_t depth, int64_t row, int64_t rows, float* tile) {
-    std::fill_n(tile + ((depth - 1) / kRun * rows + row) * kRun, kRun, 0.0f);
-    Bf16Tiles::gather(from, depth, row, rows, tile);
-  }
-
+struct Fp8Tiles : FloatInputs<false> {
   template <int Rows, int Panels>
   __attribute__((noinline)) static void multiply(const float* x, const char* w, int64_t depth,
                                                  Prefetch ahead, Vec* sums) {

@@ -52,6 +52,9 @@ constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves an inte
 struct Bf16 {
   uint16_t bits;
 };
+struct F16 {
+  uint16_t bits;
+};
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -246,7 +249,6 @@ inline Vec fp4_at(Bits codes, int k) {
 }
 #endif
 
-// Eight-bit floats go through float16, whose conversion takes subnormal numbers at full speed.
 using Halves = int16_t __attribute__((vector_size(kLanes * 2)));
 using HalfBits = uint16_t __attribute__((vector_size(kLanes * 2)));
 
@@ -262,30 +264,69 @@ inline Vec from_halves(Halves h) {  // Finite ones only.
 }
 #endif
 
-// A lane of `codes` holds two E4M3 floats. This is number k of each lane, times kFp8Gain.
+inline Vec load(const F16* p) {
+  const Halves h = read_as<Halves>(p);
+#if defined(HEADWAY_AVX512) || defined(HEADWAY_AVX2) || defined(HEADWAY_NEON)
+  return from_halves(h);
+#else
+  const Wholes not_finite = (__builtin_convertvector(h, Wholes) & 0x7c00) == 0x7c00;
+  return Vec(Wholes(from_halves(h)) | (not_finite & 0x7f800000));
+#endif
+}
+
+// A lane of `codes` holds two E4M3 floats. This is number k of each lane, times kFp8Gain. They go
+// through float16, whose conversion takes subnormal numbers at full speed.
 constexpr float kFp8Gain = 0x1p-8f;
 inline Vec fp8_at(HalfBits codes, int k) {
   const Halves on_top = Halves(k == 0 ? codes << 8 : codes);
   return from_halves(Halves(HalfBits(on_top >> 1) & 0xbf80));
 }
 
-// To bfloat16, as `assign` rounds.
-inline HalfBits narrow(Vec x) {
-  const Bits rounded = (Bits(x) + 0x7fffu + (Bits(x) >> 16 & 1u)) >> 16;
-  return __builtin_convertvector(x != x ? Bits{} + 0x7fc0u : rounded, HalfBits);
+// Both 16-bit types round to nearest, ties to even.
+inline Vec round_to_bfloat16(Vec x) {
+  const Bits rounded = (Bits(x) + 0x7fffu + (Bits(x) >> 16 & 1u)) & 0xffff0000u;
+  return Vec(x != x ? Bits{} + 0x7fc00000u : rounded);
+}
+
+inline void store_low_halves(void* p, Bits words) {
+  const HalfBits halves = __builtin_convertvector(words, HalfBits);
+  std::memcpy(p, &halves, sizeof halves);
+}
+
+inline void store(Bf16* p, Vec x) { store_low_halves(p, Bits(round_to_bfloat16(x)) >> 16); }
+
+// A finite number stays finite: beyond the type's range, it becomes the largest.
+inline void store(F16* p, Vec x) {
+  constexpr float kLargest = 65504, kLeastNormal = 0x1p-14f;
+  const Vec size = Vec(Bits(x) & 0x7fffffffu), within = size < kLargest ? size : splat(kLargest);
+  const Bits rebiased = Bits(within) - ((127u - 15u) << 23);
+  const Bits normal = (rebiased + 0xfffu + (rebiased >> 13 & 1u)) >> 13;
+  const Bits subnormal = Bits(within + 0.5f) - Bits(splat(0.5f));  // The sum has steps of 2^-24.
+  const Bits finite = within < kLeastNormal ? subnormal : normal;
+  const Bits halves = (size == __builtin_inff() ? Bits{} + 0x7c00u : finite) | (Bits(x) >> 16 & 0x8000u);
+  store_low_halves(p, x != x ? Bits{} + 0x7e00u : halves);
+}
+
+// Partial vectors of either.
+template <class T>
+inline Vec load(const T* p, int64_t n) {
+  if (n >= kLanes) return load(p);
+  T lanes[kLanes] = {};
+  std::copy_n(p, n, lanes);
+  return load(lanes);
+}
+
+template <class T>
+inline void store(T* p, Vec v, int64_t n) {
+  if (n >= kLanes) return store(p, v);
+  T lanes[kLanes];
+  store(lanes, v);
+  std::copy_n(lanes, n, p);
 }
 
 inline float widen(Bf16 x) {
   const uint32_t bits = uint32_t{x.bits} << 16;
   return read_as<float>(&bits);
-}
-
-inline float widen(float x) { return x; }
-
-inline void assign(float& to, float x) { to = x; }
-inline void assign(Bf16& to, float x) {  // Rounds to nearest, ties to even.
-  const auto bits = read_as<uint32_t>(&x);
-  to.bits = x != x ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
 }
 
 // e^x to about one part in 10^7. Below e^-64 it gives 0, which keeps slow denormals away.

@@ -14,6 +14,16 @@ void pack_slot(const Bf16* row, int count, int half, int lane, Bf16* out) {
   std::memcpy(out + (count - 1) * kPanel, last, sizeof last);
 }
 
+// As `bfloat16_operand`, for values that need no rounding.
+void drop_tiny_weights(char* panel, int64_t bytes) {
+  const int16_t least = read_as<uint32_t>(&kLeastOperand) >> 16;
+  for (int64_t at = 0; at < bytes; at += sizeof(Pairs)) {
+    Pairs weights = read_as<Pairs>(panel + at);
+    weights &= (weights & INT16_MAX) >= least;
+    std::memcpy(panel + at, &weights, sizeof weights);
+  }
+}
+
 float round_to_int8(const Bf16* row, int count, Wholes* rounded) {
   float values[kGroup];
   if (count == kGroup) {
@@ -92,6 +102,8 @@ void pack(Pool& pool, const Bf16* stack, int64_t count, Weights packed) {
         }
       }
     }
+    if (packed.format == Format::kBfloat16 && packed.rounds_inputs)
+      drop_tiny_weights(static_cast<char*>(out), packed.panel_bytes());
   });
 }
 

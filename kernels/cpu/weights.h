@@ -66,7 +66,8 @@ struct Weights {
   bool gated;
   Format format;
   const float* bias = nullptr;  // [rows()], or null.
-  bool rounds_inputs = false;   // To bfloat16 for such weights, and to int8 for int8 and int4 ones.
+  // To bfloat16 for such weights, and to int8 for int8 and int4 ones. `pack` must know it too.
+  bool rounds_inputs = false;
 
   int64_t rows() const { return gated ? 2 * columns : columns; }  // Gate rows come first.
   int panel_columns() const { return gated ? kLanes : kPanel; }
@@ -92,6 +93,15 @@ struct Weights {
             rounds_inputs};
   }
 };
+
+// Where inputs are rounded to bfloat16, inputs and weights of less than this size count as 0. Every
+// product and sum is then a multiple of 2^-126, and none is subnormal. So the instruction, which
+// flushes subnormal numbers, gives the bits of plain multiply-adds, which do not.
+constexpr float kLeastOperand = 0x1p-56f;
+
+inline Vec bfloat16_operand(Vec x) {
+  return Vec(Bits(x) & 0x7fffffffu) < kLeastOperand ? Vec{} : round_to_bfloat16(x);
+}
 
 // Rounds kGroup values to whole multiples of one scale, the largest to +-`most`, and returns the
 // scale. If a value is not finite, that is NaN and the multiples are 0.

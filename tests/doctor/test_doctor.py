@@ -5,6 +5,7 @@ import pytest
 from headway.common.errors import HeadwayError
 from headway.doctor import main as doctor
 from headway.ops import cpu_modules
+from headway.ops.precision import PRECISIONS
 from tests.support.wrong_kernels import BEST, one_bit, spoil
 
 
@@ -27,7 +28,7 @@ def test_the_doctor_tries_every_set_and_format(on_cpu, capsys):
     doctor.run()
     report = capsys.readouterr().out
     for isa in cpu_modules.instruction_sets():
-        for precision in cpu_modules.precisions(isa):
+        for precision in PRECISIONS:
             assert f"{isa:<20}{precision}: known answers" in report
     assert report.endswith("All is well.\n")
 

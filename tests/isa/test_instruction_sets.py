@@ -50,8 +50,6 @@ def test_every_kernel_gives_numbers(runs):
 @pytest.mark.parametrize("build", PAIRS, ids=str)
 def test_a_build_gives_the_same_bits(runs, build):
     expected, found = runs[PAIRS[build]].result(), runs[build].result()
-    lacking = {"integer", "bfloat16"} - set(builds.DOTS.get(build.isa, ()))
-    expected = {name: words for name, words in expected.items() if lacking.isdisjoint(name.split())}
     assert list(found) == list(expected)
     wrong = [
         f"{name}: word {at[0]} is {found[name][at[0]]:08x}, not {words[at[0]]:08x}"

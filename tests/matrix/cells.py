@@ -30,7 +30,7 @@ class Cell(typing.NamedTuple):
     @property
     def tolerance(self):
         """Of a typical log-probability: a few steps of the coarsest rounding on the way."""
-        return 8 * 2.0**-8 if self.exact else 1e-4  # Exact cells keep keys and values in bfloat16.
+        return 8 * 2.0**-8 if self.exact else 1e-4  # Exact cells round activations.
 
     def oracle(self):
         precision = self.compute.precision
@@ -43,7 +43,7 @@ def columns(device):
     for kernels, quantize in itertools.product(_choices("kernels"), _choices("quantize")):
         # Paddle's sums vary with the batch. Rounding keys to bfloat16 would magnify that enough
         # to change a token.
-        kv_dtype = "float32" if kernels == "paddle" else "bfloat16"
+        kv_dtype = "float32" if kernels == "paddle" else "auto"
         compute = Compute(device=device, kernels=kernels, quantize=quantize, kv_dtype=kv_dtype)
         try:
             devices.usable_gpus(compute)

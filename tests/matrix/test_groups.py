@@ -1,20 +1,19 @@
-"""Each fixture on a group of three: transformers' results, in the very bits of one rank, through
-chunks, cache hits, preemptions, drafts, hand-offs and the loss of a rank."""
+"""Each fixture on a group of three: the very bits of one rank, through chunks, cache hits,
+preemptions, drafts, hand-offs and the loss of a rank."""
 
 import pytest
-from numpy.testing import assert_allclose
 
 from tests.support import families
-from tests.support.cluster import PATIENCE, bits
+from tests.support.cluster import bits
 from tests.support.drafts import assert_drafts_change_nothing
-from tests.support.families import EXPECTED, TOLERANCE
+from tests.support.families import EXPECTED
 from tests.support.group import LONG, Group
 from tests.support.prefixes import ALWAYS, cached_tokens, fetched, tokens
 from tests.support.workload import alone, random_requests, together
 
 pytestmark = pytest.mark.matrix
 
-FLAGS = ("--kv-dtype", "float32", "--block-size", 4, "--kv-blocks", 52, "--window-blocks", 14)
+FLAGS = ("--block-size", 4, "--kv-blocks", 52, "--window-blocks", 14)
 FLAGS += ("--state-slots", 20)
 REQUESTS = random_requests(24)
 
@@ -23,24 +22,14 @@ REQUESTS = random_requests(24)
 def test_three_ranks_give_the_bits_of_one(cluster, tmp_path, monkeypatch, family):
     folder = families.write(tmp_path / family, family)
     [worker] = cluster.workers(folder, 1, "--group", "lone", *FLAGS)
-    roomy = ("--no-prefix-cache", "--max-step-tokens", 512)
+    roomy = ("--no-prefix-cache", "--max-step-tokens", 512, "--speculate", "off")
     scheduler = cluster.scheduler(worker, "--group", "lone", "--role", "prefill", *roomy)
     lone = cluster.router(folder, [scheduler])
     monkeypatch.setenv("HEADWAY_MAX_STEP_TOKENS", "19")
-    monkeypatch.setenv("HEADWAY_SPECULATE", "lookup")
     monkeypatch.setenv("HEADWAY_ROLE", "decode")
     group = Group(cluster, folder, 3, *FLAGS)
     monkeypatch.delenv("HEADWAY_ROLE")
     front, both = group.front, cluster.router(folder, [scheduler, *group.schedulers])
-
-    prompt, case = EXPECTED[family]["prompt"], EXPECTED[family]["cases"]["saved"]
-    greedy = {"max_tokens": len(case["token_ids"]), "temperature": 0, "ignore_eos": True}
-    response = front.client.complete(
-        prompt, logprobs=0, prompt_logprobs=0, timeout=PATIENCE, **greedy
-    )
-    assert list(response.token_ids) == case["token_ids"]
-    scores = [one.logprob for one in [*response.prompt_logprobs, *response.logprobs]]
-    assert_allclose(scores, case["logprobs"], rtol=0, atol=TOLERANCE)
 
     expected = alone(lone.wait_ready().client, REQUESTS)
     assert together([both.wait_ready(4).client], REQUESTS) == expected

@@ -3,8 +3,6 @@
 import pytest
 
 from headway import RequestError
-from headway.ops import cpu_modules
-from headway.ops.precision import Precision
 from tests.support import tiny
 from tests.support.cluster import bits
 from tests.support.workload import alone, random_requests, together
@@ -74,7 +72,7 @@ def test_five_ranks_that_all_send_far_more_than_a_grpc_message_at_once(cluster, 
 
 
 def test_the_paddle_back_end_serves_the_same_model_on_two_ranks(cluster, tiny_model):
-    flags = ("--kv-dtype", "float32", "--kv-blocks", 64)
+    flags = ("--activations", "float32", "--kv-dtype", "float32", "--kv-blocks", 64)
     native = cluster.serve(tiny_model, "--ranks", 1, *flags)
     oracle = cluster.serve(tiny_model, "--ranks", 2, "--kernels", "paddle", *flags)
     for prompt, options in random_requests(4, most_tokens=6):
@@ -115,12 +113,11 @@ def test_a_request_whose_logits_are_not_finite_fails_alone(cluster, tmp_path, re
 
 
 @pytest.mark.parametrize(
-    "precision", [*cpu_modules.precisions(cpu_modules.resolve())[-1:], Precision("int8")], ids=str
+    "rounding", [("--quantize=int4",), ("--quantize=int8", "--activations=float32")], ids=" ".join
 )
 @pytest.mark.slow
-def test_rounding_on_three_ranks_gives_the_bits_of_one(cluster, tiny_model, workload, precision):
+def test_rounding_on_three_ranks_gives_the_bits_of_one(cluster, tiny_model, workload, rounding):
     requests, unquantised = workload
-    rounding = [f"--{flag}={value}" for flag, value in precision._asdict().items() if value]
     flags = (*rounding, "--ranks")
     one = cluster.serve(tiny_model, *flags, 1, "--no-prefix-cache", "--max-step-tokens", 8192)
     three = cluster.serve(tiny_model, *flags, 3, "--block-size", 5, "--kv-blocks", 32, *SMALL)

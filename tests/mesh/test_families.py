@@ -23,12 +23,21 @@ def on_one_rank(folder, tokens):
     return CpuOps(1).sample(scores, scoring).logprobs.tolist()
 
 
-@pytest.mark.parametrize("family", sorted(families.IN_MAKE_TEST))
+@pytest.mark.parametrize("family", sorted(EXPECTED))
 @pytest.mark.slow
 def test_three_ranks(cluster, tmp_path, family):
     prompt, case = EXPECTED[family]["prompt"], EXPECTED[family]["cases"]["saved"]
     folder = families.write(tmp_path / family, family)
-    flags = ("--kv-dtype", "float32", "--kv-blocks", 64, "--max-step-tokens", 19)
+    flags = (
+        "--activations",
+        "float32",
+        "--kv-dtype",
+        "float32",
+        "--kv-blocks",
+        64,
+        "--max-step-tokens",
+        19,
+    )
     front = cluster.serve(folder, "--ranks", 3, *flags).wait_ready(3)
     options = {"max_tokens": len(case["token_ids"]), "temperature": 0, "ignore_eos": True}
 

@@ -88,7 +88,7 @@ def test_ranks_that_differ_are_refused_at_the_handshake(cluster, tiny_model, tmp
             tiny.write(tmp_path / "other", rope_theta=5.0),
             peers,
             ("--kv-dtype", "float32", "--block-size", 8),
-            ["model config", "kv dtype bfloat16 against float32", "block size 16 against 8"],
+            ["model config", "kv dtype float16 against float32", "block size 16 against 8"],
         ),
         (tiny_model, f"{peers},{cluster.address()}", (), ["group size 2 against 3"]),
     ):

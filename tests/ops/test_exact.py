@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 from headway.ops.checks.driver import floats, ints, uniform_draws, weights
 from headway.ops.cpu import ReferenceOps
+from headway.ops.precision import KV_DTYPES
 from tests.support.ops import drive, masked, tensor
 
 
@@ -53,7 +54,7 @@ def test_an_experts_output_does_not_depend_on_its_batch_or_its_rank(ops, other, 
         assert_array_equal(part[own], whole[:rows][own])
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", KV_DTYPES)
 @pytest.mark.parametrize(("block_size", "chunk"), [(16, 1), (1, 150), (7, 13), (64, 32)])
 def test_attention_does_not_depend_on_chunks_blocks_or_company(
     ops, other, rng, dtype, block_size, chunk

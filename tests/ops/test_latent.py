@@ -11,6 +11,7 @@ from headway.ops.cpu import ReferenceOps
 from headway.ops.interface import Sequences
 from headway.ops.oracle import Oracle
 from headway.ops.paddle_backend import PaddleOps
+from headway.ops.precision import KV_DTYPES
 from tests.support.ops import drive
 
 RANK, PLAIN, ROTARY, VALUE = 26, 10, 6, 16
@@ -42,7 +43,7 @@ def test_it_is_plain_attention_over_the_keys_and_values_that_the_latents_stand_f
         assert_allclose(driver.latent_attention([own], *stacks, 5, 70)[0], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", KV_DTYPES)
 def test_prefill_and_decode_give_the_same_bits_in_any_blocks_and_company(ops, rng, dtype):
     own, other, stacks = rows(rng, 110, 19), rows(rng, 31, 19), layer(rng, 19)
     [expected] = drive(ReferenceOps(ops), dtype).latent_attention([own], *stacks, 110, 110)

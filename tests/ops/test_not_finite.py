@@ -9,7 +9,7 @@ from headway.ops import cpu_modules
 from headway.ops.checks.driver import floats, ints, uniform_draws, weights
 from headway.ops.cpu import CpuOps
 from headway.ops.paddle_backend import PaddleOps
-from headway.ops.precision import Precision
+from headway.ops.precision import KV_DTYPES, Precision
 from tests.support.ops import drive, tensor
 
 SETS = cpu_modules.instruction_sets()
@@ -26,7 +26,7 @@ def same_numbers(ours, clean):
     assert_array_equal(ours, clean)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", KV_DTYPES)
 @pytest.mark.parametrize("name", [*SETS, "oracle"])
 def test_a_token_spoils_only_the_rows_that_may_see_it(name, rng, dtype):
     """Every slot of the cache starts as NaN, as in a block that such a token left behind."""

@@ -125,7 +125,9 @@ def test_experts_fill_only_their_own_slots(ops, rng, choices):
     assert_array_equal((ours == 7).all(-1), (inputs[1] < 3) | (inputs[1] > 6))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.05)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.05), ("float16", 0.006)]
+)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "block_size"),
     [(4, 2, 64, 16), (6, 2, 12, 5), (1, 1, 2, 1), (14, 1, 24, 40)],

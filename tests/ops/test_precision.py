@@ -1,4 +1,4 @@
-"""Four-bit experts and rounded activations, on every set of this machine that has them."""
+"""Four-bit experts and rounded activations, on each set, with and without its dot products."""
 
 import numpy as np
 import paddle
@@ -10,22 +10,32 @@ from headway.models.loading.source import ModelSource
 from headway.ops import bfloat16, cpu_modules
 from headway.ops.checks.driver import Driver, floats, weights
 from headway.ops.cpu import CpuOps, ReferenceOps
-from headway.ops.precision import Precision
+from headway.ops.precision import PRECISIONS, Precision
 from headway.ops.quantised_oracle import QuantisedOracle
 from headway.ops.weights import INT4_BYTES, INTEGER_GROUP
-from tests.support.ops import lone_rank, rounding_reference, tensor
+from tests.support.ops import lone_rank, tensor
+
+
+def has_dots(isa):
+    module = cpu_modules.load(isa)
+    return module.has_integer_dots() or module.has_bfloat16_dots()
+
 
 EVERY = [
-    pytest.param((isa, precision), id=f"{isa}, {precision}")
+    pytest.param((isa, precision, dots), id=f"{isa}{' with dots' * dots}, {precision}")
     for isa in cpu_modules.instruction_sets()
-    for precision in cpu_modules.precisions(isa)
+    for dots in sorted({False, has_dots(isa)})
+    for precision in PRECISIONS
     if precision.activations or precision.quantize == "int4"
 ]
 
 
 @pytest.fixture(params=EVERY)
 def ops(request):
-    return CpuOps(2, *request.param)
+    isa, precision, dots = request.param
+    cpu_modules.load(isa).use_dots(dots)
+    yield CpuOps(2, isa, precision)
+    cpu_modules.load(isa).use_dots(True)
 
 
 def drive(ops):
@@ -61,6 +71,23 @@ def test_a_row_depends_on_neither_its_batch_nor_the_instruction_set(ops, rng):
         assert_array_equal(drive(ops).linear(x[-rows:], weight), whole[-rows:])
 
 
+@pytest.mark.parametrize("exponents", [(-130, 0), (0, -130), (-63, -63), (-55, -55), (-100, -20)])
+def test_tiny_numbers_give_the_same_bits_on_every_set(ops, rng, exponents):
+    """The bfloat16 instruction flushes subnormal inputs and sums, and multiply-adds do not."""
+    x = np.ldexp(floats(rng, 13, 131), exponents[0])
+    weight = bfloat16.narrow(np.ldexp(floats(rng, 40, 131), exponents[1]))
+    found = drive(ops).linear(x, weight)
+    assert found.tobytes() == drive(ReferenceOps(ops)).linear(x, weight).tobytes()
+    if ops.precision.activations == "bfloat16":
+        assert found.any() == (min(exponents) > -56)
+
+
+def test_the_largest_integers_do_not_saturate(ops):
+    x = np.array([[1.0] * 128, [-1.0] * 128], np.float32)
+    weight = bfloat16.narrow(np.tile(x, (20, 1)))
+    assert_allclose(drive(ops).linear(x, weight), 0.75 * x @ bfloat16.widen(weight).T, rtol=1e-6)
+
+
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_row_that_is_not_finite_stays_so_and_alone(ops, rng, poison):
     x, weight = floats(rng, 3, 200), weights(rng, 40, 200)
@@ -81,7 +108,7 @@ def test_precise_weights_keep_their_inputs(ops, rng):
 
 
 def test_int8_activations_spare_the_logits_and_what_attention_reads(tiny_model):
-    model, _ = lone_rank(ModelSource(tiny_model), rounding_reference(), 8)
+    model, _ = lone_rank(ModelSource(tiny_model), CpuOps(1, None, Precision("int8", "int8")), 8)
     layer = model._layers[0]
     spared = [model._tables.head, layer.attention.qkv]
     rounding = [layer.attention.out, layer.mlp.slots.gate_up, layer.mlp.slots.down]
@@ -100,19 +127,16 @@ def test_four_bits_take_the_planned_memory_and_beat_even_steps(rng):
 
 
 def test_each_precision_has_a_fingerprint_of_its_own():
-    precisions = cpu_modules.precisions(cpu_modules.resolve())
-    assert len({CpuOps(1, None, one).identity for one in precisions}) == len(precisions)
+    assert len({CpuOps(1, None, one).identity for one in PRECISIONS}) == len(PRECISIONS)
 
 
 @pytest.mark.parametrize(
     ("precision", "cause"),
     [
-        (Precision(None, "bfloat16"), "--activations bfloat16 needs AVX-512 BF16"),
-        (Precision("int4", "int8"), "--activations int8 needs AVX-512 VNNI"),
         (Precision("int8", "bfloat16"), "bfloat16 cannot go with int8 weights"),
         (Precision(None, "int8"), "int8 needs --quantize"),
     ],
 )
-def test_what_cannot_run_is_refused(without_dots, precision, cause):
+def test_what_cannot_run_is_refused(precision, cause):
     with pytest.raises(HeadwayError, match=cause):
         CpuOps(1, "auto", precision)

@@ -9,6 +9,7 @@ from headway.ops.checks.driver import Driver, floats, ints
 from headway.ops.cpu import ReferenceOps
 from headway.ops.interface import Sequences
 from headway.ops.oracle import Oracle
+from headway.ops.precision import KV_DTYPES
 from tests.support.ops import drive
 
 
@@ -35,7 +36,7 @@ def test_the_values(ops, rng, rotary_size, window):
         assert_allclose(driver.attention([qkv], 4, 1, 5, 23, **options)[0], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", KV_DTYPES)
 def test_no_bit_depends_on_chunks_blocks_company_or_what_was_freed(ops, rng, dtype):
     own, other = floats(rng, 150, 10 * 24), floats(rng, 31, 10 * 24)
     options = {"rotary_size": 12, "window": 37, "sinks": floats(rng, 6)}

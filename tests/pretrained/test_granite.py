@@ -32,9 +32,9 @@ def folder():
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_reference_cases_and_the_memory_they_take(cluster, folder, ranks):
-    front = cluster.serve(DEFAULT_MODEL, "--ranks", ranks, "--kv-dtype", "float32").wait_ready(
-        ranks
-    )
+    front = cluster.serve(
+        DEFAULT_MODEL, "--ranks", ranks, "--activations", "float32", "--kv-dtype", "float32"
+    ).wait_ready(ranks)
     errors = []
     for case in CASES:
         response = front.client.complete(

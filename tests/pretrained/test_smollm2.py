@@ -12,7 +12,7 @@ REFERENCE = json.loads((Path(__file__).parents[1] / "data/smollm2.json").read_te
 
 
 def test_it_chats_as_it_does_in_transformers(cluster):
-    flags = ("--ranks", 2, "--kv-dtype", "float32", "--kv-blocks", 64)
+    flags = ("--ranks", 2, "--activations", "float32", "--kv-dtype", "float32", "--kv-blocks", 64)
     front = cluster.serve(REFERENCE["model"], *flags).wait_ready(2)
     errors = []
     for case in REFERENCE["cases"]:

@@ -14,6 +14,7 @@ MODEL_NAME = "tiny"
 API_KEY = "key-of-the-guard"
 
 _COMMON = ("--device", "cpu", "--ranks", 1, "--threads", 1, "--kv-blocks", 1024)
+_COMMON += ("--activations", "float32")  # The seeded results were recorded so.
 if os.environ.get("HEADWAY_CPU_ISA") == "portable":  # Its bits are not the recorded ones.
     _COMMON += ("--cpu-isa", "auto")
 _NARROW = ("--max-running", 1, "--max-queue", 1)

@@ -6,10 +6,9 @@ import paddle
 from headway.models.decoder import Decoder, Share
 from headway.models.loading.source import ModelSource
 from headway.ops.checks.driver import Driver, ints
-from headway.ops.cpu import CpuOps, ReferenceOps
+from headway.ops.cpu import CpuOps
 from headway.ops.delta import StateSlots
 from headway.ops.interface import Sequences
-from headway.ops.precision import Precision
 from headway.ops.workspace import host_view
 from headway.v1.worker_pb2 import Batch
 from headway.worker.exchange.grpc_exchange import GrpcExchange
@@ -36,13 +35,6 @@ class PoisonedDriver(Driver):
 def drive(ops, kv_dtype="float32"):
     """For a back end on Paddle's CPU tensors."""
     return PoisonedDriver(ops, put=tensor, kv_dtype=kv_dtype)
-
-
-def rounding_reference():
-    """`--quantize int8 --activations int8` on any processor, by the reference build."""
-    ops = CpuOps(1, "portable")
-    ops.precision = Precision("int8", "int8")
-    return ReferenceOps(ops)
 
 
 def masked(draws, allowed, mask_rows):

@@ -16,9 +16,9 @@ from headway.doctor import collective
 from headway.doctor.cases import CASES, Case
 from headway.doctor.invariance import batch_dependent_kernels
 from headway.ops import cpu_modules
-from headway.ops.checks.driver import BFLOAT16, FLOAT32, Array, Driver, difference
+from headway.ops.checks.driver import BFLOAT16, FLOAT16, FLOAT32, Array, Driver, difference
 from headway.ops.oracle import Oracle
-from headway.ops.precision import Precision
+from headway.ops.precision import KV_DTYPES, PRECISIONS, Precision
 from headway.ops.quantised_oracle import QuantisedOracle
 from headway.worker import compatibility, devices, runtime
 from headway.worker.settings import Compute
@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 INT16_INPUTS = 5e-4
 ACTIVATIONS = {"bfloat16": 3e-2, "int8": 1e-1}
 PRODUCTS = ("linear", "swiglu", "experts", "latent_attention")
-KV_DTYPES = ("float32", "bfloat16")
+# And for caches, where a last bit of difference from the oracle can change the rounding.
+CACHES = {"bfloat16": BFLOAT16, "float16": FLOAT16}
 CARD_SECONDS = 600
 
 
@@ -110,7 +111,7 @@ def _check_cpu() -> list[str]:
     problems = []
     answers = {}
     for isa in cpu_modules.instruction_sets():
-        for precision in cpu_modules.precisions(isa):
+        for precision in PRECISIONS:
             if precision.quantize not in answers:
                 answers[precision.quantize] = _oracle_answers(QuantisedOracle(precision))
             found = _check_cpu_ops(CpuOps(cpu_quota(), isa, precision), answers[precision.quantize])
@@ -153,8 +154,8 @@ def _cpu_limit(precision: Precision, kv_dtype: str, case: Case) -> float:
     is_product = case.operation in PRODUCTS
     if is_product and precision.activations:
         return ACTIVATIONS[precision.activations]
-    if kv_dtype == "bfloat16":  # The oracle rounds the cache in another way.
-        return BFLOAT16
+    if kv_dtype in CACHES:
+        return CACHES[kv_dtype]
     return INT16_INPUTS if is_product and precision.quantize else FLOAT32
 
 

@@ -9,7 +9,7 @@ from headway.ops.delta import DeltaShape
 from headway.ops.interface import Clamp
 from headway.ops.weights import FP8_BLOCK, FP8_BYTES, MXFP4_BLOCK, MXFP4_BYTES
 
-_ITEM_BYTES = {"bfloat16": 2, "float32": 4}
+_ITEM_BYTES = {"auto": 2, "float16": 2, "bfloat16": 2, "float32": 4}  # By `--kv-dtype`.
 
 
 class Routing(NamedTuple):

@@ -19,6 +19,8 @@ from headway.ops.weights import Fp8, Mxfp4, Packed, Stack, WeightFormat, format_
 
 Tensor = Any  # Of the library in use.
 
+LARGEST_FLOAT16 = 65504.0
+
 
 class Library(NamedTuple):
     """A tensor library, with the calls that NumPy and Paddle do not write in the same way."""
@@ -30,13 +32,19 @@ class Library(NamedTuple):
     cast: Callable[[Tensor, str], Tensor]
 
 
-# NumPy has no bfloat16, so a float32 array holds the rounded values.
+def _rounded(values: Floats, dtype: str) -> Floats:
+    """NumPy has no bfloat16, so float32 arrays hold the values of every type."""
+    if dtype == "bfloat16":
+        return widen(narrow(values))
+    return values.astype(dtype).astype(np.float32) if dtype == "float16" else values
+
+
 NUMPY = Library(
     xp=np,
     tensor=np.array,
     from_bits=widen,
     empty=lambda shape, dtype: np.empty(shape, np.float32),
-    cast=lambda values, dtype: widen(narrow(values)) if dtype == "bfloat16" else values,
+    cast=_rounded,
 )
 
 
@@ -227,7 +235,7 @@ class Oracle:
             count, angles = len(positions), rotation[positions]
             own = latents[rows]
             own = xp.concat([own[:, :rank], self._rotate(own[:, rank:], angles)], axis=-1)
-            entries = self._library.cast(own, self._cache_dtype)
+            entries = self._as_cached(own)
             for slot, entry in zip(slots[-count:].tolist(), entries, strict=True):
                 cache[slot] = entry
 
@@ -367,13 +375,19 @@ class Oracle:
     def _store(self, cache: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         """A value that is not finite goes in as 0, and its key as NaN. That spoils the rows that
         see it, and spares the earlier ones 0 * NaN."""
-        xp, cast = self._xp, self._library.cast
-        finite = xp.isfinite(self._float(cast(values, self._cache_dtype)))
+        xp = self._xp
+        finite = xp.isfinite(self._float(self._as_cached(values)))
         keys = xp.where(finite, keys, xp.full_like(keys, np.nan))
         values = xp.where(finite, values, xp.zeros_like(values))
-        entries = cast(xp.stack([keys, values], axis=1), self._cache_dtype)
+        entries = self._as_cached(xp.stack([keys, values], axis=1))
         for slot, entry in zip(slots.tolist(), entries, strict=True):
             cache[slot] = entry
+
+    def _as_cached(self, x: Tensor) -> Tensor:
+        """In float16, a finite number beyond the range becomes the largest."""
+        if self._cache_dtype == "float16":
+            x = self._xp.where(self._xp.isfinite(x), x.clip(-LARGEST_FLOAT16, LARGEST_FLOAT16), x)
+        return self._library.cast(x, self._cache_dtype)
 
     def _delta_heads(self, qkv: Tensor, shape: DeltaShape) -> tuple[Tensor, Tensor, Tensor]:
         """One row's query, key and value for each value head. The first two are columns."""

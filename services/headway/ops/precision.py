@@ -2,11 +2,12 @@
 
 from typing import Literal, NamedTuple
 
+from headway.common.errors import HeadwayError
 from headway.ops.weights import WeightFormat
 
 
 class Precision(NamedTuple):
-    """The flags `--quantize` and `--activations`."""
+    """The flags `--quantize` and `--activations`. Activations of None stay float32."""
 
     quantize: Literal["int8", "int4"] | None = None
     activations: Literal["bfloat16", "int8"] | None = None
@@ -22,8 +23,15 @@ class Precision(NamedTuple):
 
     @property
     def fitting_activations(self) -> Literal["bfloat16", "int8"]:
-        """The one value of `activations` that goes with these weights."""
+        """The one way to round activations that goes with these weights."""
         return "int8" if self.quantize else "bfloat16"
+
+    def check(self) -> None:
+        if self.activations not in (None, self.fitting_activations):
+            raise HeadwayError(
+                f"--activations {self.activations} cannot go with {self.expert_format} weights: "
+                "bfloat16 is for 16-bit weights, and int8 needs --quantize"
+            )
 
     def __str__(self) -> str:
         weights = f"{self.expert_format} weights"
@@ -31,3 +39,13 @@ class Precision(NamedTuple):
 
 
 UNROUNDED = Precision()
+# Every instruction set runs them all.
+PRECISIONS = (
+    UNROUNDED,
+    Precision("int8"),
+    Precision("int4"),
+    Precision(None, "bfloat16"),
+    Precision("int8", "int8"),
+    Precision("int4", "int8"),
+)
+KV_DTYPES = ("float32", "bfloat16", "float16")

@@ -50,7 +50,13 @@ class _HostMemory:
         }
 
 
-_TYPES = {paddle.float32: "<f4", paddle.int32: "<i4", paddle.int64: "<i8", paddle.bfloat16: "<i2"}
+_TYPES = {
+    paddle.float32: "<f4",
+    paddle.float16: "<f2",
+    paddle.bfloat16: "<i2",
+    paddle.int32: "<i4",
+    paddle.int64: "<i8",
+}
 
 
 def host_view(tensor: Tensor) -> NDArray[Any]:

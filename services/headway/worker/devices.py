@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from headway.common.errors import HeadwayError, first_line
 from headway.models.spec import ModelSpec
-from headway.ops import cpu_modules, cuda_driver
+from headway.ops import cuda_driver
 from headway.worker import compatibility
 from headway.worker.compatibility import OLDEST_CAPABILITY
 from headway.worker.settings import Compute
@@ -62,11 +62,7 @@ def usable_gpus(compute: Compute) -> range:
     """The GPUs that workers with these settings take in turn; none means the CPU."""
     if compute.quantize:
         _check_cpu_kernels(f"--quantize {compute.quantize}", "take only 16-bit weights", compute)
-    if compute.activations:
-        _check_cpu_kernels(
-            f"--activations {compute.activations}", "round in their own way", compute
-        )
-        cpu_modules.check_precision(cpu_modules.resolve(compute.cpu_isa), compute.precision)
+    _check_activations(compute)
     if compute.exchange == "shm":
         _check_cpu_kernels("--exchange shm", "cannot read the host's memory", compute)
     if compute.device in ("cpu", "emulated"):
@@ -85,21 +81,33 @@ def usable_gpus(compute: Compute) -> range:
     return range(compute.gpu, compute.gpu + 1)
 
 
+def resolve(compute: Compute) -> Compute:
+    """The same settings, with what `auto` stands for in `--activations` and `--kv-dtype`."""
+    on_gpus, rounded = usable_gpus(compute), compute.precision.activations
+    compute = dataclasses.replace(compute, activations=rounded or "float32")
+    if compute.kv_dtype != "auto":
+        return compute
+    return dataclasses.replace(
+        compute, kv_dtype="float16" if rounded and not on_gpus else "bfloat16"
+    )
+
+
+def _check_activations(compute: Compute) -> None:
+    compute.precision.check()
+    flag = f"--activations {compute.activations}"
+    if compute.kernels == "native":
+        if compute.activations == "float32":
+            _check_cpu_kernels(flag, "round the inputs of products to bfloat16", compute)
+    elif compute.activations not in ("auto", "float32"):
+        raise HeadwayError(f"{flag} cannot go with --kernels paddle, which computes in float32")
+
+
 def _check_cpu_kernels(flag: str, cuda_limit: str, compute: Compute) -> None:
     if compute.kernels != "native":
         raise HeadwayError(f"{flag} cannot go with --kernels paddle: only the CPU kernels have it")
     named = compute.device == "gpu" or (compute.device == "auto" and compute.gpu is not None)
     if named or (compute.device == "auto" and not obstacle()):
         raise HeadwayError(f"{flag} needs --device cpu: the CUDA kernels {cuda_limit}")
-
-
-def faster_activations(spec: ModelSpec, compute: Compute) -> str | None:
-    """For a worker on the CPU: the value of `--activations` that it lacks and could use."""
-    if compute.activations or compute.kernels != "native" or spec.fp8 or spec.expert_format:
-        return None
-    faster = compute.precision._replace(activations=compute.precision.fitting_activations)
-    usable = cpu_modules.precisions(cpu_modules.resolve(compute.cpu_isa))
-    return faster.activations if faster in usable else None
 
 
 def gpu_count(compute: Compute) -> int:
@@ -171,7 +179,7 @@ def check_fit(spec: ModelSpec, compute: Compute) -> None:
     """Refuses at start-up what the CUDA kernels would refuse in the first step."""
     if compute.kernels != "native":
         return
-    if compute.kv_dtype != "bfloat16":
+    if compute.kv_dtype not in ("auto", "bfloat16"):
         raise HeadwayError(
             f"--kv-dtype {compute.kv_dtype} needs --device cpu: "
             "on a GPU, attention reads keys and values as bfloat16"

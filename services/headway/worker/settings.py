@@ -98,7 +98,11 @@ class Compute:
         "shapes of config.json.",
     )
     block_size: int = option(16, "Tokens in a KV block.", min=1, max=1024)
-    kv_dtype: Literal["bfloat16", "float32"] = option("bfloat16", "How keys and values are stored.")
+    kv_dtype: Literal["auto", "float16", "bfloat16", "float32"] = option(
+        "auto",
+        "How keys and values are stored. auto takes float16 where the CPU kernels round "
+        "activations, and otherwise bfloat16.",
+    )
     device: Literal["auto", "cpu", "gpu", "emulated"] = option(
         "auto",
         "Where the model runs; auto takes GPUs if the machine and the install allow. "
@@ -115,10 +119,10 @@ class Compute:
         "Round the weights to 8 bits as they load; int4 rounds the routed experts to 4. "
         "Native CPU kernels only.",
     )
-    activations: Literal["bfloat16", "int8"] | None = option(
-        None,
-        "Round the inputs of products, for faster prefill: bfloat16 with 16-bit weights, int8 with "
-        "--quantize. Native CPU kernels only, on a processor with such dot products.",
+    activations: Literal["auto", "float32", "bfloat16", "int8"] = option(
+        "auto",
+        "What the inputs of products are rounded to. auto takes bfloat16, or int8 with --quantize. "
+        "float32 is more accurate and slower, and needs the CPU or --kernels paddle.",
     )
     cpu_isa: Literal["auto", "avx512", "avx2", "neon", "portable"] = option(
         "auto", "The instruction set of the native CPU kernels."
@@ -147,4 +151,10 @@ class Compute:
 
     @property
     def precision(self) -> Precision:
+        """With what `--activations auto` stands for."""
+        unrounded = Precision(self.quantize)
+        if self.activations == "float32" or self.kernels == "paddle":
+            return unrounded
+        if self.activations == "auto":
+            return Precision(self.quantize, unrounded.fitting_activations)
         return Precision(self.quantize, self.activations)

@@ -83,7 +83,7 @@ class Startup:
     def __init__(self, model: str, rank: int, addresses: list[str], compute: Compute) -> None:
         self._rank = rank
         self._addresses = addresses
-        self._compute = compute
+        self._compute = compute = devices.resolve(compute)
         spec = ModelConfig(model_files.fetch(model, weights=False)).spec
         self._experts = spec.expert_shares(len(addresses))[rank]
         gpu = devices.open_gpu(compute, rank)
@@ -184,10 +184,6 @@ class Startup:
             f" and {state_count} state slots" if state_count else "",
             format_bytes(pool_bytes(spec, kv_blocks, compute)),
         )
-        if self._rank == 0 and not gpu and (faster := devices.faster_activations(spec, compute)):
-            log.info(
-                "--activations %s would prefill faster here, with slightly other results", faster
-            )
         metrics.holdings = Holdings(len(spec.sparse_layers), spec.experts, experts, share.slots)
         if moves_experts:
             self._log_room()

@@ -88,6 +88,8 @@ def test_a_cpu_install_on_a_cpu_machine_is_no_mismatch(machine):
         (Compute(gpu=4), {}, "the last visible GPU is 3"),
         (Compute(gpu=0, device="cpu"), {}, "cannot go with --device cpu"),
         (Compute(kv_dtype="float32"), {}, "--kv-dtype float32 needs --device cpu"),
+        (Compute(kv_dtype="float16"), {}, "--kv-dtype float16 needs --device cpu"),
+        (Compute(activations="float32"), {}, "--activations float32 needs --device cpu"),
         (Compute(), {"head_dim": 258}, "head size is 258"),
         (Compute(load_format="dummy"), {"num_local_experts": 4097}, "number of experts is 4097"),
         (Compute(load_format="dummy"), {"vocab_size": 2**22 + 1}, "vocabulary is 4194305"),

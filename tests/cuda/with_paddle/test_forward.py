@@ -26,7 +26,7 @@ class Rank:
         source = ModelSource(folder, load_format)
         spec = source.config.spec
         self.model, self.exchange = lone_rank(source, ops, 64)
-        self.kv = KvCache(spec, ops, 8, 8, Compute(block_size=12), 1)
+        self.kv = KvCache(spec, ops, 8, 8, Compute(block_size=12, kv_dtype="bfloat16"), 1)
 
     def logits(self, start=0, end=40, blocks=(3, 0, 1, 7)):
         rows = end - start

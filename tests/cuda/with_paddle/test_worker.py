@@ -65,7 +65,7 @@ def test_the_doctor_runs_every_kernel_on_the_gpu(on_gpu):
 def test_the_warm_up_finds_a_lack_of_memory_and_leaves_no_count(start_gpu, monkeypatch, family):
     ops, source = start_gpu(), ModelSource(families.DATA / family)
     model = Decoder(source, ops, Share(0, 3, range(1), 1), 64)
-    kv = KvCache(model.spec, ops, 4, 4, Compute(), 3)
+    kv = KvCache(model.spec, ops, 4, 4, Compute(kv_dtype="bfloat16"), 3)
     warm_up.warm_up(model, kv, 16, tokens=8, ranks=3)
     assert not any(counts.any() for counts in model.expert_map.counts())
 

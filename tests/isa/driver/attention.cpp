@@ -10,19 +10,23 @@ namespace {
 
 constexpr int kLengths[] = {1, 6, 23, 53}, kLongest = 53;
 
+template <class T>
+constexpr int kType = std::is_same_v<T, float>  ? 0
+                      : std::is_same_v<T, Bf16> ? 1
+                                                : 2;
+
 // Feeds the sequences side by side, in chunks that grow from one row, which gives every tile
 // height. With a window come sinks, partial rotary embedding and freed blocks.
 template <class T>
 void run_cache(Pool& pool, int heads, int kv_heads, int head_size, int block_size, int window) {
   const int each = ceil_div(kLongest, block_size), blocks = each * std::size(kLengths);
-  T unwritten;
-  assign(unwritten, std::numeric_limits<float>::quiet_NaN());
+  const T unwritten = narrowed<T>(std::numeric_limits<float>::quiet_NaN());
   std::vector<T> memory(blocks * 2 * kv_heads * block_size * head_size + kSpan, unwritten);
   const KvCache<T> cache{memory.data(), kv_heads, block_size, head_size};
   const int rotary_size = window ? round_up(head_size / 2, 2) : head_size;
   const Floats rotation = draw_floats(kLongest * rotary_size), sinks = draw_floats(heads, 30);
   const auto named = [&](const char* kernel, int start) {
-    return name(kernel, {{"kv_bytes", sizeof(T)},
+    return name(kernel, {{"kv_type", kType<T>},
                          {"heads", heads},
                          {"kv_heads", kv_heads},
                          {"head_size", head_size},
@@ -61,7 +65,8 @@ void run_cache(Pool& pool, int heads, int kv_heads, int head_size, int block_siz
   print(named("rotate_and_cache stored", 0), memory);
 }
 
-// The last of a few rows holds an infinity, and the one before it a NaN, in a value.
+// The last of a few rows holds an infinity, and the one before it a NaN, in a value. The
+// first two lie beyond the normal numbers of float16.
 template <class T>
 void run_not_finite(Pool& pool) {
   constexpr int kRows = 7, kSize = 6;
@@ -72,11 +77,15 @@ void run_not_finite(Pool& pool) {
                             block_ids.data()};
   const Floats rotation = draw_floats(kRows * kSize);
   Floats qkv = draw_floats(kRows * 3 * kSize), out(kRows * kSize);
+  for (int i = 0; i < 3 * kSize; ++i) {
+    qkv[i] *= 1e-5f;
+    qkv[3 * kSize + i] *= 1e6f;
+  }
   qkv.back() = std::numeric_limits<float>::infinity();
   qkv[(kRows - 1) * 3 * kSize - 1] = std::numeric_limits<float>::quiet_NaN();
   rotate_and_cache(pool, qkv.data(), 1, rotation.data(), kSize, sequences, cache);
   attend(pool, qkv.data(), 1, 0.3f, nullptr, sequences, cache, out.data());
-  print(name("attend extreme", {{"kv_bytes", sizeof(T)}}), out);
+  print(name("attend extreme", {{"kv_type", kType<T>}}), out);
 }
 
 // Two sequences, of which the longer has more than one stretch of positions and slice of rows.
@@ -94,8 +103,7 @@ void run_latent(Pool& pool, int count, int rank) {
   const Floats queries = draw_floats(kRows * count * heads.query_size(), 8);
   const Floats latents = draw_floats(kRows * heads.width(), 4),
                rotation = draw_floats(kRows * kRotary);
-  T unwritten;
-  assign(unwritten, std::numeric_limits<float>::quiet_NaN());
+  const T unwritten = narrowed<T>(std::numeric_limits<float>::quiet_NaN());
   std::vector<T> cache(3 * kBlockSize * heads.width(), unwritten);
   Floats out(kRows * count * kValue);
   attend_latent(
@@ -103,7 +111,7 @@ void run_latent(Pool& pool, int count, int rank) {
       {sequences, kBlockSize, queries.data(), latents.data(), rotation.data(), out.data()},
       cache.data());
   const std::string label =
-      name("attend_latent", {{"kv_bytes", sizeof(T)}, {"heads", count}, {"rank", rank}});
+      name("attend_latent", {{"kv_type", kType<T>}, {"heads", count}, {"rank", rank}});
   print(label, out);
   print(label + " stored", cache);
 }
@@ -117,6 +125,7 @@ void run_attention(Pool& pool) {
       for (int window : {0, 19}) {
         run_cache<float>(pool, heads, kv_heads, head_size, block_size, window);
         run_cache<Bf16>(pool, heads, kv_heads, head_size, block_size, window);
+        run_cache<F16>(pool, heads, kv_heads, head_size, block_size, window);
       }
     }
   }
@@ -125,9 +134,11 @@ void run_attention(Pool& pool) {
   for (int heads : {1, 14, 35}) {
     run_latent<float>(pool, heads, 25);
     run_latent<Bf16>(pool, heads, 48);
+    run_latent<F16>(pool, heads, 25);
   }
   run_not_finite<float>(pool);
   run_not_finite<Bf16>(pool);
+  run_not_finite<F16>(pool);
 }
 
 }  // namespace headway

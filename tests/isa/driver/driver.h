@@ -21,6 +21,14 @@ Floats draw_floats(int64_t count, float scale = 1);  // In [-scale, scale], of m
 void print(const std::string& name, const Floats& values);
 void print(const std::string& name, const Ints& values);
 void print(const std::string& name, const std::vector<Bf16>& values);
+void print(const std::string& name, const std::vector<F16>& values);
+
+template <class T>
+T narrowed(float x) {
+  T result;
+  store(&result, splat(x), 1);
+  return result;
+}
 
 // A name such as "embed format=1 depth=72". Its first word is the kernel.
 std::string name(const char* kernel, std::initializer_list<std::pair<const char*, int64_t>> fields);
@@ -30,7 +38,7 @@ std::string name(const char* kernel, std::initializer_list<std::pair<const char*
 class Stack {
  public:
   Stack(Pool& pool, int64_t count, int64_t columns, int64_t depth, bool gated, Format format,
-        bool biased = false);
+        bool biased = false, bool rounds_inputs = false);
   Weights weights;
 
  private:
@@ -39,7 +47,6 @@ class Stack {
 };
 
 void run_products(Pool& pool);
-void run_rounded_products(Pool& pool);  // Last, since builds differ in which they have.
 void run_attention(Pool& pool);
 void run_delta(Pool& pool);
 void run_moe(Pool& pool);

@@ -52,6 +52,10 @@ void print(const std::string& name, const std::vector<Bf16>& values) {
   print_words(name, values, [](Bf16 x) { return bits_of(widen(x)); });
 }
 
+void print(const std::string& name, const std::vector<F16>& values) {
+  print_words(name, values, [](F16 x) { return bits_of(load(&x, 1)[0]); });
+}
+
 std::string name(const char* kernel,
                  std::initializer_list<std::pair<const char*, int64_t>> fields) {
   std::string text = kernel;
@@ -62,8 +66,8 @@ std::string name(const char* kernel,
 }
 
 Stack::Stack(Pool& pool, int64_t count, int64_t columns, int64_t depth, bool gated, Format format,
-             bool biased)
-    : weights{nullptr, columns, depth, gated, format} {
+             bool biased, bool rounds_inputs)
+    : weights{nullptr, columns, depth, gated, format, nullptr, rounds_inputs} {
   const int64_t bytes = count * weights.panels() * weights.panel_bytes();
   float* memory = memory_.floats(bytes / 4);
   std::memset(memory, 0xff, bytes);  // NaN, so that padding which `pack` leaves unwritten shows.
@@ -85,9 +89,12 @@ Stack::Stack(Pool& pool, int64_t count, int64_t columns, int64_t depth, bool gat
     const Floats scales = draw_floats(count * weights.rows() * ceil_div(depth, kFp8Block), 0.01f);
     pack(pool, Fp8Rows{codes.data(), scales.data()}, count, weights);
   } else {
-    const Floats values = draw_floats(size);
+    Floats values = draw_floats(size);
+    // One column lies around the least weight that a product with bfloat16 inputs keeps.
+    for (int64_t k = 0; rounds_inputs && columns > 1 && k < depth; ++k)
+      values[k] *= k % 2 ? 0x1p-54f : 0x1p-127f;
     std::vector<Bf16> rows(size);
-    for (int64_t i = 0; i < size; ++i) assign(rows[i], values[i]);
+    for (int64_t i = 0; i < size; ++i) rows[i] = narrowed<Bf16>(values[i]);
     pack(pool, rows.data(), count, weights);
   }
 }
@@ -104,5 +111,4 @@ int main() {
   run_moe(pool);
   run_rows(pool);
   run_delta(pool);
-  run_rounded_products(pool);
 }

@@ -24,7 +24,6 @@ int depth_for(Format format, int least) {
 
 void run_product(Pool& pool, Kind kind, Weights weights, const Floats& x, bool accumulate,
                  const std::string& suffix = "") {
-  weights.rounds_inputs = kind.rounds_inputs;
   const int64_t rows = x.size() / weights.depth;
   Floats out = draw_floats(rows * weights.columns);
   const float scale = accumulate ? 0.9f : 1;
@@ -41,12 +40,12 @@ void run_product(Pool& pool, Kind kind, Weights weights, const Floats& x, bool a
 
 void run_shape(Pool& pool, int64_t columns, int64_t depth, bool gated, Kind kind) {
   const Format format = kind.format;
-  const Stack stack(pool, 1, columns, depth, gated, format);
+  const Stack stack(pool, 1, columns, depth, gated, format, false, kind.rounds_inputs);
   for (int rows = 1; rows <= kMostRows; ++rows) {
     run_product(pool, kind, stack.weights, draw_floats(rows * depth), false);
     if (!gated) run_product(pool, kind, stack.weights, draw_floats(rows * depth), true);
   }
-  const Stack biased(pool, 1, columns, depth, gated, format, true);
+  const Stack biased(pool, 1, columns, depth, gated, format, true, kind.rounds_inputs);
   run_product(pool, kind, biased.weights, draw_floats(3 * depth), !gated);
   if (gated || kind.rounds_inputs || (format != Format::kBfloat16 && format != Format::kInt8))
     return;
@@ -65,12 +64,12 @@ void run_extremes(Pool& pool, bool gated, Kind kind) {
   const int depth = depth_for(format, 70);
   using Limits = std::numeric_limits<float>;
   Floats x;
-  for (float scale : {0.0f, 1e-39f, 1e-29f, 300.0f, 1e30f, 1.0f, 1.0f}) {
+  for (float scale : {0.0f, 1e-39f, 1e-29f, 1e-16f, 300.0f, 1e30f, 1.0f, 1.0f}) {
     for (float value : draw_floats(depth, scale)) x.push_back(value);
   }
-  x[5 * depth + 3] = Limits::infinity();
-  x[6 * depth + 66] = Limits::quiet_NaN();
-  const Stack stack(pool, 1, 37, depth, gated, format);
+  x[6 * depth + 3] = Limits::infinity();
+  x[7 * depth + 66] = Limits::quiet_NaN();
+  const Stack stack(pool, 1, 37, depth, gated, format, false, kind.rounds_inputs);
   run_product(pool, kind, stack.weights, x, false, " extreme");
 }
 
@@ -85,11 +84,18 @@ void run_kind(Pool& pool, Kind kind) {
     run_extremes(pool, gated, kind);
   }
   const int deep = depth_for(format, 4100);  // So that the rows fall into several bands.
-  const Stack stack(pool, 1, 9, deep, false, format);
+  const Stack stack(pool, 1, 9, deep, false, format, false, kind.rounds_inputs);
   run_product(pool, kind, stack.weights, draw_floats(50 * deep), false);
   const int shallow = depth_for(format, 75);  // So that one band has tiles enough to unpack for.
-  const Stack wide(pool, 1, 37, shallow, false, format);
+  const Stack wide(pool, 1, 37, shallow, false, format, false, kind.rounds_inputs);
   run_product(pool, kind, wide.weights, draw_floats(7 * 12 * shallow), false);
+}
+
+// The reference build keeps its dot products, so the tiles that do without must give their bits.
+void use([[maybe_unused]] Dots wanted) {
+#if !defined(HEADWAY_REFERENCE)
+  dots = wanted;
+#endif
 }
 
 }  // namespace
@@ -99,21 +105,17 @@ void run_products(Pool& pool) {
        {Format::kBfloat16, Format::kInt8, Format::kInt4, Format::kMxfp4, Format::kFp8}) {
     run_kind(pool, {"multiply", format});
   }
-  dots = {};
+  for (Format format : {Format::kBfloat16, Format::kInt8, Format::kInt4})
+    run_kind(pool, {"multiply rounded", format, true});
+  use({kBuiltDots.integer});
+  for (Format format : {Format::kInt8, Format::kInt4})
+    run_kind(pool, {"multiply rounded without matrices", format, true});
+  use({});
   for (Format format : {Format::kInt8, Format::kInt4})
     run_kind(pool, {"multiply without dots", format});
-  dots = kBuiltDots;
-}
-
-void run_rounded_products(Pool& pool) {
-  if (dots.integer) {
-    for (Format format : {Format::kInt8, Format::kInt4})
-      run_kind(pool, {"multiply integer", format, true});
-    dots.matrix = false;
-    for (Format format : {Format::kInt8, Format::kInt4})
-      run_kind(pool, {"multiply integer without matrices", format, true});
-  }
-  if (dots.bfloat16) run_kind(pool, {"multiply bfloat16", Format::kBfloat16, true});
+  for (Format format : {Format::kBfloat16, Format::kInt8, Format::kInt4})
+    run_kind(pool, {"multiply rounded without dots", format, true});
+  use(kBuiltDots);
 }
 
 }  // namespace headway

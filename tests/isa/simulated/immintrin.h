@@ -22,7 +22,7 @@ inline simde__m512i widen_unsigned(simde__m256i x) {
 #define _mm512_maskz_cvtepu16_epi32(mask, x) simde_mm512_maskz_mov_epi32(mask, widen_unsigned(x))
 #endif
 
-// And this one, which the kernels use only on finite numbers.
+// And this one.
 #ifndef _mm512_maskz_cvtph_ps
 inline simde__m512 widen_halves(simde__m256i x) {
   const simde__m512i bits = _mm512_maskz_cvtepu16_epi32(0xffff, x);
@@ -30,7 +30,13 @@ inline simde__m512 widen_halves(simde__m256i x) {
     return simde_mm512_slli_epi32(simde_mm512_and_si512(bits, simde_mm512_set1_epi32(mask)), shift);
   };
   const simde__m512i moved = simde_mm512_or_si512(part(0x8000, 16), part(0x7fff, 13));
-  return simde_mm512_mul_ps(simde_mm512_castsi512_ps(moved), simde_mm512_set1_ps(0x1p112f));
+  const simde__m512i scaled = simde_mm512_castps_si512(
+      simde_mm512_mul_ps(simde_mm512_castsi512_ps(moved), simde_mm512_set1_ps(0x1p112f)));
+  const auto not_finite =
+      simde_mm512_cmpeq_epi32_mask(part(0x7c00, 0), simde_mm512_set1_epi32(0x7c00));
+  const simde__m512i exponent =
+      simde_mm512_maskz_mov_epi32(not_finite, simde_mm512_set1_epi32(0x7f800000));
+  return simde_mm512_castsi512_ps(simde_mm512_or_si512(scaled, exponent));
 }
 #define _mm512_maskz_cvtph_ps(mask, x) simde_mm512_maskz_mov_ps(mask, widen_halves(x))
 #endif

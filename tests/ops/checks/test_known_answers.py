@@ -10,8 +10,7 @@ from headway.ops import cpu_modules
 from headway.ops.checks import known_answers
 from headway.ops.cpu import CpuOps
 from headway.ops.interface import Ops
-from headway.ops.precision import Precision
-from tests.support.ops import rounding_reference
+from headway.ops.precision import PRECISIONS, Precision
 from tests.support.wrong_kernels import BEST, OTHERS, OUTPUTS, one_bit, spoil
 
 # The command line, with int8 weights that the best set packs as zeros.
@@ -40,15 +39,17 @@ cli.main()
 @pytest.mark.parametrize("isa", cpu_modules.instruction_sets())
 def test_the_installed_kernels_pass(isa):
     assert known_answers.wrong_cpu_kernel(CpuOps(2, isa), "float32") is None
-    for precision in cpu_modules.precisions(isa):
-        assert known_answers.wrong_cpu_kernel(CpuOps(2, isa, precision), "bfloat16") is None
+    for precision in PRECISIONS:
+        kv_dtype = "float16" if precision.activations else "bfloat16"
+        assert known_answers.wrong_cpu_kernel(CpuOps(2, isa, precision), kv_dtype) is None
 
 
-def test_the_kernels_for_processors_without_dot_products_pass(without_dots):
-    assert known_answers.wrong_cpu_kernel(CpuOps(2, BEST, Precision("int4")), "bfloat16") is None
+@pytest.mark.parametrize("precision", PRECISIONS[2:], ids=str)
+def test_the_kernels_for_processors_without_dot_products_pass(without_dots, precision):
+    assert known_answers.wrong_cpu_kernel(CpuOps(2, BEST, precision), "float16") is None
 
 
-@pytest.mark.parametrize("precision", cpu_modules.precisions(BEST)[1:], ids=str)
+@pytest.mark.parametrize("precision", PRECISIONS[1:], ids=str)
 def test_each_precision_has_its_own_products_checked(monkeypatch, precision):
     def wrong(ops, x, weight, out, *options):
         linear(ops, x, weight, out, *options)
@@ -63,15 +64,12 @@ def test_each_precision_has_its_own_products_checked(monkeypatch, precision):
 
 
 def test_int8_activations_have_the_products_that_they_spare_checked_too(monkeypatch):
-    """The reference build stands in for a processor with dot products."""
-
     def wrong(ops, x, weight, out, *options):
         linear(ops, x, weight, out, *options)
         if ops is checked and (weight.format, weight.rounds_inputs) == ("int8", False):
             out[0, 0] += 1
 
-    checked, linear = rounding_reference(), CpuOps.linear
-    monkeypatch.setattr(checked.device.module, "FUSED", False, raising=False)
+    checked, linear = CpuOps(1, BEST, Precision("int8", "int8")), CpuOps.linear
     monkeypatch.setattr(CpuOps, "linear", wrong)
     assert known_answers.wrong_cpu_kernel(checked, "bfloat16") == "linear (int8 weights)"
 

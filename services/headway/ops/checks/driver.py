@@ -32,8 +32,8 @@ if TYPE_CHECKING:
 
 Array = NDArray[Any]
 
-# Limits on `difference`. The second is for results that pass through bfloat16 on their way.
-FLOAT32, BFLOAT16 = 2e-5, 1e-2
+# Limits on `difference`. The last two are for results that pass through that type on their way.
+FLOAT32, BFLOAT16, FLOAT16 = 2e-5, 1e-2, 1.25e-3
 UNTOUCHED = 7.0  # What outputs hold before an operation.
 
 

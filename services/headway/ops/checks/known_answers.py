@@ -55,9 +55,7 @@ def check_cpu(ops: CpuOps, kv_dtype: str) -> None:
         return
     way_out = "build Headway with another compiler, as in `CXX=clang++ make clean install`"
     for isa in cpu_modules.instruction_sets():
-        if isa == ops.isa or ops.precision not in cpu_modules.precisions(isa):
-            continue
-        if not wrong_cpu_kernel(CpuOps(1, isa, ops.precision), kv_dtype):
+        if isa != ops.isa and not wrong_cpu_kernel(CpuOps(1, isa, ops.precision), kv_dtype):
             way_out = f"use --cpu-isa {isa}, which passes, or {way_out}"
             break
     raise HeadwayError(f"the {ops.isa} kernel {kernel} fails its known-answer check: {way_out}")

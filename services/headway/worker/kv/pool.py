@@ -74,7 +74,10 @@ class StatePool:
 
 
 class KvCache:
-    """A pool each for the layers that keep every position, a window, and a recurrent state."""
+    """A pool each for the layers that keep every position, a window, and a recurrent state.
+
+    `compute` has been through `devices.resolve`.
+    """
 
     def __init__(
         self,
