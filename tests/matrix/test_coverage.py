@@ -36,7 +36,7 @@ def test_the_quick_cells_have_each_trait_and_its_opposite(tmp_path_factory):
         tokenizer = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
         return {
             "a multiple of 32": checkpoint.vocab_size % 32 == 0,
-            "padded": checkpoint.vocab_size > tokenizer.compile().get_vocab_size(),
+            "padded": checkpoint.vocab_size > tokenizer.get_vocab_size(),
             "SentencePiece": "<0x00>" in checkpoint.ids,
             "several end tokens": len(checkpoint.end_ids) > 1,
             "tied": checkpoints.TRAITS[family].tied,

@@ -16,6 +16,8 @@ class Hub(contextlib.AbstractContextManager):
 
     def __init__(self, home):
         self.refs, self.commits = {}, {}
+        self.sent = []  # The names of the files that were asked for.
+        self.stalls = {}  # By a file's name, an event that its second half waits for.
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
         threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
@@ -47,19 +49,25 @@ class _Handler(BaseHTTPRequestHandler):
             case ["resolve", commit, name]:
                 entry = _entry(name, data := hub.commits[commit][name])
                 etag = entry.get("lfs", entry)["oid"]
-                self._send(data, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'})
+                hub.sent += [name] * (self.command == "GET")
+                headers = {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}
+                self._send(data, headers, stall=hub.stalls.get(name))
             case _:
                 self._send(b"", {"X-Error-Code": "RevisionNotFound"}, status=404)
 
     do_HEAD = do_GET
 
-    def _send(self, body, headers=(), status=200):
+    def _send(self, body, headers=(), status=200, stall=None):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **dict(headers)}.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[: len(body) // 2])
+            if stall:
+                stall.wait()
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(body[len(body) // 2 :])
 
     def log_message(self, *arguments):
         pass

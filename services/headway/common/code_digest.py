@@ -23,6 +23,7 @@ COMMON_PLUMBING = frozenset(
         "errors",
         "file_digests",
         "fingerprint",
+        "hub",
         "logs",
         "main",
         "metrics",

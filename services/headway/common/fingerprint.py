@@ -1,9 +1,15 @@
 """What ranks and routers compare, and why two ranks cannot work together."""
 
 import hashlib
+import json
 from pathlib import Path
 
-from headway.common.model_files import end_token_ids, tokenizer_folder
+from headway.common.model_files import (
+    end_token_ids,
+    has_tokenizer,
+    read_tokenizer,
+    tokenizer_folder,
+)
 from headway.v1.common_pb2 import Fingerprint
 
 PIN_REVISION = "give every service the same model, and pin a hub model's commit with --revision"
@@ -12,10 +18,13 @@ _OF_THE_MODEL = {"model_config", "model_weights", "model_spec", "tokenizer"}
 
 
 def tokenizer_digest(folder: Path) -> str:
-    """Of what a grammar's masks depend on. A worker can run without tokenizer.json."""
+    """Of what a grammar's masks depend on."""
     digest = hashlib.sha256(str(end_token_ids(folder)).encode())
-    if (path := tokenizer_folder(folder) / "tokenizer.json").is_file():
-        digest.update(path.read_bytes())
+    if has_tokenizer(folder):
+        _, changes = read_tokenizer(folder)
+        digest.update((tokenizer_folder(folder) / "tokenizer.json").read_bytes())
+        for token in changes:
+            digest.update(json.dumps(token).encode())
     return digest.hexdigest()[:12]
 
 

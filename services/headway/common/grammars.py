@@ -8,8 +8,8 @@ from typing import Any
 
 from llguidance import LLParserLimits, LLTokenizer
 
-from headway.common.errors import first_line
-from headway.common.model_files import end_token_ids, read_json, text_config, tokenizer_folder
+from headway.common.errors import HeadwayError, first_line
+from headway.common.model_files import end_token_ids, read_json, read_tokenizer, text_config
 
 # The library's own limits on a grammar's size and on the work for one token. Verbose errors would
 # quote the output so far.
@@ -40,11 +40,11 @@ def load_tokenizer(folder: Path) -> LLTokenizer | str:
         return "the model has no end-of-text token"
     try:
         size = text_config(read_json(folder / "config.json"))["vocab_size"]
-        tokenizer = json.loads((tokenizer_folder(folder) / "tokenizer.json").read_text("utf-8"))
+        tokenizer, _ = read_tokenizer(folder)
         _hide_added_tokens(tokenizer, end_ids, size)
         _keep_text_unchanged(tokenizer)
         return LLTokenizer(json.dumps(tokenizer), size, end_ids)
-    except (OSError, ValueError, KeyError) as error:
+    except (HeadwayError, ValueError, KeyError) as error:
         return f"llguidance cannot read the model's tokenizer: {first_line(error)}"
 
 
@@ -60,7 +60,7 @@ def known_cause(error: str) -> str:
 def _hide_added_tokens(tokenizer: dict[str, Any], end_ids: list[int], size: int) -> None:
     """llguidance tokenises the text that a grammar forces, and then rejects any special token in
     the result. With names that no text has, those tokens leave their text to ordinary ones."""
-    added = [token for token in tokenizer.get("added_tokens", []) if token["id"] < size]
+    added = [token for token in tokenizer["added_tokens"] if token["id"] < size]
     tokenizer["added_tokens"] = added
     mark, names = secrets.token_hex(8), dict[str, str]()
     for token in added:

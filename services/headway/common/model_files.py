@@ -1,14 +1,17 @@
 """Finds a model's files, in a folder or on the Hugging Face hub, and reads its JSON."""
 
-import gc
 import glob
 import hashlib
 import json
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from headway.common import hub
+from headway.common.added_tokens import TokenFiles
 from headway.common.errors import HeadwayError, first_line
 
 log = logging.getLogger(__name__)
@@ -18,12 +21,15 @@ MAX_JSON_BYTES = 64 << 20
 
 _DESCRIPTION = [
     "config.json",
+    "adapter_config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 ]
+_OLD_TOKEN_FILES = ["special_tokens_map.json", "added_tokens.json"]
 WEIGHT_INDEX = "model.safetensors.index.json"
 _WEIGHTS = ["model*.safetensors", WEIGHT_INDEX]
 # Of a multimodal config, these fields name the whole model.
@@ -74,9 +80,12 @@ def fetch(model: str, *, weights: bool) -> Path:
     if model.startswith((".", "/", "~")) or Path(model).exists():
         raise HeadwayError(f"model {model!r} is not a folder")
     revision = _commits.get(model) or _revisions.get(model, "main")
-    folder = _download(model, revision, _WEIGHTS if weights else [])
+    patterns = _DESCRIPTION + _WEIGHTS if weights else _DESCRIPTION
+    folder = hub.download(model, revision, patterns, progress=weights)
     if weights and (missing := _missing_shards(folder)):
-        _download(model, folder.name, [*map(glob.escape, missing)])
+        hub.download(model, folder.name, [*map(glob.escape, missing)], progress=True)
+    if _uses_old_token_files(read_json(folder / "tokenizer_config.json", optional=True)):
+        hub.download(model, folder.name, _OLD_TOKEN_FILES, progress=False)
     if model not in _commits:
         _commits[model] = folder.name
         log.info("%s is at commit %s", model, folder.name)
@@ -90,45 +99,6 @@ def _missing_shards(folder: Path) -> list[str]:
     shards = (name for name in names if name.endswith(".safetensors") and "/" not in name)
     # Path.exists raises for a name that is too long.
     return sorted(name for name in shards if not os.path.exists(folder / name))  # noqa: PTH110
-
-
-def _download(model: str, revision: str, weights: list[str]) -> Path:
-    """The snapshot's folder, which is named after its commit. `weights` are patterns of files."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    import huggingface_hub
-    from huggingface_hub import errors
-    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
-
-    huggingface_hub.logging.set_verbosity_error()
-    if not weights:
-        disable_progress_bars()
-    try:
-        patterns = _DESCRIPTION + weights
-        folder = huggingface_hub.snapshot_download(
-            model, revision=revision, allow_patterns=patterns
-        )
-        return Path(folder)
-    except errors.RevisionNotFoundError:
-        raise HeadwayError(
-            f"model {model!r} has no branch, tag or commit {revision!r} (--revision)"
-        ) from None
-    except errors.GatedRepoError:
-        raise HeadwayError(
-            f"model {model!r} is gated: accept its terms on Hugging Face and set HF_TOKEN"
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise HeadwayError(
-            f"model {model!r} is neither a folder nor a model on Hugging Face "
-            "(check the spelling; a private model needs HF_TOKEN)"
-        ) from None
-    except Exception as error:  # The network, the disk and the hub each raise their own kinds.
-        raise HeadwayError(
-            f"model {model!r} is not a folder, and downloading it failed: {first_line(error)}"
-        ) from None
-    finally:
-        gc.collect()  # The hub leaves its bars open, and they would run into the next lines.
-        if not weights:
-            enable_progress_bars()
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
@@ -147,8 +117,36 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return value
 
 
+def read_config(folder: Path) -> dict[str, Any]:
+    """Its config.json. transformers would apply an adapter that lies beside it, or in its place."""
+    if os.path.lexists(adapter := folder / "adapter_config.json"):
+        raise HeadwayError(
+            f"{adapter} describes an adapter, such as LoRA, and Headway cannot apply one: merge it "
+            "into its base model with PEFT's merge_and_unload, and serve a folder without that file"
+        )
+    return read_json(folder / "config.json")
+
+
+def read_generation_config(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """The file that says how to sample, and its fields. Older models say it in config.json."""
+    path = folder / "generation_config.json"
+    path = path if os.path.lexists(path) else folder / "config.json"
+    return path, whole_numbers(read_json(path))
+
+
+def whole_numbers(given: Any) -> Any:
+    """With 20 for 20.0, at any depth. JSON has one kind of number, and some tools write that."""
+
+    def number(text: str) -> float:
+        value = float(text)
+        return int(value) if value.is_integer() and abs(value) < 2**53 else value
+
+    return json.loads(json.dumps(given), parse_float=number)
+
+
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """The language model's fields. A multimodal config.json has them under `text_config`."""
+    config = dict(whole_numbers(config))
     text = config.get("text_config")
     if not isinstance(text, dict):
         return config
@@ -182,24 +180,50 @@ def end_token_ids(folder: Path) -> list[int]:
 
 
 def named_tokens(folder: Path) -> dict[str, str]:
-    """The tokenizer's `bos_token` and the like. Its config has each as a string or in an object."""
-    config = read_json(tokenizer_folder(folder) / "tokenizer_config.json", optional=True)
-    texts = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in config.items()
-    }
-    return {n: text for n, text in texts.items() if n.endswith("_token") and isinstance(text, str)}
+    """The tokenizer's `bos_token` and the like."""
+    with _token_files(folder) as files:
+        return {name: token["content"] for name, token in files.named().items()}
+
+
+def read_tokenizer(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """tokenizer.json with the tokens that the files beside it add or change, and those alone."""
+    tokenizer = read_json(tokenizer_folder(folder) / "tokenizer.json")
+    with _token_files(folder) as files:
+        changes = files.changes(tokenizer)
+        added = {token["id"]: token for token in [*tokenizer.get("added_tokens", []), *changes]}
+    return tokenizer | {"added_tokens": list(added.values())}, changes
+
+
+def has_tokenizer(folder: Path) -> bool:
+    """A worker can run without one."""
+    return (tokenizer_folder(folder) / "tokenizer.json").is_file()
+
+
+@contextmanager
+def _token_files(folder: Path) -> Iterator[TokenFiles]:
+    folder = tokenizer_folder(folder)
+    config = read_json(folder / "tokenizer_config.json", optional=True)
+    old = _OLD_TOKEN_FILES if _uses_old_token_files(config) else []
+    special_map, added = [read_json(folder / name, optional=True) for name in old] or [{}, {}]
+    try:
+        yield TokenFiles(config, special_map, added)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        names = ["tokenizer.json", "tokenizer_config.json", *old]
+        suspects = " or ".join(name for name in names if (folder / name).exists())
+        raise HeadwayError(
+            f"cannot read {folder}/{suspects}: its tokens are malformed ({error!r:.200})"
+        ) from None
+
+
+def _uses_old_token_files(tokenizer_config: dict[str, Any]) -> bool:
+    return "added_tokens_decoder" not in tokenizer_config
 
 
 def _tokenizers_end_ids(folder: Path) -> list[int]:
-    if (text := named_tokens(folder).get("eos_token")) is None:
+    if not has_tokenizer(folder) or (text := named_tokens(folder).get("eos_token")) is None:
         return []
-    path = tokenizer_folder(folder) / "tokenizer.json"
-    try:
-        added = read_json(path, optional=True).get("added_tokens", [])
-        return [token["id"] for token in added if token["content"] == text]
-    except (KeyError, TypeError):
-        raise HeadwayError(f"cannot read {path}: its added_tokens are malformed") from None
+    tokenizer, _ = read_tokenizer(folder)
+    return [token["id"] for token in tokenizer["added_tokens"] if token["content"] == text]
 
 
 def config_digest(config: dict[str, Any]) -> str:

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from headway.common.errors import HeadwayError
+from headway.common.model_files import whole_numbers
 
 # Fields that have no bearing on the forward pass at inference.
 _INERT = {
@@ -61,7 +62,7 @@ class Config:
     def count(
         self, name: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1
     ) -> int:
-        value = self.get(name, default)
+        value = whole_numbers(self.get(name, default))
         if type(value) is not int or not least <= value <= most:
             raise self.refuse(name, f"it must be a whole number from {least} to {most}")
         return value
@@ -73,7 +74,7 @@ class Config:
         return float(value)
 
     def indices(self, name: str) -> frozenset[int]:
-        value = self.get(name, [])
+        value = whole_numbers(self.get(name, []))
         if not isinstance(value, list) or any(type(index) is not int for index in value):
             raise self.refuse(name, "it must be a list of whole numbers")
         return frozenset(value)

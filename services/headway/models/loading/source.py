@@ -9,7 +9,12 @@ from typing import Any
 import numpy as np
 
 from headway.common.errors import HeadwayError
-from headway.common.model_files import config_digest, end_token_ids, read_json
+from headway.common.model_files import (
+    config_digest,
+    end_token_ids,
+    read_config,
+    read_generation_config,
+)
 from headway.common.sampling import MODEL_DEFAULTS
 from headway.models.families import FAMILIES
 from headway.models.families.config import Config
@@ -48,8 +53,12 @@ class ModelConfig:
     """What the configs alone tell, so that a model can be refused before its weights download."""
 
     def __init__(self, folder: Path) -> None:
-        fields = read_json(folder / "config.json")
+        fields = read_config(folder)
         config = Config(fields)
+        path, generation = read_generation_config(folder)
+        if path.name == "config.json":  # Its fields that are not applied are among the unread.
+            config.ignore(*_GENERATION_FIELDS)
+            generation = {}
         self.family = _family(config)
         text_unread: list[str] = []
         whole = self.family.multimodal
@@ -63,7 +72,6 @@ class ModelConfig:
         self.digest = config_digest(fields)
         self.unread = config.unread() + text_unread
         self.end_ids = end_token_ids(folder)
-        generation = read_json(folder / "generation_config.json", optional=True)
         self.unapplied = sorted(generation.keys() - _GENERATION_FIELDS)
 
     @property

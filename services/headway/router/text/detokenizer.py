@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from tokenizers import CompiledTokenizer
+from tokenizers import Tokenizer
 
 CONTEXT_TOKENS = 4  # Some tokenizers spell a token differently at the start of a text.
 MAX_HELD_TOKENS = 64  # A character has at most four bytes; past this, the bytes are just invalid.
@@ -12,7 +12,7 @@ UNFINISHED = "\ufffd"
 
 class Detokenizer:
     def __init__(
-        self, tokenizer: CompiledTokenizer, prompt: Sequence[int], *, skip_special: bool = True
+        self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special: bool = True
     ) -> None:
         """With no `prompt`, the output is a text of its own, which may lose a leading space."""
         self._decode = partial(tokenizer.decode, skip_special_tokens=skip_special)

@@ -1,15 +1,20 @@
 """Finds the source of a model's chat templates."""
 
+import json
+import re
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
 from headway.common.model_files import read_json
 
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*\{\s*"|"\{[{%#])')
+
 
 def read_templates(folder: Path, override: str | None) -> dict[str, str]:
     """By name. `override` is a file's path, or a template itself."""
-    return _sources(folder) if override is None else {"default": _given(override)}
+    return _sources(folder) if override is None else _given(override)
 
 
 def _sources(folder: Path) -> dict[str, str]:
@@ -22,18 +27,44 @@ def _sources(folder: Path) -> dict[str, str]:
         name: path.read_text("utf-8-sig") for name, path in files.items() if path.is_file()
     }:
         return found
-    given = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
-    entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
-    return {
-        str(entry.get("name")): entry["template"]
-        for entry in entries
-        if isinstance(entry, dict) and isinstance(entry.get("template"), str)
-    }
+    for name in ("tokenizer_config.json", "chat_template.json"):  # A processor saves the second.
+        if found := _named(read_json(folder / name, optional=True)):
+            return found
+    return {}
 
 
-def _given(override: str) -> str:
-    if "{{" in override or "{%" in override:
-        return override
-    if not (source := Path(override).read_text("utf-8-sig")).strip():
-        raise jinja2.TemplateError("the file is empty")
-    return source
+def _named(config: dict[str, Any]) -> dict[str, str]:
+    """Its `chat_template` is one template, a list of named ones, or an object of them."""
+    given = config.get("chat_template")
+    if isinstance(given, list):
+        given = {str(e.get("name")): e.get("template") for e in given if isinstance(e, dict)}
+    named = given if isinstance(given, dict) else {"default": given}
+    return {name: source for name, source in named.items() if isinstance(source, str) and source}
+
+
+def _given(override: str) -> dict[str, str]:
+    source = override
+    if not _is_jinja(override):
+        source = Path(override).read_text("utf-8-sig")
+    named = {"default": source}
+    if _JSON_START.match(source):  # chat_template.json, tokenizer_config.json, or a field of one.
+        try:
+            value = json.loads(source)
+        except (ValueError, RecursionError) as error:
+            raise jinja2.TemplateError(f"it begins as JSON does, but: {error}") from None
+        named = _named(value if isinstance(value, dict) else {"chat_template": value})
+    if "default" not in named:
+        raise jinja2.TemplateError("it is JSON without a default chat_template")
+    for source in named.values():
+        if not source.strip():
+            raise jinja2.TemplateError("the file is empty")
+        if not _is_jinja(source):
+            raise jinja2.TemplateError(
+                f"it holds only the text {source.strip()[:40]!r}, which would be every chat's "
+                "prompt: give a template's Jinja source, and not its name"
+            )
+    return named
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text

@@ -1,6 +1,8 @@
 """What the router knows of the model: how text becomes token ids, and which ids exist."""
 
 import json
+import logging
+import os
 import re
 import secrets
 from collections.abc import Collection, Iterable, Sequence
@@ -8,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import tokenizers
 from grpc import StatusCode
+from tokenizers import AddedToken, Tokenizer
 
 from headway.common import grammars
 from headway.common.errors import HeadwayError, RequestError, first_line
@@ -17,7 +19,9 @@ from headway.common.fingerprint import tokenizer_digest
 from headway.common.model_files import (
     config_digest,
     end_token_ids,
+    read_config,
     read_json,
+    read_tokenizer,
     text_config,
     tokenizer_folder,
 )
@@ -28,6 +32,8 @@ from headway.router.text.defaults import read_defaults
 from headway.router.text.dialect import Dialect
 from headway.router.text.tools import ToolUse
 
+log = logging.getLogger(__name__)
+
 PIECE_LENGTH = 32 << 10  # Characters. A long text is first counted by pieces, to refuse it early.
 CUT_TOKENS = 16  # More than cutting a text adds to its count.
 MAX_PLAIN_ADDED = 64
@@ -37,7 +43,11 @@ _TURN_MARKER = re.compile(r"<([|\N{FULLWIDTH VERTICAL LINE}]).+\1>")
 
 
 def too_long(what: str, context: int) -> RequestError:
-    message = f"the prompt has {what}, but the context limit is {context} tokens"
+    # Clients tell an overflow by these two phrases, and not by its code.
+    message = (
+        f"the prompt is too long and exceeds the context window: it has {what}, "
+        f"but the context limit is {context} tokens"
+    )
     return RequestError(StatusCode.INVALID_ARGUMENT, message, "context_length_exceeded")
 
 
@@ -49,7 +59,7 @@ class Prompt(NamedTuple):
 class Vocabulary:
     def __init__(self, folder: Path, presenting: Presenting = DEFAULT_PRESENTING) -> None:
         self.folder = folder
-        whole_config = read_json(folder / "config.json")
+        whole_config = read_config(folder)
         self.config = text_config(whole_config)
         self.config_digest = config_digest(whole_config)
         for name in ("vocab_size", "max_position_embeddings"):
@@ -57,27 +67,48 @@ class Vocabulary:
                 raise HeadwayError(f"{folder / 'config.json'} has no {name}")
         self.size: int = self.config["vocab_size"]
         self.end_ids = end_token_ids(folder)
-        tokenizers.set_max_threads(1)  # The cores belong to the workers.
-        path = tokenizer_folder(folder) / "tokenizer.json"
-        try:
-            self.tokenizer = tokenizers.Tokenizer.from_file(path).compile()
-        except Exception as error:  # The library raises plain Exception too.
-            raise HeadwayError(f"cannot read {path}: {first_line(error)}") from None
+        self.tokenizer = _load(folder)
+        config = read_json(tokenizer_folder(folder) / "tokenizer_config.json", optional=True)
+        self._splits_specials = bool(config.get("split_special_tokens"))
         self.digest = tokenizer_digest(folder)
         self.grammar_tokenizer = grammars.load_tokenizer(folder)
         self.dialect = Dialect(tokenizer_folder(folder), presenting)
         self.defaults = {} if presenting.no_generation_config else read_defaults(folder)
 
-        added = self.tokenizer.added_tokens
+        added = self.tokenizer.get_added_tokens_decoder()
+        if beyond := range(
+            self.size, max(self.tokenizer.get_vocab_size(), max(added, default=0) + 1)
+        ):
+            log.warning(
+                "the tokenizer has %d tokens, but the model's embedding has %d rows (vocab_size): "
+                "a prompt with any of the last %d, such as %r, is refused",
+                beyond.stop,
+                self.size,
+                len(beyond),
+                self.tokenizer.id_to_token(beyond[-1]),
+            )
         self.added = {token.content: id for id, token in added.items()}
         self._added_texts = {id: token.content for id, token in added.items()}
         self.specials = {token.content: id for id, token in added.items() if token.special}
         # DeepSeek's tokenizers do not call the tokens that begin a turn special.
         plain, sources = self.added.keys() - self.specials.keys(), self.dialect.sources
         markers = {text for text in plain if _TURN_MARKER.fullmatch(text) and text in sources}
-        self._text_tokenizer = _with_specials(path, markers) if markers else self.tokenizer
+        self._text_tokenizer = _reading_specials_as_text(self.tokenizer, markers)
         longest_first = sorted([*self.specials, *markers], key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self.allowed_specials = self._named_in(presenting.allowed_special_tokens)
+
+    def _named_in(self, listed: str) -> list[str]:
+        texts = sorted({text.strip() for text in listed.split(",")} - {""})
+        for text in texts:
+            if text not in self.added:
+                fault = "is not one of the tokenizer's special tokens"
+            elif self.added[text] >= self.size:
+                fault = "has no row in the model's embedding"
+            else:
+                continue
+            raise HeadwayError(f"--allowed-special-tokens: {text!r} {fault}")
+        return texts
 
     def special_among(self, markers: Iterable[str]) -> dict[int, str]:
         """Decoding drops special tokens, but a parser has to see its markers."""
@@ -100,7 +131,9 @@ class Vocabulary:
 
     def encode(self, text: str, context: int, *, add_special_tokens: bool = True) -> list[int]:
         self._refuse_if_far_too_long(text, context)
-        return self._encode(text, add_special_tokens=add_special_tokens)
+        return self._encode(
+            text, add_special_tokens=add_special_tokens, special_as_text=self._splits_specials
+        )
 
     def spellings(self, word: str) -> list[list[int]]:
         """As a text of its own, and within one: SentencePiece begins a text with a space."""
@@ -111,10 +144,12 @@ class Vocabulary:
 
     def encode_chat(self, chat: Chat, tools: ToolUse | None, context: int) -> Prompt:
         """Special tokens come from the template alone. One spelt out in a message stays text, so
-        that a user cannot end their turn and speak as the system."""
+        that a user cannot end their turn and speak as the system, unless the operator allows it."""
         mark, spelt = secrets.token_hex(16), list[str]()
 
         def hide_one(match: re.Match[str]) -> str:
+            if match[0] in self.allowed_specials:
+                return match[0]
             spelt.append(match[0])
             if len(spelt) > context:
                 raise too_long(f"over {context} tokens", context)
@@ -160,20 +195,29 @@ class Vocabulary:
         self, text: str, *, add_special_tokens: bool = False, special_as_text: bool = False
     ) -> list[int]:
         tokenizer = self._text_tokenizer if special_as_text else self.tokenizer
-        encoding = tokenizer.encode(
-            text,
-            add_special_tokens=add_special_tokens,
-            encode_special_tokens=special_as_text,
-            padding=None,
-            truncation=None,
-        )
+        # Unlike `encode`, this works out no offsets, and lets go of the GIL.
+        [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
 
-def _with_specials(path: Path, texts: Collection[str]) -> tokenizers.CompiledTokenizer:
-    """The tokenizer, with these added tokens as special ones, which it can encode as text."""
-    description = json.loads(path.read_bytes())
-    for token in description["added_tokens"]:
-        if token["content"] in texts:
-            token["special"] = True
-    return tokenizers.Tokenizer.from_str(json.dumps(description)).compile()
+def _load(folder: Path) -> Tokenizer:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The cores belong to the workers.
+    description, _ = read_tokenizer(folder)
+    try:
+        return Tokenizer.from_str(json.dumps(description | {"padding": None, "truncation": None}))
+    except Exception as error:  # The library raises plain Exception.
+        path = tokenizer_folder(folder) / "tokenizer.json"
+        raise HeadwayError(f"cannot read {path}: {first_line(error)}") from None
+
+
+def _reading_specials_as_text(tokenizer: Tokenizer, markers: Collection[str]) -> Tokenizer:
+    """A twin that shares its model, and spells out its special tokens and these other ones."""
+    twin = Tokenizer(tokenizer.model)
+    twin.normalizer, twin.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
+    twin.post_processor = tokenizer.post_processor
+    added: list[AddedToken] = [t for _, t in sorted(tokenizer.get_added_tokens_decoder().items())]
+    for token in added:
+        token.special |= token.content in markers
+    twin.add_tokens(added)
+    twin.encode_special_tokens = True
+    return twin
