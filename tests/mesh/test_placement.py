@@ -8,7 +8,8 @@ import pytest
 
 from headway import RequestError
 from headway.models.loading.source import ModelConfig
-from headway.worker.memory import RUNTIME_BYTES
+from headway.worker.cpu_memory import runtime_bytes
+from headway.worker.settings import Compute
 from tests.support import tiny
 from tests.support.cluster import bits, wait_until
 from tests.support.group import LONG, Group
@@ -72,9 +73,10 @@ def test_a_load_that_hangs_does_not_hold_requests_for_ever(cluster, tiny_model, 
 
 def test_without_the_memory_the_survivor_waits_and_says_why(cluster, tiny_model, expected):
     spec = ModelConfig(tiny_model).spec
-    spare = (2 << 20) - spec.weight_bytes(16)
-    blocks = spare * 9 // 10 // (16 * spec.kv_bytes_per_token("bfloat16"))
-    memory = ("--memory-mib", (RUNTIME_BYTES >> 20) + 2, "--kv-blocks", blocks)
+    needs = runtime_bytes(spec, 2, Compute(threads=1)) + spec.weight_bytes(16)
+    mib = (needs >> 20) + 2
+    blocks = ((mib << 20) - needs) * 9 // 10 // (16 * spec.kv_bytes_per_token("bfloat16"))
+    memory = ("--memory-mib", mib, "--kv-blocks", blocks)
     group = Group(cluster, tiny_model, 2, *memory)
     assert "outlives the loss of 0 of its 2 ranks" in group.workers[0].output
     with group.streaming(expected, replays=2):

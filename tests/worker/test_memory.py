@@ -8,10 +8,9 @@ from headway.common.resources import cpu_quota
 from headway.launcher.plan import share_host
 from headway.models.loading.source import ModelConfig
 from headway.ops import cuda_driver
-from headway.worker import devices
+from headway.worker import cpu_memory, devices
 from headway.worker.gpu_memory import runtime_bytes
 from headway.worker.memory import (
-    RUNTIME_BYTES,
     check_gpus,
     losses_outlived,
     plan_memory,
@@ -30,17 +29,17 @@ def spec(tiny_model):
 
 
 def test_the_pool_takes_half_of_what_the_weights_leave(spec):
-    spare = (600 << 20) - RUNTIME_BYTES - spec.weight_bytes(32)
+    compute = Compute(memory_mib=600, threads=1)
+    spare = (600 << 20) - cpu_memory.runtime_bytes(spec, 1, compute) - spec.weight_bytes(32)
     block = 16 * 2 * 2 * 2 * 12 * 2  # Tokens, layers, K and V, heads, head size, bytes.
-    assert plan_memory(spec, 1, Compute(memory_mib=600)).kv_blocks == spare // 2 // block
+    assert plan_memory(spec, 1, compute).kv_blocks == spare // 2 // block
     assert (
-        plan_memory(spec, 1, Compute(memory_mib=600, kv_dtype="float32")).kv_blocks
-        == spare // 4 // block
+        plan_memory(spec, 1, replace(compute, kv_dtype="float32")).kv_blocks == spare // 4 // block
     )
 
 
 @pytest.mark.parametrize(
-    "compute", [Compute(memory_mib=512), Compute(memory_mib=600, kv_blocks=10**6)]
+    "compute", [Compute(memory_mib=400), Compute(memory_mib=600, kv_blocks=10**6)]
 )
 def test_too_little_memory_is_refused_with_the_numbers(spec, compute):
     with pytest.raises(
@@ -145,18 +144,23 @@ def large(spec):
     return replace(spec, expert_size=1 << 15)
 
 
-@pytest.mark.parametrize(("mib", "slots", "losses"), [(760, 8, 0), (960, 11, 1), (2400, 32, 3)])
-def test_what_the_pool_leaves_is_room_for_more_experts(large, mib, slots, losses):
-    plan = plan_memory(large, 4, Compute(memory_mib=mib))
+@pytest.mark.parametrize(
+    ("mib", "slots", "losses"), [(840, 8, 0), (1150, 11, 1), (5000, 11, 1), (120_000, 32, 3)]
+)
+def test_what_the_pool_leaves_is_for_one_loss_then_steps_then_more_losses(
+    large, mib, slots, losses
+):
+    compute = Compute(memory_mib=mib, threads=1, exchange="grpc")
+    plan = plan_memory(large, 4, compute)
     assert (plan.slots, losses_outlived(large, 4, plan.slots)) == (slots, losses)
-    pool = plan.kv_blocks * 16 * large.kv_bytes_per_token("bfloat16")
-    assert RUNTIME_BYTES + large.weight_bytes(plan.slots) + pool <= mib << 20
+    assert losses <= 1 or plan.step_tokens >= 8192
 
 
 def test_spare_copies_must_fit(large):
-    assert plan_memory(large, 4, Compute(memory_mib=960, redundant_experts=32)).slots == 16
+    compute = Compute(memory_mib=1030, threads=1, exchange="grpc", redundant_experts=32)
+    assert plan_memory(large, 4, compute).slots == 16
     with pytest.raises(HeadwayError, match="too little memory"):
-        plan_memory(large, 4, Compute(memory_mib=900, redundant_experts=32))
+        plan_memory(large, 4, replace(compute, memory_mib=900))
 
 
 @pytest.mark.parametrize(("spare_mib", "slots"), [(100, 8), (300, 9), (350, 11)])

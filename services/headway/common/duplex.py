@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import grpc
 
+from headway.common.refusals import refusal
+
 Sent = TypeVar("Sent")
 Received = TypeVar("Received")
 
@@ -29,9 +31,9 @@ async def run_stream(
     except grpc.aio.AioRpcError as error:
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
             return "another kind of service answers there"
+        if fault := refusal(error):
+            return fault
         details = error.details() or error.code().name
-        if "handshake" in details.lower() and "ssl" in details.lower():
-            return f"the TLS handshake failed: {details.rpartition('last error: ')[2]}"
         return "nothing answers there" if "failed to connect" in details else details
     finally:
         writer.cancel()

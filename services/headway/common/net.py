@@ -1,8 +1,10 @@
 """Addresses and listening sockets."""
 
 import asyncio
+import ipaddress
 import os
 import socket
+from typing import Any
 
 from headway.common.errors import HeadwayError
 
@@ -50,17 +52,18 @@ async def resolve(address: str) -> list[str]:
     return sorted({join_address(str(e[4][0]), int(port)) for e in found if e[0] == family})
 
 
+def is_loopback(host: str) -> bool:
+    """Whether a server that listens there can be reached only from this machine."""
+    return ipaddress.ip_address(_listening_address(host, 0)[1][0]).is_loopback
+
+
 def reserve(host: str, port: int) -> socket.socket:
     """Binds without listening; port 0 picks a free one.
 
     While the socket is open the system hands the port to nobody else, but a server that asks for
     it by number can still listen on it.
     """
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        raise HeadwayError(f"cannot listen on {host!r}: no such host") from None
-    family, _, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first.
+    family, address = _listening_address(host, port)
     held = socket.socket(family)
     try:
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -70,3 +73,12 @@ def reserve(host: str, port: int) -> socket.socket:
         cause = os.strerror(error.errno or 0).lower()
         raise HeadwayError(f"cannot listen on {join_address(host, port)}: {cause}") from None
     return held
+
+
+def _listening_address(host: str, port: int) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise HeadwayError(f"cannot listen on {host!r}: no such host") from None
+    family, _, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first.
+    return family, address

@@ -1,21 +1,28 @@
 """gRPC settings that every service shares."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import lru_cache
+from types import ModuleType
+from typing import Any, cast
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from headway.common import tls
+from headway.common import mesh_secret, tls
 from headway.common.errors import HeadwayError
-from headway.common.net import join_address, reserve
+from headway.common.mesh_secret import AsyncGuard, Guard, ProvingChannel
+from headway.common.net import is_loopback, join_address, reserve
+from headway.common.refusals import Refusals
 from headway.common.settings import MESH_NAME, Links
 
 PUBLIC_MESSAGE_BYTES = 4 << 20
 INTERNAL_MESSAGE_BYTES = 256 << 20
 REDIAL_SECONDS = 0.25
+KEPT_CHANNELS = 256
 MAX_CALLS = 16_384  # On each public port.
 UPLOAD_SECONDS = 60
 
@@ -64,7 +71,7 @@ class Network:
             *_keepalive(liveness_ms // 2, liveness_ms // 2),
             ("grpc.max_receive_message_length", INTERNAL_MESSAGE_BYTES),
         ]
-        self.server_options = [*_SERVER, *shared]
+        self._server_options = [*_SERVER, *shared]
         self._channel_options: Options = [
             *shared,
             ("grpc.enable_http_proxy", 0),
@@ -75,32 +82,70 @@ class Network:
             ("grpc.min_reconnect_backoff_ms", liveness_ms),  # In truth, the limit on connecting.
             ("grpc.dns_min_time_between_resolutions_ms", 1000),  # A new pod has a new address.
         ]
-        self._as_server: grpc.ServerCredentials | None = None
-        self._as_client: grpc.ChannelCredentials | None = None
         self.identity = tls.identity("--mesh", links.mesh_cert, links.mesh_key, links.mesh_ca)
         if (self.identity is None) != (links.mesh_ca is None):
             raise HeadwayError("--mesh-cert, --mesh-key and --mesh-ca go together")
         if self.identity is not None:
-            now = self.identity.current()
-            self._as_server = tls.server_credentials(self.identity)
-            self._as_client = grpc.ssl_channel_credentials(
-                now.authorities, now.key, now.certificate
-            )
             # Services are dialled by changing addresses, so all certificates bear one name.
             self._channel_options.append(("grpc.ssl_target_name_override", MESH_NAME))
+        self._secret = mesh_secret.read_secret()
+        self._is_trusted = links.trusted_network
+        self.refusals = Refusals()
+        # A channel that is dropped closes once its calls have ended.
+        self._kept = lru_cache(KEPT_CHANNELS)(lambda address, identity: self.channel(address))
+
+    def check_host(self, host: str) -> None:
+        """Refuses to let anybody who can reach this host read prompts and KV blocks."""
+        if not (self._secret or self.identity or self._is_trusted or is_loopback(host)):
+            raise HeadwayError(
+                f"--host {host} is beyond loopback: set {mesh_secret.VARIABLE} on every service, "
+                "or use mutual TLS (--mesh-cert), or pass --trusted-network"
+            )
+
+    def server(self, calls: int) -> grpc.Server:
+        return grpc.server(
+            ThreadPoolExecutor(calls),
+            interceptors=[Guard(self._secret, self.refusals)] if self._secret else [],
+            options=self._server_options,
+            maximum_concurrent_rpcs=calls,
+        )
+
+    def async_server(self, calls: int) -> grpc.aio.Server:
+        return grpc.aio.server(
+            interceptors=[AsyncGuard(self._secret, self.refusals)] if self._secret else [],
+            options=self._server_options,
+            maximum_concurrent_rpcs=calls,
+        )
 
     def listen(self, server: grpc.Server | grpc.aio.Server, host: str, port: int) -> str:
-        return listen(server, host, port, self._as_server)
+        credentials = tls.server_credentials(self.identity) if self.identity else None
+        return listen(server, host, port, credentials)
 
     def channel(self, address: str) -> grpc.Channel:
-        if self._as_client is None:
-            return grpc.insecure_channel(address, self._channel_options)
-        return grpc.secure_channel(address, self._as_client, self._channel_options)
+        """A channel keeps the certificate that it began with, so each dial needs a new one."""
+        return cast(grpc.Channel, self._open(grpc, address))
 
-    def async_channel(self, address: str) -> grpc.aio.Channel:
-        if self._as_client is None:
-            return grpc.aio.insecure_channel(address, self._channel_options)
-        return grpc.aio.secure_channel(address, self._as_client, self._channel_options)
+    @asynccontextmanager
+    async def async_channel(self, address: str) -> AsyncIterator[grpc.aio.Channel]:
+        """The same for asyncio."""
+        channel = self._open(grpc.aio, address)
+        try:
+            yield channel
+        finally:
+            await channel.close()
+
+    def kept_channel(self, address: str) -> grpc.Channel:
+        """For short calls. It is the same one until the certificate changes."""
+        return self._kept(address, self.identity and self.identity.current())
+
+    def _open(self, api: ModuleType, address: str) -> Any:
+        if self.identity is None:
+            channel = api.insecure_channel(address, self._channel_options)
+        else:
+            now = self.identity.current()
+            credentials = grpc.ssl_channel_credentials(now.authorities, now.key, now.certificate)
+            channel = api.secure_channel(address, credentials, self._channel_options)
+        return ProvingChannel(channel, self._secret) if self._secret else channel
 
 
 def listen(

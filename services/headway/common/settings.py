@@ -41,6 +41,11 @@ class Links:
     mesh_ca: str | None = option(
         None, "The PEM certificates that other services' must be signed by.", metavar="FILE"
     )
+    trusted_network: bool = option(
+        False,
+        "Lets a scheduler or a worker listen beyond loopback with neither HEADWAY_MESH_SECRET nor "
+        "mutual TLS. Whoever can reach it can then use the model and read cached prompts.",
+    )
 
     @property
     def drain_timeout(self) -> float:

@@ -8,14 +8,13 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
+from headway.common.step_limits import FEW_TOKENS
 from headway.models.loading.mlps import MlpWeights
 from headway.models.spec import ModelSpec
 from headway.ops.interface import Ops
 from headway.ops.weights import WeightFormat
 
 WAYS = 12  # Tokens take an expert's copies in turn. This is a multiple of 1, 2, 3, 4 and 6 copies.
-# With up to this many tokens for each expert, a step's time goes to reading weights.
-FEW_TOKENS = 32
 
 Copies = Sequence[tuple[int, int]]  # Of one expert: each is a rank and a slot.
 

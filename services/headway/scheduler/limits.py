@@ -27,11 +27,13 @@ def check(submission: Submission, context: int, vocab_size: int) -> None:
     prompt, output = submission.prompt_token_ids, submission.output_token_ids
     fits = len(prompt) + submission.max_tokens <= context
     if not prompt or not fits or len(output) >= submission.max_tokens:
+        overflow = "" if fits else "the prompt is too long and exceeds the context window: "
         raise invalid(
-            f"{len(prompt)} prompt tokens, {len(output)} of output and max_tokens "
+            f"{overflow}{len(prompt)} prompt tokens, {len(output)} of output and max_tokens "
             f"{submission.max_tokens} do not fit the context of {context} tokens"
         )
     sampling = submission.sampling
     ids = [*prompt, *output, *sampling.logit_bias, sampling.logprobs, sampling.prompt_logprobs]
+    ids += sampling.thought_budget.closer_token_ids
     if min(ids) < 0 or max(ids) >= vocab_size:
         raise invalid(f"a token id or count is outside the vocabulary of {vocab_size}")

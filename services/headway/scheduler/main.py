@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import grpc
 
-from headway.common import rpc
+from headway.common import rpc, tls
 from headway.common.duplex import run_stream, write_from
 from headway.common.net import check_address
 from headway.common.probes import Probes
@@ -35,10 +35,12 @@ FLUSH_SECONDS = 2.0  # For the last outputs to leave. A router replays any that 
 
 async def run(place: SchedulerPlace, settings: Scheduling, links: Links, tracer: Tracer) -> None:
     network, telemetry = rpc.Network(links), Telemetry(place, tracer)
+    network.check_host(place.host)
+    check_address(place.worker, "--worker")
+    telemetry.registry.register(tls.ExpiryCollector(mesh=network.identity))
     probes = Probes(place.host, place.http_port, telemetry.registry)
     rank = Rank(dataclasses.replace(place, http_port=probes.port), settings, telemetry)
-    worker = WorkerStub(network.async_channel(check_address(place.worker, "--worker")))
-    server = grpc.aio.server(options=network.server_options, maximum_concurrent_rpcs=MAX_CALLS)
+    server = network.async_server(MAX_CALLS)
     add_SchedulerServicer_to_server(service := SchedulerService(rank), server)
     health = rpc.AsyncHealth(server, ["headway.v1.Scheduler"], lambda: not rank.cause)
     rank.watchers.add(health.refresh)
@@ -49,27 +51,31 @@ async def run(place: SchedulerPlace, settings: Scheduling, links: Links, tracer:
     gc.freeze()
     try:
         await until_first(
-            _keep_worker(rank, worker, place.worker), _drain(rank, worker, links.drain_timeout)
+            _keep_worker(rank, network, place.worker),
+            _drain(rank, network, place.worker, links.drain_timeout),
         )
     finally:
         service.close()
         await server.stop(FLUSH_SECONDS)
 
 
-async def _drain(rank: Rank, worker: "WorkerAsyncStub", seconds: float) -> None:
+async def _drain(rank: Rank, network: rpc.Network, address: str, seconds: float) -> None:
     terminated = on_sigterm()
     report("started")
     await terminated.wait()
     log.info("draining")
     rank.close()
     if rank.session:
-        with suppress(grpc.RpcError):  # Routers move whatever is left.
-            await worker.Drain(DrainRequest(epoch=rank.session), timeout=seconds)
+        async with network.async_channel(address) as channel:
+            with suppress(grpc.RpcError):  # Routers move whatever is left.
+                await WorkerStub(channel).Drain(DrainRequest(epoch=rank.session), timeout=seconds)
 
 
-async def _keep_worker(rank: Rank, worker: "WorkerAsyncStub", address: str) -> NoReturn:
+async def _keep_worker(rank: Rank, network: rpc.Network, address: str) -> NoReturn:
     while True:
-        rank.lose_worker(f"its worker at {address} is away: {await _attach(rank, worker)}")
+        async with network.async_channel(address) as channel:
+            cause = await _attach(rank, WorkerStub(channel))
+            rank.lose_worker(f"its worker at {address} is away: {cause}")
         await asyncio.sleep(rpc.REDIAL_SECONDS)
 
 

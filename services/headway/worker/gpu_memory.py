@@ -1,9 +1,10 @@
 """What a worker needs on its GPU besides weights and caches, and the largest step that it takes."""
 
+from headway.common.step_limits import BUDGET_CEILING
 from headway.models.spec import ModelSpec
 from headway.worker.settings import LOGIT_ROWS, Compute
 
-MAX_STEP_TOKENS = 8192  # For each rank: as far as a scheduler's own budget grows.
+MAX_STEP_TOKENS = BUDGET_CEILING
 MIN_STEP_TOKENS = 256
 MAX_STEP_BYTES = 8 << 30  # A step is halved until its buffers take no more than this.
 MAX_CHOICES = 1 << 22  # Of experts, in one call of the CUDA kernels.

@@ -5,16 +5,13 @@ import logging
 import os
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-import grpc
-
-from headway.common import model_files, numa, rpc
+from headway.common import mesh_secret, model_files, numa, rpc, tls
 from headway.common.code_digest import code_digest
 from headway.common.errors import HeadwayError
-from headway.common.net import join_address, split_addresses
+from headway.common.net import is_loopback, join_address, split_addresses
 from headway.common.probes import Probes
 from headway.common.process import DETAIL, report
 from headway.common.settings import Links
@@ -48,9 +45,13 @@ def run(
     if place.cpus is not None:
         numa.confine(place.cpus)
     addresses, network = _group_addresses(place), rpc.Network(links)
-    if links.mesh_cert and compute.exchange == "collective":
-        log.warning("the collective exchange is neither encrypted nor covered by --mesh-cert")
+    network.check_host(place.host)
+    if compute.exchange == "collective" and not (links.trusted_network or is_loopback(place.host)):
+        log.warning(
+            "the collective exchange is covered by neither %s nor --mesh-cert", mesh_secret.VARIABLE
+        )
     metrics = WorkerMetrics(place)
+    metrics.registry.register(tls.ExpiryCollector(mesh=network.identity))
     probes = Probes(place.host, place.http_port, metrics.registry)
     startup = (
         EmulatedStartup(model, compute, cost)
@@ -79,10 +80,7 @@ def run(
     sharing = Sharing(group, info, storing, network, metrics.kv_transfer)
     service = WorkerService(group, sharing, ending.put)
 
-    calls = len(addresses) + MAX_COPIES + MAX_LOCATES + SPARE_CALLS
-    server = grpc.server(
-        ThreadPoolExecutor(calls), options=network.server_options, maximum_concurrent_rpcs=calls
-    )
+    server = network.server(len(addresses) + MAX_COPIES + MAX_LOCATES + SPARE_CALLS)
     add_WorkerServicer_to_server(service, server)
     add_ExchangeServicer_to_server(peers, server)
     add_TransferServicer_to_server(sharing.lending, server)
@@ -106,7 +104,7 @@ def run(
     sharing.transfers.attach(runner.kv)
     service.open(info, grammars, runner.run)
     probes.started = True
-    probes.cause = lambda: group.cause
+    probes.cause = lambda: network.refusals.explain(group.cause)
     report("started")
     if (failure := _wait(ending)) is not None:
         raise failure

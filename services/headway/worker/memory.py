@@ -1,4 +1,4 @@
-"""Divides memory between the KV pool and experts, and refuses a model that cannot fit."""
+"""Divides memory among the KV pool, experts and steps, and refuses a model that cannot fit."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -8,13 +8,13 @@ from typing import NamedTuple
 from headway.common.errors import HeadwayError
 from headway.common.resources import available_memory, format_bytes
 from headway.common.state_slots import SLOTS_PER_REQUEST
+from headway.common.step_limits import BUDGET_CEILING, MAX_STEP_TOKENS
 from headway.models.spec import ModelSpec
 from headway.ops import cuda_driver
 from headway.ops.weights import INT4_BYTES, INT8_BYTES
-from headway.worker import devices, gpu_memory
+from headway.worker import cpu_memory, devices, gpu_memory
 from headway.worker.settings import MAX_RANKS, Compute
 
-RUNTIME_BYTES = 512 << 20  # Python, Paddle and activations.
 MAX_DEFAULT_BLOCKS = 1 << 17
 USABLE_PERCENT = 90  # Of what the weights leave, for the pool and for more experts together.
 # Up to this share, a GPU's pool gives way to a lost rank's experts, or else to a slot for moves.
@@ -22,19 +22,19 @@ SLOTS_PERCENT = 25
 PLANNED_WINDOWS = 64  # Requests that the smallest default pool of window blocks has room for.
 PLANNED_STATES = 4  # Requests that the smallest default pool of state slots has room for.
 USEFUL_POOL_TOKENS = 4096  # What the advice in a refusal leaves room for.
-PLANNED_STEP_TOKENS = 8192  # For each rank: as far as a budget grows unless it is pinned.
 
 
 class MemoryPlan(NamedTuple):
     kv_blocks: int
     slots: int  # The experts of each layer that the worker has room for.
+    step_tokens: int  # The most that each rank of its group may have in a step.
 
 
 class _Needs(NamedTuple):
     """Of one worker, in bytes."""
 
     weights: int
-    runtime: int
+    runtime: int  # On a CPU, with the smallest step.
     pool: int  # Of --kv-blocks, or else of one block.
 
 
@@ -65,19 +65,32 @@ def plan_memory(
     spare = memory - needs.weights - needs.runtime
     usable = spare * USABLE_PERCENT // 100
     can_adopt = compute.exchange != "collective" and ranks > 1 and bool(slot_bytes)
+    one_loss = -(-spec.experts // (ranks - 1)) - own if can_adopt else 0  # In slots.
 
     for_pool = spare // 2
     if on_gpu:  # Nothing else wants a GPU's memory.
         for_pool = usable
         if can_adopt:
             affordable = min(spare * SLOTS_PERCENT // 100 // slot_bytes, spec.experts - own)
-            one_loss = -(-spec.experts // (ranks - 1)) - own
             reserved = one_loss if 0 < one_loss <= affordable else int(affordable > 0)
             for_pool -= reserved * slot_bytes
     blocks = compute.kv_blocks or max(1, _most_blocks(spec, compute, for_pool, MAX_DEFAULT_BLOCKS))
     left = max(0, usable - pool_bytes(spec, blocks, compute))
-    more_slots = left // slot_bytes if can_adopt else 0
-    return MemoryPlan(blocks, min(spec.experts, own + more_slots))
+    most_slots = min(left // slot_bytes, spec.experts - own) if can_adopt else 0
+    if on_gpu:
+        return MemoryPlan(blocks, own + most_slots, gpu_memory.step_tokens(spec, ranks, compute))
+
+    def step_bytes(tokens: int) -> int:
+        return cpu_memory.runtime_bytes(spec, ranks, compute, tokens) - needs.runtime
+
+    # Steps give way to the experts of one lost rank, and further experts give way to steps.
+    needed = one_loss if 0 < one_loss <= most_slots else min(1, most_slots)
+    room = spare - pool_bytes(spec, blocks, compute)
+    beside_steps = (room - step_bytes(BUDGET_CEILING)) // (slot_bytes or 1)
+    more_slots = max(needed, min(beside_steps, most_slots))
+    sizes = range(1, MAX_STEP_TOKENS + 1)
+    tokens = bisect_right(sizes, room - more_slots * slot_bytes, key=step_bytes)
+    return MemoryPlan(blocks, own + more_slots, tokens)
 
 
 def check_gpus(spec: ModelSpec, ranks: int, compute: Compute) -> None:
@@ -125,7 +138,7 @@ def window_blocks(spec: ModelSpec, kv_blocks: int, compute: Compute) -> int:
             f"--window-blocks is {compute.window_blocks}, but one window of {spec.window} tokens "
             f"can span {one_window} blocks"
         )
-    busy = PLANNED_WINDOWS * one_window + PLANNED_STEP_TOKENS // compute.block_size
+    busy = PLANNED_WINDOWS * one_window + BUDGET_CEILING // compute.block_size
     return compute.window_blocks or min(kv_blocks, max(kv_blocks // 4, busy))
 
 
@@ -140,7 +153,7 @@ def _own_experts(spec: ModelSpec, ranks: int, compute: Compute) -> int:
 def _needs(spec: ModelSpec, ranks: int, compute: Compute, on_gpu: bool) -> _Needs:
     return _Needs(
         weight_bytes(spec, _own_experts(spec, ranks, compute), compute),
-        gpu_memory.runtime_bytes(spec, ranks, compute) if on_gpu else RUNTIME_BYTES,
+        (gpu_memory if on_gpu else cpu_memory).runtime_bytes(spec, ranks, compute),
         pool_bytes(spec, compute.kv_blocks or 1, compute),
     )
 

@@ -23,7 +23,7 @@ from paddle.distributed import stream
 from paddle.distributed.communication.group import Group
 
 from headway.common.errors import HeadwayError, first_line
-from headway.common.net import LOOPBACK, reserve
+from headway.common.net import LOOPBACK, is_loopback, reserve
 from headway.common.process import report
 from headway.v1.exchange_pb2 import PeerMessage, Rows
 from headway.worker.group.channels import GroupBrokenError, PeerChannels
@@ -90,7 +90,7 @@ class Communicator(ABC):
         """Runs something that waits for the peers."""
 
     def _form(self, channels: PeerChannels) -> None:
-        """Ranks meet at a store on rank 0. It listens on every interface, so it closes at once."""
+        """Ranks meet at a store on rank 0. It takes any caller, so it closes at once."""
         host = self._choose_network()
         server = None
         try:
@@ -98,6 +98,8 @@ class Communicator(ABC):
                 with reserve("0.0.0.0", 0) as held:
                     port = held.getsockname()[1]
                     server = core.TCPStore(LOOPBACK, port, is_master=True, world_size=0)
+                if self._is_on_loopback:
+                    keep_to_loopback(port)
                 for peer in range(1, self._ranks):
                     channels.send(
                         peer, PeerMessage(tokens=Rows(epoch=channels.epoch, store_port=port))
@@ -138,6 +140,7 @@ class Communicator(ABC):
             raise HeadwayError(
                 f"--exchange collective needs IPv4, and cannot reach {host}: {first_line(error)}"
             ) from None
+        self._is_on_loopback = is_loopback(own)
         for interface, addresses in psutil.net_if_addrs().items():
             if any(address.address == own for address in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -265,6 +268,20 @@ class Nccl(Communicator):
         super()._watch(channels, ended)
         if not left.wait(NCCL_LEAVE_SECONDS):
             _exit_with(f"a step is stuck in NCCL, which cannot be interrupted: {ended.result()}")
+
+
+def keep_to_loopback(port: int) -> None:
+    """Paddle's store listens on every interface, and offers no choice. Its socket can be told."""
+    try:
+        [fd] = [
+            one.fd
+            for one in psutil.Process().net_connections("tcp")
+            if one.status == psutil.CONN_LISTEN and one.laddr and one.laddr.port == port
+        ]
+        with socket.socket(fileno=os.dup(fd)) as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+    except (OSError, ValueError) as error:  # Before Linux 5.7, only root may.
+        log.warning("the collective exchange's store is open beyond loopback: %s", error)
 
 
 def _exit_with(cause: str) -> None:

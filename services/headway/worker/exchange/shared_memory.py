@@ -16,6 +16,7 @@ from paddle import Tensor
 
 from headway.common.errors import HeadwayError
 from headway.common.resources import cpu_quota
+from headway.common.step_limits import SEGMENT_ROWS
 from headway.models.exchange import Exchange, Tokens
 from headway.models.spec import ModelSpec
 from headway.ops.native import Device
@@ -26,7 +27,6 @@ from headway.worker.group.lockstep import Step
 
 log = logging.getLogger(__name__)
 
-SEGMENT_ROWS = 2048  # A host's tokens beyond these go through the segment in several turns.
 VIEWS_KEPT = 64
 
 

@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 
 MAX_PULLS = 4  # At once from peers, and as many from the disk. The others queue.
 MAX_FINDS = 256  # At once. The others find nothing.
-MAX_SOURCES = 256  # Channels kept open.
 PULL_SECONDS = 120.0  # For a lease.
 OVERTAKEN_SECONDS = 0.1  # A question can reach a peer before the request that it is about.
 
@@ -42,9 +41,7 @@ class Fetching:
         self._finds = threading.Semaphore(MAX_FINDS)
         self._from_peers = ThreadPoolExecutor(MAX_PULLS)
         self._from_disk = ThreadPoolExecutor(MAX_PULLS)  # A disk that hangs holds up no hand-off.
-        self._peer = functools.lru_cache(MAX_SOURCES)(
-            lambda address: TransferStub(network.channel(address))
-        )
+        self._network = network
 
     def on_find(self, session: int, find: Find) -> None:
         found = Found(epoch=session, id=find.id)
@@ -64,6 +61,9 @@ class Fetching:
             self._from_disk.submit(self._pull, transfer, pull, self._disk.read)
         else:
             self._from_peers.submit(self._pull, transfer, pull, self._copy)
+
+    def _peer(self, address: str) -> TransferStub:
+        return TransferStub(self._network.kept_channel(address))
 
     def _find(self, find: Find, found: Found) -> None:
         """The disk goes first, since it keeps no other rank busy."""
