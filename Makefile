@@ -22,7 +22,7 @@ include kernels/cuda/cuda.mk
 include deploy/image.mk
 
 serve: install
-	$(BIN)/headway serve --ranks 2 $(ARGS)
+	$(BIN)/headway serve $(ARGS)
 
 test: .venv/.extra-test .venv/.extra-plot
 	$(BIN)/pytest $(PARALLEL) $(ARGS)

@@ -7,9 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headway.common import numa
-from headway.launcher.plan import plan_groups
-from headway.launcher.settings import Shape
-from headway.worker.settings import Compute
 
 EVERY_CPU = set(range(256))
 
@@ -44,14 +41,6 @@ def test_workers_are_confined_only_if_they_divide_evenly_among_several_nodes():
     assert numa.place(1, host) == [None]
     assert numa.place(3, host) == [None] * 3
     assert numa.place(2, [first]) == [None] * 2
-
-
-def test_by_default_each_node_gets_a_rank(monkeypatch):
-    monkeypatch.setattr(numa, "nodes", lambda: [[0], [1], [2], [3]])
-    for groups, sizes in ((1, [4]), (2, [2, 2]), (5, [1] * 5)):
-        assert [
-            one.size for one in plan_groups(Shape(groups=groups), Compute(device="cpu"))
-        ] == sizes
 
 
 @given(st.text("0123456789,- x", max_size=12))

@@ -9,7 +9,10 @@ from headway.common import file_digests, model_files, rpc
 from headway.common.errors import HeadwayError
 from headway.launcher.child import Child
 from headway.launcher.display import Display, how_to_call
-from headway.launcher.plan import Ports, Service, Settings, plan_groups, plan_services, share_host
+from headway.launcher.host import survey
+from headway.launcher.layout import check_shape, plan_layout
+from headway.launcher.picks import explain
+from headway.launcher.plan import Ports, Service, Settings, plan_services, share_host
 from headway.launcher.settings import Shape
 from headway.launcher.supervisor import Supervisor
 from headway.models.loading.source import ModelConfig, ModelSource
@@ -27,7 +30,8 @@ def serve(model: str, shape: Shape, settings: Settings) -> None:
     listening.origins()
     display = Display()
     ports = Ports()
-    groups = plan_groups(shape, settings.compute)
+    check_shape(shape)
+    host = survey(settings.compute)
     listening = dataclasses.replace(
         listening,
         grpc_port=ports.take(listening.host, listening.grpc_port),
@@ -35,16 +39,22 @@ def serve(model: str, shape: Shape, settings: Settings) -> None:
     )
     folder = model_files.fetch(model, weights=False)
     spec = ModelConfig(folder).spec
-    sizes = [group.size for group in groups]
+    layout = plan_layout(shape, host, spec, settings.compute, settings.scheduling.max_model_len)
+    sizes = [group.size for group in layout.groups]
     compute = share_host(spec, sizes, settings.compute)
     check_gpus(spec, min(sizes), compute)
-    if compute.device != "emulated" and compute.load_format != "dummy":
+    needs_weights = compute.device != "emulated" and compute.load_format != "dummy"
+    if needs_weights and Path(model).is_dir():
+        ModelSource(folder)  # A folder that cannot be served then gives only its error.
+    for line in explain(host, layout, spec, settings.compute, compute, settings.scheduling):
+        display.say(line)
+    if needs_weights:
         _fetch_weights(model, folder.name, display)
 
     names = settings.presenting.served_model_name or model
     presenting = dataclasses.replace(settings.presenting, served_model_name=names)
     settings = settings._replace(listening=listening, presenting=presenting, compute=compute)
-    services = plan_services(folder, groups, settings, ports)
+    services = plan_services(folder, layout.groups, settings, ports)
     supervisor = Supervisor(shape.max_restarts, display.say)
 
     def on_event(service: Service, event: dict[str, Any]) -> None:

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headway.common import numa
-from headway.common.errors import HeadwayError
 from headway.common.net import LOOPBACK, join_address, reserve
 from headway.common.options import to_arguments
 from headway.common.resources import available_memory, cpu_quota
 from headway.common.settings import Links, Observing
 from headway.common.step_cost import StepCost
-from headway.launcher.settings import Shape
+from headway.launcher.layout import GroupPlan
 from headway.models.spec import ModelSpec
 from headway.router.settings import Discovery, Listening, Presenting, Routing
 from headway.scheduler.settings import Scheduling
@@ -37,12 +36,6 @@ class Settings(NamedTuple):
     tokenizer: Path | None = None
 
 
-class GroupPlan(NamedTuple):
-    label: str
-    role: str
-    size: int
-
-
 @dataclass(frozen=True)
 class Service:
     name: str  # As messages call it: "worker of rank 1".
@@ -58,23 +51,6 @@ class Ports:
     def take(self, host: str = LOOPBACK, port: int = 0) -> int:
         self._held.append(reserve(host, port))
         return int(self._held[-1].getsockname()[1])
-
-
-def plan_groups(shape: Shape, compute: Compute) -> list[GroupPlan]:
-    indices = range(shape.groups)
-    if shape.prefill_ranks is None and shape.decode_ranks is None:
-        gpus = devices.gpu_count(compute)
-        ranks = shape.ranks or (
-            max(1, gpus // shape.groups) if gpus else max(1, len(numa.nodes()) // shape.groups)
-        )
-        return [GroupPlan(str(index), "mixed", ranks) for index in indices]
-    if shape.prefill_ranks is None or shape.decode_ranks is None or shape.ranks is not None:
-        raise HeadwayError("--prefill-ranks and --decode-ranks go together, in place of --ranks")
-    return [
-        GroupPlan(role if shape.groups == 1 else f"{role}-{index}", role, size)
-        for index in indices
-        for role, size in (("prefill", shape.prefill_ranks), ("decode", shape.decode_ranks))
-    ]
 
 
 def share_host(spec: ModelSpec, sizes: list[int], compute: Compute) -> Compute:

@@ -10,11 +10,18 @@ class Shape:
 
     ranks: int | None = option(
         None,
-        "Ranks in each group. Default: one for each GPU, or each NUMA node.",
+        "Ranks in each group. Default: the fewest GPUs that hold the model, or one for each NUMA "
+        "node. With --groups, the GPUs or nodes are divided among the groups.",
         min=1,
         max=MAX_RANKS,
     )
-    groups: int = option(1, "Independent groups behind the router.", min=1, max=64)
+    groups: int | None = option(
+        None,
+        "Independent groups behind the router. Default: as many as the GPUs hold, or 1 if ranks "
+        "are given.",
+        min=1,
+        max=64,
+    )
     prefill_ranks: int | None = option(
         None, "In place of each group, a prefill group of this size.", min=1, max=MAX_RANKS
     )
