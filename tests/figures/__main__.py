@@ -1,6 +1,7 @@
 """Measures the figures in docs/performance.md, and exits with 1 if any misses its target."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -8,15 +9,18 @@ from pathlib import Path
 
 from headway.common import model_files
 from headway.common.errors import HeadwayError
+from headway.common.options import variable
 from headway.models.loading.source import ModelConfig
 from headway.models.spec import ModelSpec
 from tests.figures import (
     budget,
+    defaults,
     dispatch,
     divergence,
     emulated,
     families,
     footprint,
+    formats,
     instruction_sets,
     long_prompts,
     mesh,
@@ -44,23 +48,20 @@ PEER_FLAGS = {
 
 
 def benchmarks(
-    peers: Mapping[str, Peer], logits: Mapping[str, Path]
+    peers: Mapping[str, Peer], logits: Mapping[str, Path], rounds: int | None = None
 ) -> dict[str, Callable[[str, ModelSpec], Figures]]:
     """`peers` are by their flags, and `logits` by the peer's weights."""
     by_weights = {PEER_FLAGS[flag][0]: peer for flag, peer in peers.items() if flag != "long-peer"}
 
-    def contest(name: str, *parts: targets.Part) -> Callable[[str, ModelSpec], Figures]:
-        return partial(targets.contest, name=name, peers=by_weights, parts=parts)
+    def contest(format: formats.Format) -> Callable[[str, ModelSpec], Figures]:
+        return partial(targets.contest, format=format, peers=by_weights, rounds=rounds)
 
-    every_part = targets.alone, targets.clients, targets.mixed
     return {
-        "ceilings": targets.ceilings,
-        "alone": contest("16-bit", targets.alone),
-        "clients": contest("16-bit", targets.clients),
-        "mixed": contest("16-bit", targets.mixed),
-        "bfloat16": contest("bfloat16", *every_part),
-        "int8": contest("int8", *every_part),
-        "int4": contest("int4", *every_part),
+        "defaults": partial(defaults.defaults, rounds=rounds),
+        "ceilings": partial(targets.ceilings, rounds=rounds),
+        "16-bit": contest(formats.AGAINST_F16 if "F16" in by_weights else formats.UNQUANTISED),
+        "int8": contest(formats.INT8),
+        "int4": contest(formats.INT4),
         "long": partial(long_prompts.long, peer=peers.get("long-peer")),
         "divergence": partial(divergence.divergence, files=logits),
         "layer": instruction_sets.layer,
@@ -99,6 +100,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tests.figures", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(names)}; default: all")
     parser.add_argument("--model", default=model_files.DEFAULT_MODEL)
+    parser.add_argument("--cpu-isa", metavar="SET", help="of every server, as in headway serve")
+    parser.add_argument(
+        "--rounds",
+        type=int,
+        choices=range(1, 100),
+        metavar="N",
+        help="of each figure of defaults, ceilings, 16-bit, int8 and int4",
+    )
     for flag, (weights, slots) in PEER_FLAGS.items():
         purpose = f"a llama-server with the model in {weights}, and --parallel {slots}"
         parser.add_argument(f"--{flag}", dest=flag, metavar="URL", help=purpose)
@@ -113,13 +122,17 @@ def main() -> None:
     arguments = parser.parse_args()
     for name in set(arguments.names) - names.keys():
         parser.error(f"no benchmark is called {name!r}")
+    if arguments.peer and getattr(arguments, "bfloat16-peer"):
+        parser.error("16-bit has one peer: give --peer or --bfloat16-peer, whichever is faster")
+    if arguments.cpu_isa:
+        os.environ[variable("cpu_isa")] = arguments.cpu_isa
     try:
         peers = {}
         for flag, needs in PEER_FLAGS.items():
             if url := getattr(arguments, flag):
                 peers[flag] = find_peer(url, *needs)
                 print(f"--{flag}: {peers[flag]}")
-        known = benchmarks(peers, dict(arguments.peer_logits))
+        known = benchmarks(peers, dict(arguments.peer_logits), arguments.rounds)
         spec = ModelConfig(model_files.fetch(arguments.model, weights=False)).spec
         report((name, known[name](arguments.model, spec)) for name in arguments.names or known)
     except HeadwayError as error:

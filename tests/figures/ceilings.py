@@ -9,6 +9,8 @@ import numpy as np
 
 from headway.models.spec import ModelSpec
 from headway.ops import cpu_modules
+from headway.worker.memory import weight_bytes
+from headway.worker.settings import Compute
 
 MEMORY_BYTES = 1 << 30  # Far more than any cache holds.
 
@@ -17,13 +19,13 @@ class Rates(NamedTuple):
     flops: float
     bytes: float
 
-    def prefill(self, spec: ModelSpec) -> float:
+    def prefill(self, spec: ModelSpec, compute: Compute) -> float:
         """Tokens a second, if the layers' products ran at the full multiply-add rate."""
-        return self.flops / (2 * spec.layer_weights(spec.top_k))
+        return self.flops * _speed_up(compute) / (2 * spec.layer_weights(spec.top_k))
 
-    def decode(self, spec: ModelSpec) -> float:
+    def decode(self, spec: ModelSpec, compute: Compute) -> float:
         """Tokens a second for one stream, if its weights were read at the full rate."""
-        return self.bytes / replace(spec, tied_head=True).weight_bytes(spec.top_k)
+        return self.bytes / weight_bytes(replace(spec, tied_head=True), spec.top_k, compute)
 
 
 class Machine:
@@ -39,6 +41,14 @@ class Machine:
             _rate(lambda: kernels.burn_flops(50_000_000)),
             max(_rate(kernels.read_memory, self._memory, streams) for streams in (1, 2, 4, 8)),
         )
+
+
+def _speed_up(compute: Compute) -> int:
+    """Of the instruction for these activations over float32's, by the products in a lane."""
+    module, activations = cpu_modules.load(), compute.precision.activations
+    if activations == "int8":
+        return 4 if module.has_integer_dots() else 2
+    return 2 if activations and module.has_bfloat16_dots() else 1
 
 
 def _rate(work: Callable[..., float], *arguments: object) -> float:

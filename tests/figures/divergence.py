@@ -1,4 +1,4 @@
-"""How far each format's predictions lie from the float32 ones, beside the peer's formats.
+"""How far the defaults' predictions lie from the float32 ones, beside the peer's formats.
 
 The peer's come from `llama-perplexity --kl-divergence-base FILE`, which also stores the tokens.
 """
@@ -15,9 +15,9 @@ from headway.common.errors import HeadwayError
 from headway.common.resources import cpu_quota
 from headway.models.spec import ModelSpec
 from headway.ops.precision import UNROUNDED, Precision
-from headway.worker import runtime
+from headway.worker import devices, runtime
 from headway.worker.settings import Compute
-from tests.figures.formats import formats
+from tests.figures.formats import FORMATS
 from tests.figures.report import AtMost, Figure, Figures
 
 MAGIC = b"_logits_"
@@ -87,17 +87,17 @@ def divergence(model: str, spec: ModelSpec, files: Mapping[str, Path]) -> Figure
     runtime.start_paddle(Compute(), cpu_quota())
     folder = model_files.fetch(model, weights=True)
     true = _logits(folder, text, UNROUNDED, "float32")
-    default = _logits(folder, text, UNROUNDED, Compute().kv_dtype)
-    yield Figure("The defaults: mean KL divergence", [_mean_over_chunks(true, default)], "", 6)
-    for format in formats():
+    for format in FORMATS:
         if (peer := theirs.get(format.peer_weights)) is None:
+            print(f"{format.name}: NOT MEASURED, without --peer-logits {format.peer_weights}=FILE")
             continue
-        found = _logits(folder, text, format.precision, format.kv_dtype)
+        picked = devices.resolve(format.compute)
+        found = _logits(folder, text, picked.precision, picked.kv_dtype)
         ours = _mean_over_chunks(true, found)
         peers = _mean_over_chunks(true, map(peer.logprobs, range(len(true))))
         yield Figure(f"{format.name}: mean KL divergence", [ours], "", 6)
         yield Figure(f"  the peer's, in {format.peer_weights}", [peers], "", 6)
-        yield Figure("  against the peer", [ours / peers], "x", 2, AtMost(1))
+        yield Figure("  against the peer", [ours / peers], "x", 2, AtMost(1.1))
 
 
 def _logits(

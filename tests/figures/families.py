@@ -8,9 +8,11 @@ from pathlib import Path
 from statistics import fmean
 
 from headway.common.model_files import text_config
+from headway.common.options import to_arguments
 from headway.common.resources import cpu_quota
 from headway.models.loading.source import ModelConfig
 from headway.models.spec import ModelSpec
+from headway.worker.settings import Compute
 from tests.figures.ceilings import Machine, Rates
 from tests.figures.footprint import peak_bytes
 from tests.figures.report import AtLeast, AtMost, Figure, Figures
@@ -34,7 +36,9 @@ LAYERS = {
 # One layer of all its 256 experts would take 12 GB.
 FURTHER_CUTS = {"DeepSeek-V3": {"n_routed_experts": 64, "first_k_dense_replace": 1}}
 SMALL_VOCABULARY = {"vocab_size": 16_384, "eos_token_id": tiny.END}
-FLAGS = ("--load-format", "dummy", "--ranks", "2", "--kv-blocks", "512")
+# Formats differ in what they round, so only float32 gives all families one arithmetic ceiling.
+COMPUTE = Compute(load_format="dummy", kv_blocks=512, activations="float32")
+FLAGS = ("--ranks", "2", *to_arguments(COMPUTE))
 PROMPT_TOKENS, OUTPUT_TOKENS, ROUNDS = 512, 32, 5
 
 
@@ -81,7 +85,7 @@ def _rounds(mesh: Served, spec: ModelSpec, machine: Machine) -> Iterator[tuple[f
         if index:
             yield (
                 *(prefill, 100 * prefill / fmean(_prefill_ceiling(spec, one) for one in rates)),
-                *(decode, 100 * decode / fmean(one.decode(spec) for one in rates)),
+                *(decode, 100 * decode / fmean(one.decode(spec, COMPUTE) for one in rates)),
             )
 
 

@@ -1,9 +1,8 @@
-"""The number formats that are benchmarked, each with the peer's and with its targets."""
+"""The formats that are benchmarked, each with the peer's weights and with its targets."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from headway.ops import cpu_modules
-from headway.ops.precision import Precision
+from headway.worker.settings import Compute
 
 
 class Targets(NamedTuple):
@@ -12,35 +11,29 @@ class Targets(NamedTuple):
     prefill: float
     decode: float
     clients: float
-    ttft: float | None
+    ttft: tuple[float, float] | None  # At p50 and at p90.
 
 
 class Format(NamedTuple):
+    """The default flags, apart from `--quantize`."""
+
     name: str
-    precision: Precision
+    quantize: Literal["int8", "int4"] | None
     peer_weights: str  # As llama.cpp names them.
     targets: Targets
-    kv_dtype: str = "bfloat16"
 
     @property
     def flags(self) -> list[str]:
-        chosen = [*self.precision._asdict().items(), ("kv-dtype", self.kv_dtype)]
-        return [word for flag, value in chosen if value for word in (f"--{flag}", value)]
+        return ["--quantize", self.quantize] if self.quantize else []
+
+    @property
+    def compute(self) -> Compute:
+        return Compute(device="cpu", quantize=self.quantize)
 
 
-def formats() -> list[Format]:
-    """Those that this processor runs. Quantised ones round their activations if it can.
-
-    The peer's KV cache is float16. With 16-bit weights, a bfloat16 one would be the largest error.
-    """
-    usable = cpu_modules.precisions(cpu_modules.resolve())
-    activations = "int8" if Precision("int8", "int8") in usable else None
-    every = [
-        Format("16-bit", Precision(), "F16", Targets(2.0, 1.1, 1.8, 0.45), "float32"),
-        Format(
-            "bfloat16", Precision(None, "bfloat16"), "BF16", Targets(1.7, 1.1, 1.6, 0.55), "float32"
-        ),
-        Format("int8", Precision("int8", activations), "Q8_0", Targets(2.2, 1.2, 1.7, 0.55)),
-        Format("int4", Precision("int4", activations), "Q4_K_M", Targets(1.8, 1.1, 1.6, None)),
-    ]
-    return [one for one in every if one.precision in usable]
+UNQUANTISED = Format("16-bit", None, "BF16", Targets(1.6, 1.15, 1.7, (0.5, 0.45)))
+INT8 = Format("int8", "int8", "Q8_0", Targets(2.5, 1.15, 2.2, (0.35, 0.35)))
+INT4 = Format("int4", "int4", "Q4_K_M", Targets(2.7, 1.15, 2.5, None))
+FORMATS = UNQUANTISED, INT8, INT4
+# The peer's faster 16-bit format on a processor that has no bfloat16 dot products.
+AGAINST_F16 = Format("16-bit", None, "F16", Targets(2.0, 1.15, 2.0, (0.5, 0.45)))

@@ -5,6 +5,7 @@ import numpy as np
 from headway.common.errors import HeadwayError
 from headway.common.resources import cpu_quota
 from headway.ops import cpu_modules
+from headway.ops.precision import PRECISIONS
 from headway.ops.quantised_oracle import QuantisedOracle
 from headway.worker import runtime
 from headway.worker.settings import Compute
@@ -26,9 +27,8 @@ def layer(name, spec):
     model = Model(name, spec.hidden_size, spec.expert_size, spec.experts, spec.top_k)
     rng = np.random.default_rng(0)
     stacks = random_weights(rng, model)
-    best, *lesser = cpu_modules.instruction_sets()
-    for precision in cpu_modules.precisions(best):
-        others = [isa for isa in lesser if precision in cpu_modules.precisions(isa)]
+    best, *others = cpu_modules.instruction_sets()
+    for precision in PRECISIONS:
         layers = {}
         for isa in (best, *others):
             driver = driver_for(CpuOps(cpu_quota(), isa, precision), as_experts=True)

@@ -7,11 +7,10 @@ from statistics import fmean
 from headway.bench.settings import Target
 from headway.models.spec import ModelSpec
 from tests.figures.footprint import peak_bytes
-from tests.figures.formats import formats
 from tests.figures.peer import Peer
 from tests.figures.report import AtLeast, AtMost, Figure, Figures
 from tests.figures.served import served
-from tests.figures.turns import ONE_RANK, compare, prefill_rate, take_turns, warm
+from tests.figures.turns import compare, prefill_rate, take_turns, warm
 
 SHORT, LONG = 800, 8000
 ROUNDS = 3
@@ -19,7 +18,7 @@ ROUNDS = 3
 
 def long(model: str, spec: ModelSpec, peer: Peer | None) -> Figures:
     """Each long prompt lies between two short ones."""
-    with served(model, *ONE_RANK, "--kv-blocks", "512", *formats()[0].flags) as mesh:
+    with served(model, "--ranks", "1", "--kv-blocks", "512") as mesh:
         [worker] = mesh.services("headway worker")
         Path(f"/proc/{worker.pid}/clear_refs").write_text("5")  # Forgets the peak of loading.
         idle = peak_bytes(worker)

@@ -36,7 +36,9 @@ class Served(NamedTuple):
 
 
 @contextmanager
-def served(model: str, *flags: str) -> Iterator[Served]:
+def served(model: str, *flags: str, speculate: bool = False) -> Iterator[Served]:
+    """Speculation is off unless asked for, since the answers to random prompts often loop."""
+    flags = flags if speculate else ("--speculate", "off", *flags)
     ports = Ports()
     port, http_port = ports.take(), ports.take()
     command = [sys.executable, "-m", "headway", "serve", model, *flags]

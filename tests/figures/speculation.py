@@ -1,4 +1,4 @@
-"""Decoding with `--speculate lookup` against decoding without, in turns."""
+"""Decoding with the defaults against decoding with `--speculate off`, in turns."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +16,7 @@ PROSE_ROUNDS = 16  # Its target lies within the noise of a few rounds.
 
 
 def speculation(model: str, spec: ModelSpec) -> Figures:
-    flags = ("--ranks", "1", "--kv-blocks", "512", "--speculate")
-    with served(model, *flags, "off") as plain, served(model, *flags, "lookup") as drafting:
+    with served(model) as plain, served(model, speculate=True) as drafting:
         for name, target, prompts in (
             ("Copying a text", 1.8, _copy),
             ("Editing a text", 1.8, _edit),

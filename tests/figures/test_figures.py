@@ -8,8 +8,10 @@ import pytest
 from headway.common.errors import HeadwayError
 from tests.figures import __main__ as command
 from tests.figures import mesh, scheduling
+from tests.figures.defaults import against_rivals
 from tests.figures.report import AtLeast, AtMost, Figure
 from tests.figures.served import served, wait_ready
+from tests.figures.targets import prefill_target
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,24 @@ def test_a_miss_fails_the_command_after_every_figure_is_printed(tiny_model, monk
     with pytest.raises(SystemExit, match=r"^headway: targets were missed: 1 in gap$"):
         run(gap=4)
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["Gap", "Q"] * 2
+
+
+def test_a_rival_that_seems_to_lead_is_judged_by_fresh_rounds():
+    asked = []
+
+    def rate(mesh, seed):
+        asked.append((mesh, seed))
+        lucky = 200 if seed < 2 else 100
+        return {"no flag": 100, "slower": 50, "lucky": lucky, "faster": 125}[mesh]
+
+    own, shares = against_rivals(["no flag", "slower", "lucky", "faster"], rate, 2)
+    assert (own, shares) == ([100] * 2, [[2] * 2, [1] * 5, [0.8] * 5])
+    assert len(set(asked)) == len(asked), "a prompt that came twice would be in the cache"
+
+
+def test_no_prefill_target_lies_beyond_the_machines_reach():
+    assert prefill_target(2.0, ceiling=1000, peers_rate=100) == 2.0
+    assert prefill_target(2.0, ceiling=200, peers_rate=100) == 1.7
 
 
 @pytest.mark.chaos

@@ -18,10 +18,10 @@ from tests.figures.peer import Peer
 from tests.figures.report import AtLeast, AtMost, Figure, Figures, ratios
 from tests.figures.served import Served
 
+S = TypeVar("S")
 T = TypeVar("T")
 
-ONE_RANK = ("--ranks", "1", "--kv-blocks", "128")
-WARM_UP = at_once(4, 512, 4, seed=1000)  # It fills that pool, whose pages cost time at first use.
+WARM_UP = at_once(2, 256, 4, seed=1000)
 DECODE_ATTEMPTS = 10
 
 
@@ -46,11 +46,11 @@ def turn(target: Target, traffic: Traffic) -> Run:
 
 
 def take_turns(
-    targets: Sequence[Target], rounds: int, figure: Callable[[Target, int], T]
+    targets: Sequence[S], rounds: int, figure: Callable[[S, int], T], first_seed: int = 0
 ) -> list[list[T]]:
     """By target, then by round, which is also the seed. The order flips from round to round."""
-    figures: dict[Target, list[T]] = {target: [] for target in targets}
-    for seed in range(rounds):
+    figures: dict[S, list[T]] = {target: [] for target in targets}
+    for seed in range(first_seed, first_seed + rounds):
         for target in targets[:: (-1) ** seed]:
             figures[target].append(figure(target, seed))
     return list(figures.values())

@@ -50,11 +50,16 @@ def explain(
 
     picked = devices.resolve(asked)
     rounded = asked.kernels == "native"
-    cause = "that is the fastest for these weights" if rounded else "Paddle rounds none"
-    yield f"Activations: {picked.activations}, {why('activations', cause)}"
+    activations: str = picked.activations
+    if (kept := _kept_format(spec)) and activations != "float32" and not host.gpus:
+        activations += f" (float32 for {kept} weights)"
+    cause = "dot-product instructions take that type" if rounded else "Paddle rounds none"
+    yield f"Activations: {activations}, {why('activations', cause)}"
     cause = "it is the more accurate 16-bit type"
     if picked.kv_dtype != "float16":
-        cause = "the GPU kernels read no other" if host.gpus and rounded else "activations are float32"
+        cause = (
+            "the GPU kernels read no other" if host.gpus and rounded else "activations are float32"
+        )
     yield f"KV type: {picked.kv_dtype}, {why('kv_dtype', cause)}"
     if shared.kv_blocks:
         pool = f"{shared.kv_blocks * shared.block_size:,} tokens for each rank"
@@ -77,9 +82,13 @@ def _groups(layout: Layout) -> str:
 
 
 def _weights(spec: ModelSpec, compute: Compute) -> str:
-    if compute.quantize:
-        return "int8" if compute.quantize == "int8" else "int8 with int4 experts"
-    return "as the checkpoint has them" if spec.fp8 or spec.expert_format else "bfloat16"
+    rest = {None: "bfloat16", "int8": "int8", "int4": "int8 with int4 experts"}[compute.quantize]
+    kept = _kept_format(spec)
+    return f"the checkpoint's {kept}, and otherwise {rest}" if kept else rest
+
+
+def _kept_format(spec: ModelSpec) -> str | None:
+    return "fp8" if spec.fp8 else spec.expert_format
 
 
 def _count(number: int, noun: str) -> str:
