@@ -3,8 +3,7 @@ from typing import Literal
 
 from headway.common.net import LOOPBACK
 from headway.common.options import Role, option
-
-MAX_STEP_TOKENS = 16_384
+from headway.common.step_limits import MAX_STEP_TOKENS as MAX_STEP_TOKENS
 
 
 @dataclass(frozen=True)
