@@ -22,6 +22,7 @@ from headway.common.reloading import reload_on_sighup
 from headway.common.settings import Fetching, Links, Observing
 from headway.common.step_cost import StepCost
 from headway.common.tracing import Tracer
+from headway.flags import Command, context_length
 from headway.launcher.settings import Shape
 from headway.router.settings import Discovery, Listening, Presenting, Routing
 from headway.scheduler.settings import SchedulerPlace, Scheduling
@@ -53,10 +54,7 @@ def command(function: Callable[..., None]) -> None:
             continue
         settings[parameter.name] = parameter.annotation
         for field in dataclasses.fields(parameter.annotation):
-            _variables.add(name := variable(field.name))
-            option = typer.Option(
-                flag(field.name), envvar=name, show_envvar=False, **field.metadata
-            )
+            option = _option(parameter.annotation, field)
             annotation = Annotated[field.type, option]  # type: ignore[name-defined]
             parameters.append(
                 inspect.Parameter(
@@ -72,7 +70,18 @@ def command(function: Callable[..., None]) -> None:
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    app.command(function.__name__, help=function.__doc__)(run)
+    app.command(function.__name__, cls=Command, help=function.__doc__)(run)
+
+
+def _option(kind: Any, field: dataclasses.Field[Any]) -> Any:
+    """Two flags also take what vLLM's do."""
+    names, details = [field.name], dict(field.metadata)
+    if (kind, field.name) == (Listening, "http_port"):
+        names.append("port")
+    if field.name == "max_model_len":
+        details = {"help": details["help"], "parser": context_length, "metavar": "N|8k|8K|auto"}
+    _variables.update(variables := [*map(variable, names)])
+    return typer.Option(*map(flag, names), envvar=variables, show_envvar=False, **details)
 
 
 def _gather(kind: Any, values: dict[str, Any]) -> Any:

@@ -16,6 +16,7 @@ from headway.bench.samples import Run, Sample
 from headway.bench.servers import Server, connect
 from headway.bench.settings import Reporting, Target, Traffic
 from headway.common.errors import HeadwayError
+from headway.terminal.addresses import grpc_hint, http_hint
 
 _BAD_ID = re.compile("token id|invalid token|vocab", re.IGNORECASE)
 
@@ -52,7 +53,8 @@ async def sweep(traffic: Traffic, target: Target, stop: asyncio.Event | None = N
         for sample in await run([workload.warm_up(traffic)], server, stop):
             if sample.error is not None and not stop.is_set():
                 hint = "; see --token-ids" if _BAD_ID.search(sample.error) else ""
-                raise HeadwayError(f"{server.name} failed the warm-up: {sample.error}{hint}")
+                cause = (http_hint if target.url else grpc_hint)(sample.error) or sample.error
+                raise HeadwayError(f"{server.name} failed the warm-up: {cause}{hint}")
         for rate in rates:
             if stop.is_set():
                 break

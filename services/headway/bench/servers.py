@@ -18,6 +18,7 @@ from headway.client import DEFAULT_ADDRESS, AsyncClient
 from headway.common import tls
 from headway.common.errors import HeadwayError, RequestError, first_line
 from headway.common.net import check_address
+from headway.terminal.addresses import http_hint, refuse_url
 
 MAX_EVENT_BYTES = 1 << 20  # Also of a list of models, or of an error's body.
 MAX_SPARE_CHUNKS = 1024  # Beyond one for each token that was asked for.
@@ -45,7 +46,7 @@ async def connect(target: Target) -> AsyncIterator[Server]:
         if not (key and key.isascii() and key.isprintable()):
             raise HeadwayError("--api-key-variable must name a variable that holds a key")
     if target.url is None:
-        address = check_address(target.address or DEFAULT_ADDRESS, "--address")
+        address = check_address(refuse_url(target.address or DEFAULT_ADDRESS), "--address")
         async with AsyncClient(address, api_key=key, tls=target.tls, ca_file=target.ca_file) as c:
             yield Server(target.label or address, target.timeout, _Grpc(c).stream)
     elif target.address or target.tls:
@@ -135,7 +136,7 @@ class _OpenAI:
             async with asyncio.timeout(LIST_SECONDS), self._call("GET", "models") as response:
                 return _Models.model_validate_json(await _body(response)).data[0].id
         except Failure as error:
-            cause = printable(str(error))[:200]
+            cause = http_hint(str(error)) or printable(str(error))[:200]
         except TimeoutError:
             cause = f"no answer within {LIST_SECONDS} s"
         except (ValidationError, IndexError):

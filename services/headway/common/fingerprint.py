@@ -9,10 +9,15 @@ from headway.common.model_files import (
     has_tokenizer,
     read_tokenizer,
     tokenizer_folder,
+    uses_hub,
 )
 from headway.v1.common_pb2 import Fingerprint
 
 PIN_REVISION = "give every service the same model, and pin a hub model's commit with --revision"
+SAME_FILES = (
+    "give every service the same model. If its files were overwritten, the workers that were "
+    "running still have the old ones in memory: put those back, or restart all the workers"
+)
 
 _OF_THE_MODEL = {"model_config", "model_weights", "model_spec", "tokenizer"}
 
@@ -37,4 +42,5 @@ def differences(here: Fingerprint, there: Fingerprint) -> str:
         f"{getattr(there, name) or 'unset'}"
         for name in differing
     )
-    return f"{listed}; {PIN_REVISION}" if _OF_THE_MODEL.intersection(differing) else listed
+    advice = PIN_REVISION if uses_hub() else SAME_FILES
+    return f"{listed}; {advice}" if _OF_THE_MODEL.intersection(differing) else listed

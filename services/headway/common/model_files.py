@@ -92,6 +92,11 @@ def fetch(model: str, *, weights: bool) -> Path:
     return folder
 
 
+def uses_hub() -> bool:
+    """Whether this process has fetched a model by its name."""
+    return bool(_commits)
+
+
 def _missing_shards(folder: Path) -> list[str]:
     """An index may give its files any names, such as `layers-0.safetensors`."""
     files = read_json(folder / WEIGHT_INDEX, optional=True).get("weight_map")

@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from headway.common import tls
 from headway.common.errors import HeadwayError, first_line
+from headway.terminal.addresses import http_hint
 
 SCRAPE_SECONDS = 5
 MAX_PAGE_BYTES = 32 << 20
@@ -57,7 +58,7 @@ class Change(NamedTuple):
 
 class Scraper:
     def __init__(self, url: str, ca_file: str | None) -> None:
-        url = url.rstrip("/").removesuffix("/metrics")
+        url = url.rstrip("/").removesuffix("/metrics").removesuffix("/v1")
         self._url = f"{url if url.startswith(('http://', 'https://')) else f'http://{url}'}/metrics"
         trusted = tls.read_authorities("--ca-file", ca_file).decode() if ca_file else None
         self._opener = urllib.request.build_opener(
@@ -75,7 +76,8 @@ class Scraper:
                     series = page.series.setdefault(sample.name.removeprefix("headway_"), {})
                     series[tuple(sorted(sample.labels.items()))] = sample.value
         except (OSError, ValueError, HTTPException) as error:
-            cause = first_line(getattr(error, "reason", error))
+            reason = getattr(error, "reason", error)
+            cause = http_hint(repr(reason)) or first_line(reason)
             raise HeadwayError(f"cannot read {self._url}: {cause}") from None
         if "requests_waiting" not in page.series:
             raise HeadwayError(f"{self._url} is not a Headway router's")

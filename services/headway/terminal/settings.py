@@ -11,7 +11,7 @@ class Calling:
     address: str = option(DEFAULT_ADDRESS, "The router's gRPC port.", metavar="HOST:PORT")
     tls: bool = option(False, "Use TLS, and trust the usual authorities.")
     ca_file: str | None = option(None, "Use TLS, and trust these certificates.", metavar="FILE")
-    temperature: float = option(1.0, "0 is greedy.")
+    temperature: float | None = option(None, "0 is greedy. Default: the model's, or else 1.")
     seed: int | None = option(None, "Makes the result repeatable.")
 
 

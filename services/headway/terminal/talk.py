@@ -11,6 +11,7 @@ from rich.console import Console
 
 from headway.client import Client, Prompt
 from headway.common.errors import HeadwayError, RequestError
+from headway.terminal.addresses import grpc_hint, refuse_url
 from headway.terminal.settings import Calling
 from headway.v1.common_pb2 import FINISH_REASON_LENGTH
 from headway.v1.inference_pb2 import GenerateResponse
@@ -88,7 +89,7 @@ def _answer(
 
 
 def _client(calling: Calling) -> Client:
-    return Client(calling.address, tls=calling.tls, ca_file=calling.ca_file)
+    return Client(refuse_url(calling.address), tls=calling.tls, ca_file=calling.ca_file)
 
 
 def _show(
@@ -113,6 +114,8 @@ def _explain(error: RequestError, address: str) -> str:
     message = error.message.lower()
     if "errors resolving" in message or "connection refused" in message:
         return f"nothing answers at {address}: is `headway serve` running?"
+    if hint := grpc_hint(error.message):
+        return f"cannot connect to {address}: {hint}"
     if "failed to connect" in message:
         cause = error.message.rpartition("last error: ")[2]
         return f"cannot connect to {address}; check --tls and --ca-file: {cause}"
