@@ -2,6 +2,7 @@
 
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Literal
 
@@ -140,8 +141,11 @@ def test_typed_errors(openai, client, cluster, tiny_model, tmp_path):
     other = client.with_options(base_url=f"{small.wait_ready().url}/v1")
     with pytest.raises(openai.AuthenticationError):
         other.models.list()
-    with worker.frozen(), pytest.raises(openai.RateLimitError):
-        other.with_options(api_key="s3cret").completions.create(model="tiny", prompt="x", n=4)
+    create = other.with_options(api_key="s3cret").completions.create
+    with ThreadPoolExecutor(3) as pool, worker.frozen():  # One can run, and one can wait.
+        calls = [pool.submit(create, model="tiny", prompt="x") for _ in range(3)]
+        with pytest.raises(openai.RateLimitError):
+            next(as_completed(calls)).result()
 
 
 def test_the_smg_gateway_in_front_over_grpc(openai, client, front, cluster):

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager, closing, suppress
+from contextlib import ExitStack, aclosing, asynccontextmanager, closing, suppress
 from copy import deepcopy
 
 from grpc import StatusCode
@@ -13,6 +13,7 @@ from headway.common.errors import RequestError, invalid
 from headway.common.tracing import Tracer
 from headway.router.memory import MemoryBudget
 from headway.router.metrics import RequestMetrics
+from headway.router.ranks.admission import check_room
 from headway.router.ranks.balancer import Balancer
 from headway.router.ranks.discovery import Mesh
 from headway.router.requests import footprint
@@ -90,28 +91,36 @@ class Router:
     ) -> AsyncGenerator[Part]:
         """Streams n completions of each request; sample i has the request's seed plus i.
 
-        Raises RequestError: for any invalid request, before the first part. Closing the generator
-        cancels them all. `gathered` says that the caller will keep all the parts.
+        Raises RequestError: for any invalid request or a full queue, before the first part. Closing
+        the generator cancels them all. `gathered` says that the caller will keep all the parts.
         """
         self.calls += 1
         streams: list[AsyncGenerator[_ChargedPart]] = []
         account = call.account
+        holds: list[ExitStack] = []  # Each keeps a completion's place, until that sets out.
         try:
             batch = await self._prepare(requests, call, n)
             if gathered and n * sum(map(self._least_score_bytes, batch)) > self.budget.call_limit:
                 raise self.budget.too_large()
             account.admit(n * sum(footprint.of_completion(one.submission) for one in batch))
+            check_room(self.mesh, [one.submission for one in batch], n, self.vocabulary.digest)
             call.started = True
             for prepared in batch:
+                # A scheduler knows of other routers' requests, so it may still refuse a lone one.
+                prepared.submission.accepted = n * len(batch) > 1
                 cached = asyncio.Event() if n > 1 and _worth_sharing(prepared) else None
                 for sample in range(n):
                     seeded = _for_sample(prepared, sample)
-                    streams.append(self._complete(len(streams), seeded, sample, call, cached))
+                    holds.append(hold := ExitStack())
+                    hold.enter_context(self.mesh.holding())
+                    streams.append(self._complete(len(streams), seeded, sample, call, cached, hold))
             async with aclosing(streams[0] if len(streams) == 1 else merge(streams)) as parts:
                 async for index, response, size in parts:
                     yield index, response
                     account.release(size)
         finally:
+            for hold in holds:
+                hold.close()
             self.calls -= 1
             if self._drained is not None and not self.calls:
                 self._drained.set()
@@ -194,9 +203,11 @@ class Router:
         sample: int,
         call: Call,
         cached: asyncio.Event | None,
+        hold: ExitStack,
     ) -> AsyncGenerator[_ChargedPart]:
         if cached is not None and sample:
             await cached.wait()
+        hold.close()
         account = call.account
         completion = Completion(prepared, self.vocabulary, self.metrics, call.arrived)
         span = self._tracer.start("generate", call.traceparent, call.arrived)

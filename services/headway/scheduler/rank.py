@@ -5,7 +5,7 @@ import itertools
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Set
 from copy import deepcopy
 from dataclasses import replace
 from typing import NamedTuple, Protocol
@@ -40,7 +40,7 @@ from headway.v1.worker_pb2 import (
 
 log = logging.getLogger(__name__)
 
-MAX_RESUMED = 65_536  # Room beyond --max-queue, so that no stream is cut for want of it.
+MAX_ACCEPTED = 65_536  # Room beyond --max-queue, so that no call is cut for want of it.
 
 
 class Owner(Protocol):
@@ -48,7 +48,9 @@ class Owner(Protocol):
 
     def progress(self, progress: Progress, result: ForwardComplete) -> None: ...
 
-    def fail(self, request_id: int, error: RequestError, *, in_flight: bool = False) -> None: ...
+    def fail(
+        self, request_id: int, error: RequestError, *, in_flight: bool = False, lost_worker: int = 0
+    ) -> None: ...
 
     def forget(self, request_id: int) -> None: ...
 
@@ -66,6 +68,7 @@ class Rank:
         self._settings = settings
         self._telemetry = telemetry
         self._name = f"rank {place.rank} of group {place.group}"
+        self._id = secrets.randbits(64)
         self._counters = Counters()
         self._ids = itertools.count(1)
         self._info = WorkerInfo()
@@ -98,13 +101,19 @@ class Rank:
     def session(self) -> int:
         return self._dispatcher.session if self._dispatcher else 0
 
+    @property
+    def prefilling(self) -> Iterable[int]:
+        """The requests in the running step that have yet to draw a token."""
+        in_flight = self._dispatcher.scheduler.in_flight if self._dispatcher else {}
+        return (request.id for request in in_flight if not request.drawn)
+
     def submit(self, submission: Submission, owner: Owner) -> int:
         """Returns the request's id at this rank."""
         # A draining rank still takes back a hand-off that has nowhere else to go.
         if self._dispatcher is None or (self.draining and not submission.resumed):
             raise self._unavailable()
         limits.check(submission, self._max_model_len, self._info.vocab_size)
-        room = self._settings.max_queue + (MAX_RESUMED if submission.resumed else 0)
+        room = self._settings.max_queue + (MAX_ACCEPTED if submission.accepted else 0)
         if self._dispatcher.waiting + len(self._grammars.pending) >= room:
             raise RequestError(
                 StatusCode.RESOURCE_EXHAUSTED,
@@ -133,6 +142,13 @@ class Rank:
         self._changed()
 
     def on_worker_message(self, message: AttachResponse, worker: WorkerLink) -> None:
+        try:
+            self._on_worker_message(message, worker)
+        except Exception as error:  # It ends the process, and any request may be the cause.
+            self._give_back(f"its scheduler failed with {type(error).__name__}", {*self._owners})
+            raise
+
+    def _on_worker_message(self, message: AttachResponse, worker: WorkerLink) -> None:
         kind = message.WhichOneof("kind")
         now = time.monotonic()
         dispatcher = self._dispatcher
@@ -144,6 +160,8 @@ class Rank:
             self.end_session(message.group.cause)
         elif kind == "membership":
             self._membership = deepcopy(message.membership)
+        elif kind == "store_failed":
+            self._counters.kv_store_errors += 1
         elif dispatcher is None:
             return
         elif kind == "wake":
@@ -161,8 +179,6 @@ class Rank:
             dispatcher.found(message.found, now)
         elif kind == "inquiry":
             dispatcher.inquiry(message.inquiry)
-        elif kind == "store_failed":
-            self._counters.kv_store_errors += 1
         elif kind == "compiled":
             self._on_compiled(message.compiled, dispatcher, now)
         elif kind == "mask_ready":
@@ -178,12 +194,9 @@ class Rank:
 
     def lose_worker(self, cause: str) -> None:
         self._membership = Membership(configured_ranks=self._membership.configured_ranks)
-        self.end_session(cause)
+        self.end_session(cause, lost_worker=self._info.id)
 
-    def end_session(self, cause: str) -> None:
-        """Gives every request back to its router, and forgets the cache, as the worker does."""
-        if cause != self._cause:
-            log.log(logging.WARNING if self._dispatcher else DETAIL, "not ready: %s", cause)
+    def end_session(self, cause: str, lost_worker: int = 0) -> None:
         # All that the worker was at work on.
         in_flight = self._grammars.pending.keys() & self._grammars.held.keys()
         if self._dispatcher is not None:
@@ -193,14 +206,21 @@ class Rank:
             }
         if self.draining:  # The end was planned, so no request is to blame.
             in_flight.clear()
+        self._give_back(cause, in_flight, lost_worker)
+
+    def _give_back(self, cause: str, suspects: Set[int], lost_worker: int = 0) -> None:
+        """Gives every request back to its router, and forgets the cache, as the worker does."""
+        if cause != self._cause:
+            log.log(logging.WARNING if self._dispatcher else DETAIL, "not ready: %s", cause)
         self._worker_draining = False
         self._grammars = Grammars(lambda command: None)
         self._dispatcher = None
         self._on_empty = None
         self._cause = cause
         self.cache_feed.follow(BlockPool(0))
+        error = self._unavailable()
         for request_id, owner in list(self._owners.items()):
-            owner.fail(request_id, self._unavailable(), in_flight=request_id in in_flight)
+            owner.fail(request_id, error, in_flight=request_id in suspects, lost_worker=lost_worker)
             self._forget(request_id, "lost")
         self._changed()
 
@@ -222,6 +242,8 @@ class Rank:
             kv_blocks=self._info.kv_blocks,
             group_ranks=self._membership.ranks,
             group_configured_ranks=self._membership.configured_ranks,
+            scheduler_id=self._id,
+            worker_id=self._info.id,
             **vars(self._counters),
         )
         if self._dispatcher is not None:

@@ -51,8 +51,13 @@ class RouterStream:
         else:
             self._updates.append((self._theirs[ours], progress, result))
 
-    def fail(self, request_id: int, error: RequestError, *, in_flight: bool = False) -> None:
-        self._note(_failure(self._theirs[request_id], error, in_flight))
+    def fail(
+        self, request_id: int, error: RequestError, *, in_flight: bool = False, lost_worker: int = 0
+    ) -> None:
+        output = _failure(self._theirs[request_id], error)
+        output.failure.aboard = in_flight
+        output.failure.lost_worker_id = lost_worker
+        self._note(output)
 
     def forget(self, request_id: int) -> None:
         del self._ours[self._theirs.pop(request_id)]
@@ -68,6 +73,7 @@ class RouterStream:
             status=self._rank.status(),
             last_submission=self._last_submission,
             cache=self._rank.cache_feed.take(self),
+            prefilling=[self._theirs[id] for id in self._rank.prefilling if id in self._theirs],
         )
 
     def close(self) -> None:
@@ -126,9 +132,8 @@ def _no_token(request_id: int, result: ForwardComplete) -> RequestError:
     return RequestError(grpc.StatusCode.INTERNAL, result.errors[request_id])
 
 
-def _failure(theirs: int, error: RequestError, in_flight: bool = False) -> Output:
-    failure = Failure(code=error.code.value[0], message=error.message, aboard=in_flight)
-    return Output(id=theirs, failure=failure)
+def _failure(theirs: int, error: RequestError) -> Output:
+    return Output(id=theirs, failure=Failure(code=error.code.value[0], message=error.message))
 
 
 def _output(theirs: int, progress: Progress, result: ForwardComplete) -> Output:

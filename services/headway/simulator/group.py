@@ -80,6 +80,8 @@ class SimulatedGroup:
     def _follow(self, worker: _Worker) -> None:
         """Does what a worker's threads would after an event."""
         member = worker.member
+        while (planning := member.planning) is not None:
+            member.end_planning(planning, planning.run())
         if worker.step is not None and worker.step.tokens and worker.epoch != member.lockstep.epoch:
             self._stepping.pop((worker.epoch, worker.step.number), None)
             worker.step = None

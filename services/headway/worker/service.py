@@ -1,6 +1,7 @@
 """The worker's end of its scheduler's streams: batches in, forward-complete out."""
 
 import logging
+import secrets
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -48,8 +49,10 @@ class WorkerService(WorkerServicer):
         """Lets a scheduler in, now that the weights are loaded."""
         self._grammars = grammars
         self._run = run
+        info.id = secrets.randbits(64)
         self._info = info
-        threading.Thread(target=self._stand_in, daemon=True).start()
+        for task in (self._stand_in, self._group.plan_next_round):
+            threading.Thread(target=self._repeat, args=(task,), daemon=True).start()
 
     def Attach(  # type: ignore[override]  # The stubs omit the style with a callback.
         self, request_iterator: Iterator[AttachRequest], context: grpc.ServicerContext, send: Send
@@ -102,13 +105,16 @@ class WorkerService(WorkerServicer):
         finally:
             self._group.detach(stream)
 
-    def _stand_in(self) -> None:
-        """Serves the worker's experts while it has no scheduler."""
+    def _repeat(self, task: Callable[[], None]) -> None:
         try:
             while True:
-                self._step(self._group.wait_for_stand_in())
+                task()
         except Exception as error:
             self._fail(error)
+
+    def _stand_in(self) -> None:
+        """Serves the worker's experts while it has no scheduler."""
+        self._step(self._group.wait_for_stand_in())
 
     def _step(self, batch: Batch) -> None:
         """Runs the batch, in as many epochs as it takes."""

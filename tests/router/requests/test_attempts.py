@@ -1,6 +1,7 @@
 """Attempts over scripted ranks: the real links and mesh, with no network behind them."""
 
 import asyncio
+import itertools
 
 import pytest
 
@@ -11,12 +12,14 @@ from headway.router.metrics import RequestMetrics
 from headway.router.ranks.balancer import Balancer
 from headway.router.ranks.discovery import GATHER_SECONDS, Mesh
 from headway.router.ranks.link import RankLink
+from headway.router.ranks.metrics import RankCollector
 from headway.router.requests.attempts import MAX_LOSSES, Attempts, RoutingState
-from headway.router.requests.quarantine import QUARANTINE_STRIKES
+from headway.router.requests.quarantine import MAX_STRIKES, QUARANTINE_STRIKES
 from headway.v1.inference_pb2 import GenerateResponse
 from headway.v1.scheduler_pb2 import Output, ServeResponse, Submission
 
 UNAVAILABLE = 14
+WAITING = "headway_requests_waiting"
 
 
 class Ranks:
@@ -27,13 +30,14 @@ class Ranks:
         self.routing = RoutingState(self.mesh, Balancer(), RequestMetrics(), hold_seconds)
         self.mesh._found["ranks"] = [str(index) for index in range(len(roles))]
         self.sent = [{} for _ in roles]
+        self.ids, self._new_ids = {}, itertools.count(1)
         for address, sent in zip(self.mesh._found["ranks"], self.sent, strict=True):
             link = self.mesh.links[address] = RankLink(address, "", self.mesh._changed)
             link._send = lambda r, sent=sent: sent.update(
                 {r.submit.id: r.submit} if r.submit.id else {}
             )
 
-    def say(self, index, *outputs, ready=True, context=99):
+    def say(self, index, *outputs, ready=True, context=99, read=2**63, **fields):
         status = {"role": self.roles[index], "ready": ready, "epoch": self.epoch}
         status |= {
             "max_model_len": context,
@@ -41,7 +45,9 @@ class Ranks:
             "kv_blocks": 99,
             "fingerprint": {"block_size": 9},
         }
-        response = ServeResponse(status=status, outputs=outputs, last_submission=2**63)
+        response = ServeResponse(
+            status=status | self.ids, outputs=outputs, last_submission=read, **fields
+        )
         self.mesh.links[str(index)]._on_response(response)
 
     async def form(self):
@@ -61,13 +67,21 @@ class Ranks:
             self.say(index, *failed, ready=False)
             await settle()
 
-    def attempts(self, *prompt, max_tokens=5):
-        submission = Submission(prompt_token_ids=prompt, max_tokens=max_tokens)
+    async def lose_stream(self, dead):
+        """That of the first rank, which then comes back with these processes replaced."""
+        self.mesh.links["0"]._on_end("cut")
+        self.sent[0].clear()
+        await settle()
+        self.ids |= {f"{process}_id": next(self._new_ids) for process in dead}
+        await self.form()
+
+    def attempts(self, *prompt, max_tokens=5, **fields):
+        submission = Submission(prompt_token_ids=prompt, max_tokens=max_tokens, **fields)
         account = Account(MemoryBudget(1 << 20), on_end=lambda: None)
         return Attempts(self.routing, submission, Span(""), account)
 
-    async def start(self, *prompt):
-        task = asyncio.create_task(self.attempts(*prompt).outputs())
+    async def start(self, *prompt, **fields):
+        task = asyncio.create_task(self.attempts(*prompt, **fields).outputs())
         await settle()
         return task
 
@@ -161,15 +175,101 @@ async def test_with_no_decode_rank_left_the_prefill_rank_goes_on_without_the_lea
     assert list(ranks.mesh.links["0"].attempts) == [again.id]
 
 
+async def suspects(ranks, requests):
+    """Harmless requests that have been in enough broken steps for the quarantine."""
+    tasks = [await ranks.start(1, **fields) for fields in requests]
+    for _ in range(QUARANTINE_STRIKES):
+        await ranks.fall()
+        await ranks.form()
+    return tasks
+
+
 @run
-async def test_the_queue_limit_holds_while_a_scheduler_reads_nothing():
+async def test_requests_in_quarantine_count_as_waiting():
     ranks = Ranks("mixed")
     await ranks.form()
-    tasks = [await ranks.start(1) for _ in range(120)]
-    assert len(ranks.sent[0]) == 99
-    for task in tasks[99:]:
-        with pytest.raises(RequestError, match=r"RESOURCE_EXHAUSTED.* is full: 99 .*--max-queue"):
-            await task
+    tasks = await suspects(ranks, [{}] * 8)
+    [waiting] = [m for m in RankCollector(ranks.mesh).collect() if m.name == WAITING]
+    assert (len(ranks.sent[0]), waiting.samples[0].value) == (1, len(tasks) - 1)
+    for _ in tasks:
+        await ranks.run()
+    assert all(task.result() for task in tasks) and not ranks.mesh.held
+
+
+@run
+async def test_tenants_take_turns_in_quarantine():
+    ranks = Ranks("mixed")
+    await ranks.form()
+    order = ""
+    for _ in await suspects(ranks, [{"tenant": name} for name in "aaaaaabb"]):
+        [running] = ranks.sent[0].values()
+        order += running.tenant
+        await ranks.run()
+    assert order == "ababaaaa"
+
+
+@pytest.mark.parametrize("scope", ["tenant", "cache_salt"])
+def test_a_ban_stays_within_its_scope(scope):
+    async def earn_a_ban():
+        ranks = Ranks("mixed")
+        await ranks.form()
+        poison = await ranks.start(0, **{scope: "ann"})
+        for _ in range(MAX_STRIKES):
+            await ranks.run()
+        with pytest.raises(RequestError, match="may be the cause"):
+            await poison
+        with pytest.raises(RequestError, match="the same prompt"):
+            await ranks.attempts(0, **{scope: "ann"}).outputs()
+        other = await ranks.start(0, **{scope: "bob"})
+        assert len(ranks.sent[0]) == 1 and not other.done()
+
+    asyncio.run(earn_a_ban())
+
+
+@pytest.mark.parametrize(
+    ("state", "dead", "is_stopped"),
+    [
+        ("unread", [], False),
+        ("unread", ["scheduler"], True),
+        ("queued", ["scheduler", "worker"], False),
+        ("prefilling", ["scheduler"], False),
+        ("prefilling", ["scheduler", "worker"], True),
+    ],
+)
+def test_a_lost_stream_blames_only_a_request_that_a_dead_process_was_at_work_on(
+    state, dead, is_stopped
+):
+    async def lose_streams():
+        ranks = Ranks("mixed")
+        await ranks.lose_stream(["scheduler", "worker"])
+        task = await ranks.start(1)
+        for _ in range(MAX_STRIKES):
+            [id] = ranks.sent[0]
+            ranks.say(0, read=id - (state == "unread"), prefilling=[id] * (state == "prefilling"))
+            await ranks.lose_stream(dead)
+        if is_stopped:
+            with pytest.raises(RequestError, match=r"ABORTED.*may be the cause"):
+                task.result()
+        else:
+            await ranks.run()
+            assert task.result()
+
+    asyncio.run(lose_streams())
+
+
+@run
+async def test_a_culprit_that_gets_no_strike_ends_alone():
+    ranks = Ranks("mixed")
+    await ranks.form()
+    culprit, mate = await ranks.start(0), await ranks.start(1)
+    while not mate.done():
+        if any(one.prompt_token_ids == [0] for one in ranks.sent[0].values()):
+            await ranks.lose_stream(["scheduler"])
+        else:
+            await ranks.run()
+    assert mate.result()
+    with pytest.raises(RequestError, match=r"UNAVAILABLE.*no progress"):
+        culprit.result()
 
 
 @run

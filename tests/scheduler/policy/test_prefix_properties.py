@@ -201,12 +201,12 @@ class Mesh:
             for view, rank in views.items():
                 rank.report_to(router, view)
 
-    def send(self, prompt, max_tokens, router):
+    def send(self, prompt, max_tokens, router, salt=""):
         balancer, views = router
-        choice = balancer.choose([*views], Submission(prompt_token_ids=prompt))
+        choice = balancer.choose([*views], Submission(prompt_token_ids=prompt, cache_salt=salt))
         choice.rank.sent(1, choice.tokens)
         new, rank = (
-            request(next(self.ids), prompt, max_tokens, hint=choice.hint),
+            request(next(self.ids), prompt, max_tokens, hint=choice.hint, cache_salt=salt),
             views[choice.rank],
         )
         self.live[new.id] = (
@@ -313,3 +313,25 @@ def test_a_fetch_that_brings_no_state_counts_no_token_as_cached():
     rank.dispatcher.transfer_ended(TransferEnded(epoch=1, id=9), 0.0)
     assert new in rank.core.in_flight
     assert new.first_admission.cached_tokens == new.computed == 0
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_cache_leader_peer_disk_or_hint_joins_requests_with_different_salts(kind):
+    def sharing(salt_of):
+        """Of one prompt that is sent again and again."""
+        seen = Counter()
+        for seed in range(10):
+            rng = random.Random(seed)
+            mesh = Mesh(rng, kind)
+            for index in range(20):
+                mesh.send([0, 1, 2] * 10, 2, rng.choice(mesh.routers), salt_of(index))
+                mesh.run(rng.choice([0, 5, 200]))
+                mesh.update_routers()
+            mesh.finish()
+            seen.update({way: mesh.seen[way] for way in ("followers", "waits for a peer")})
+            for way in ("prefix_cache_hit_tokens", "peer_fetched_tokens", "disk_fetched_tokens"):
+                seen[way] += mesh.total(way)
+        return seen
+
+    assert all(sharing(lambda index: "same").values())
+    assert not any(sharing(str).values())

@@ -154,6 +154,8 @@ class Rank:
             yield self.finish
         if self.step is not None and self.step.tokens and self.epoch != self.member.lockstep.epoch:
             yield self.break_off
+        if (planning := self.member.planning) is not None:
+            yield lambda: self.member.end_planning(planning, planning.run())
         if self.job is not None:
             yield self.end_job
         elif self.holdings.has_job:

@@ -49,7 +49,7 @@ class Balancer:
         matches = self._match(submission, known)
         reuse = {rank: matches[rank.fingerprint].at(rank) for rank in ranks}
         if self._round_robin:
-            chosen = min(ranks, key=lambda rank: rank.last_turn)
+            chosen = min(ranks, key=lambda rank: (rank.full, rank.last_turn))
         else:
             chosen = _cheapest(reuse, length, pulled=pulled)
         self._turn += 1

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
+from contextlib import contextmanager
 from typing import NoReturn
 
 from grpc import StatusCode
@@ -19,7 +20,6 @@ RESOLVE_SECONDS = 2.0
 # Held requests wait for the rest of a group to report ready, or all would go to its first rank.
 GATHER_SECONDS = 0.1
 MAX_RANKS = 4096
-MAX_HELD = 4096
 
 
 class Mesh:
@@ -34,7 +34,7 @@ class Mesh:
         self.links: dict[str, RankLink] = {}
         self.ready: list[RankLink] = []
         self.has_served = False
-        self.held = 0  # Requests that wait for a rank.
+        self.held = 0  # Requests that the router has accepted, and that are at no rank.
         self.watchers: list[Callable[[], None]] = []  # Called when `ready` changes.
 
     @property
@@ -58,16 +58,18 @@ class Mesh:
             for task in [*followers, *self._runs.values()]:
                 task.cancel()
 
+    @contextmanager
+    def holding(self) -> Generator[None]:
+        """Counts one request as held."""
+        self.held += 1
+        try:
+            yield
+        finally:
+            self.held -= 1
+
     async def wait_for_change(self) -> None:
         if self._closed is None:
-            if self.held >= MAX_HELD:
-                full = f"{MAX_HELD} requests are waiting for a rank already"
-                raise RequestError(StatusCode.RESOURCE_EXHAUSTED, full)
-            self.held += 1
-            try:
-                await self._change.wait()
-            finally:
-                self.held -= 1
+            await self._change.wait()
         if self._closed is not None:
             raise RequestError(StatusCode.UNAVAILABLE, self._closed)
 
@@ -76,7 +78,7 @@ class Mesh:
         self._closed = cause
         self._changed()
         for link in self.links.values():
-            link.fail_all(lambda: RequestError(StatusCode.UNAVAILABLE, cause))
+            link.fail_all(lambda _: RequestError(StatusCode.UNAVAILABLE, cause))
 
     async def _follow(self, name: str) -> NoReturn:
         """A scheduler that the name no longer stands for keeps the requests that it has."""

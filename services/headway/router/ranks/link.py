@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NoReturn
 
 import grpc
@@ -27,12 +28,20 @@ MANY_OUTPUTS = 64
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
+@dataclass
+class Strike:
+    """Says that a request may have brought its rank down. From afar, a cut link looks like a
+    death, so the strike is withdrawn if the process that seemed to die answers again."""
+
+    withdrawn: bool = False
+
+
 class RankLostError(Exception):
     """The rank cannot go on with a request, but another could."""
 
-    def __init__(self, cause: str, *, in_flight: bool) -> None:
+    def __init__(self, cause: str, strike: Strike | None) -> None:
         super().__init__(cause)
-        self.in_flight = in_flight  # Whether the request may have been in the step that failed.
+        self.strike = strike
 
 
 class Attempt:
@@ -80,6 +89,9 @@ class RankLink(RankView):
         self.cause = "it has not answered yet"  # Empty while the rank is ready.
         self.last_epoch = 0  # The latest that the rank has been in.
         self.attempts: dict[int, Attempt] = {}
+        self._last_read = 0  # The last attempt that the scheduler is known to have read.
+        self._prefilling: set[int] = set()  # Attempts, as it last reported them.
+        self._doubts: dict[int, Strike] = {}  # By victim, until the rank is ready again.
         self._coalescer = Coalescer()
         self._ids = itertools.count(1)
         self._outbox: asyncio.Queue[ServeRequest] | None = None  # Two for each request, at most.
@@ -100,10 +112,10 @@ class RankLink(RankView):
         if self.attempts.pop(attempt.id, None) is not None:
             self._send(ServeRequest(cancel=attempt.id))
 
-    def fail_all(self, error: Callable[[], Exception]) -> None:
+    def fail_all(self, error: Callable[[Attempt], Exception]) -> None:
         for attempt in list(self.attempts.values()):
             self.cancel(attempt)
-            attempt.fail(error())
+            attempt.fail(error(attempt))
 
     async def run(self, network: rpc.Network) -> NoReturn:
         async with network.async_channel(self.address) as channel:
@@ -119,16 +131,32 @@ class RankLink(RankView):
 
     def _on_end(self, cause: str) -> None:
         self._outbox = None
-        planned = self.status.draining
         self.mark_lost()
         self._set_cause(cause)
         lost = f"lost the scheduler at {self.address}: {cause}"
-        self.fail_all(lambda: RankLostError(lost, in_flight=not planned))
+        self.fail_all(lambda attempt: RankLostError(lost, self._blame(attempt)))
+
+    def _blame(self, attempt: Attempt) -> Strike | None:
+        """For a stream that has ended. A request that only waited is not to blame. Nor is one that
+        was decoding: if it is the cause, it will be again while its replay is prefilled."""
+        if self.status.draining:
+            return None
+        if attempt.id > self._last_read:
+            return self._strike(self.status.scheduler_id)
+        if attempt.id in self._prefilling:  # Its worker may have taken the scheduler with it.
+            return self._strike(self.status.worker_id)
+        return None
+
+    def _strike(self, victim: int) -> Strike:
+        """`victim` is the id of the scheduler or worker that seems to have died, if one does."""
+        return self._doubts.setdefault(victim, Strike()) if victim else Strike()
 
     def _on_response(self, response: ServeResponse) -> None:
         self.update(response)
         status = self.status
         self.last_epoch = status.epoch or self.last_epoch
+        self._last_read = response.last_submission
+        self._prefilling = {*response.prefilling}
         if status.ready and status.fingerprint.model_config != self._config_digest:
             status.ready = False
             status.cause = "it serves another model than this router: their config.json differ"
@@ -143,14 +171,18 @@ class RankLink(RankView):
                     attempt.wake()
         if many:
             self._coalescer.wait_for_more()
+        while status.ready and self._doubts:
+            victim, strike = self._doubts.popitem()
+            strike.withdrawn = victim in (status.scheduler_id, status.worker_id)
 
     def _on_output(self, attempt: Attempt, output: Output) -> None:
         if output.HasField("failure"):
             del self.attempts[attempt.id]
             failure = output.failure
             code = _CODES.get(failure.code, grpc.StatusCode.UNKNOWN)
+            strike = self._strike(failure.lost_worker_id) if failure.aboard else None
             attempt.fail(
-                RankLostError(failure.message, in_flight=failure.aboard)
+                RankLostError(failure.message, strike)
                 if code == grpc.StatusCode.UNAVAILABLE
                 else RequestError(code, failure.message)
             )

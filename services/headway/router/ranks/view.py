@@ -53,7 +53,8 @@ class RankView:
         self.prefix_address = status.prefix_address
         self.fetch_cost = status.fetch_cost
         self.requests = waiting + status.requests_running
-        self.full = waiting >= status.max_queue
+        self.room = max(0, status.max_queue - waiting)  # Free places in its queue.
+        self.full = not self.room
         self.free_tokens = (status.kv_blocks - status.kv_blocks_in_use) * self.block_size
         self.backlog = status.backlog_tokens + self._unseen_tokens
         self.step_tokens = min(self.backlog, status.step_token_budget or self.backlog)

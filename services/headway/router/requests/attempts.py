@@ -5,6 +5,7 @@ import logging
 from array import array
 from collections import Counter, deque
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 
 from grpc import StatusCode
@@ -14,9 +15,10 @@ from headway.common.logs import Fields, log_request
 from headway.common.tracing import Span
 from headway.router.memory import Account
 from headway.router.metrics import RequestMetrics
+from headway.router.ranks.admission import with_context, with_role, with_tokenizer
 from headway.router.ranks.balancer import Balancer, Choice
 from headway.router.ranks.discovery import Mesh
-from headway.router.ranks.link import Attempt, RankLink, RankLostError
+from headway.router.ranks.link import Attempt, RankLink, RankLostError, Strike
 from headway.router.requests.quarantine import (
     BAN_SECONDS,
     MAX_STRIKES,
@@ -29,6 +31,7 @@ from headway.v1.inference_pb2 import GenerateResponse
 from headway.v1.scheduler_pb2 import Output, Submission
 
 MAX_LOSSES = 32  # Ranks lost in a row with no token in between, whoever is to blame.
+QUARANTINE_LOSSES = MAX_LOSSES // 2  # So that a culprit that gets no strike ends alone.
 
 
 @dataclass
@@ -62,6 +65,7 @@ class Attempts:
         self._output = array("i")  # The tokens that have been delivered.
         self._scored = 0  # Prompt log-probabilities that have been delivered.
         self._resumed = False  # Whether some rank has accepted the request before.
+        self._was_held = False
 
         self._attempt: Attempt | None = None
         self._choice: Choice[RankLink] | None = None  # Of its rank, until the first output there.
@@ -69,7 +73,7 @@ class Attempts:
         self._has_output = False  # From then on, it needs ranks that give the same bits.
         self.fingerprint = b""  # Serialised, of the rank that it was last sent to.
 
-        self._strikes = 0
+        self._strikes: list[Strike] = []
         self._losses = 0
         self._lost_epoch = 0
         self._reporters: set[RankLink | None] = set()  # Of the last fault.
@@ -89,7 +93,7 @@ class Attempts:
             self._has_output = True
             self._lost_epoch = 0
             if attempt.lease is None:  # Otherwise the decode rank has yet to survive it.
-                self._strikes = 0
+                self._strikes.clear()
                 self._losses = 0
             return attempt.unread
 
@@ -108,12 +112,20 @@ class Attempts:
         if self._attempt is not None:
             self._attempt.cancel()
 
+    @property
+    def _standing_strikes(self) -> int:
+        return sum(not strike.withdrawn for strike in self._strikes)
+
+    @property
+    def _is_suspect(self) -> bool:
+        return self._standing_strikes >= QUARANTINE_STRIKES or self._losses >= QUARANTINE_LOSSES
+
     def _hand_off(self, prefill: Attempt) -> None:
         self._attempt = None
         self._leased = prefill
         self._resumed = True
         usable = self._usable()
-        if ranks := _with_role(usable, "decode") or _with_role(usable, "mixed"):
+        if ranks := with_role(usable, "decode") or with_role(usable, "mixed"):
             self._attempt = self._submit(ranks, lease=prefill.lease)
         elif prefill.open:  # The prefill rank goes on, from its prefix cache.
             self._end_lease()
@@ -128,10 +140,12 @@ class Attempts:
             )
         while True:
             ranks = await self._wait_for_ranks()
-            if self._strikes < QUARANTINE_STRIKES:
+            if not self._is_suspect:
                 self._attempt = self._submit_for_prefill(ranks)
                 return self._attempt
-            async with quarantine.turn:  # Never kept while there is no rank to run on.
+            async with AsyncExitStack() as turn:  # Never kept while there is no rank to run on.
+                with self._routing.mesh.holding():
+                    await turn.enter_async_context(quarantine.turn(self._original.tenant))
                 if ranks := self._usable():
                     self._attempt = self._submit_for_prefill(ranks)
                     await self._attempt.wait()
@@ -139,18 +153,21 @@ class Attempts:
 
     def _submit_for_prefill(self, ranks: list[RankLink]) -> Attempt:
         if self._original.grammar:
-            ranks = _with_tokenizer(ranks, self._routing.tokenizer_digest)
+            ranks = with_tokenizer(ranks, self._routing.tokenizer_digest)
+        if not ranks:
+            raise RequestError(
+                StatusCode.UNAVAILABLE,
+                "the output cannot be constrained, since no ready rank has this router's "
+                "tokenizer: give the router and the workers the same model and the same "
+                "--tokenizer",
+            )
         if not self._resumed:
             ranks = self._fit_context(ranks)
         # The lost rank's group may have to load its experts, or be unable to go on.
         ranks = [rank for rank in ranks if rank.status.epoch != self._lost_epoch] or ranks
-        decoders = _with_role(ranks, "decode")
-        if decoders and not self._resumed and all(rank.full for rank in decoders):
-            full = "the queue of every decode rank is full (--max-queue)"
-            raise RequestError(StatusCode.RESOURCE_EXHAUSTED, full)
         return self._submit(
-            _with_role(ranks, "prefill", "mixed") or ranks,
-            decoders=decoders or _with_role(ranks, "mixed"),
+            with_role(ranks, "prefill", "mixed") or ranks,
+            decoders=with_role(ranks, "decode") or with_role(ranks, "mixed"),
         )
 
     def _submit(
@@ -166,6 +183,7 @@ class Attempts:
             output_token_ids=self._output,
             scored=self._scored,
             resumed=self._resumed,
+            accepted=self._resumed or self._was_held,
             lease=lease,
             traceparent=self._span.traceparent,
         )
@@ -173,16 +191,13 @@ class Attempts:
         choice = self._routing.balancer.choose(ranks, work, self._routing.mesh.ready)
         self._choice = choice
         rank = choice.rank
-        if rank.full and not self._resumed:
-            # The scheduler counts only what it has read, and a busy one may be far behind.
-            raise _queue_full(rank)
         if not self._original.max_tokens:  # A rank can come back with a smaller KV pool.
             room = rank.status.max_model_len - self._prompt_length
             self._max_tokens = min(self._max_tokens, room)
         self.fingerprint = rank.fingerprint
         hand_off = (
             rank.status.role == "prefill"
-            and self._strikes < QUARANTINE_STRIKES
+            and not self._is_suspect
             and any(decoder.fingerprint == rank.fingerprint for decoder in decoders)
         )
         self._span.event("sent", {"group": rank.status.group, "rank": rank.status.rank})
@@ -197,13 +212,15 @@ class Attempts:
             return ranks
         if not mesh.has_served:
             raise RequestError(StatusCode.UNAVAILABLE, mesh.cause)
+        self._was_held = True
         try:
-            async with asyncio.timeout(seconds):
-                while not (ranks := self._usable()):
-                    await mesh.wait_for_change()
+            with mesh.holding():
+                async with asyncio.timeout(seconds):
+                    while not (ranks := self._usable()):
+                        await mesh.wait_for_change()
         except TimeoutError:
             unlike = "no ready rank has the fingerprint and the context that the request began with"
-            if self._strikes >= QUARANTINE_STRIKES:
+            if self._is_suspect:
                 unlike += ", in a group that has more than half of its ranks"
             causes = filter(None, [self._last_loss, unlike if mesh.ready else mesh.cause])
             waited = f"waited {seconds:g} s for a rank (--hold-seconds): {'; '.join(causes)}"
@@ -214,21 +231,21 @@ class Attempts:
         ready = self._routing.mesh.ready
         if not self._resumed:
             return ready
-        if self._strikes >= QUARANTINE_STRIKES:  # It must not take the rest of a group down.
+        if self._is_suspect:  # It must not take the rest of a group down.
             links = self._routing.mesh.links.values()
             lost = Counter(link.status.group for link in links if not link.status.group_ranks)
             ready = [rank for rank in ready if not _is_depleted(rank, lost[rank.status.group])]
         if self._has_output:
             ready = [rank for rank in ready if rank.fingerprint == self.fingerprint]
-        ranks = _with_context(ready, self._prompt_length + self._max_tokens)
+        ranks = with_context(ready, self._prompt_length + self._max_tokens)
         if not ranks and not self._original.max_tokens:
-            return _with_context(ready, self._prompt_length + len(self._output) + 1)
+            return with_context(ready, self._prompt_length + len(self._output) + 1)
         return ranks
 
     def _fit_context(self, ranks: list[RankLink]) -> list[RankLink]:
         """The ranks whose context holds the request. An unset max_tokens is taken from the
         smallest of them, so that it does not depend on which one is chosen."""
-        roomy = _with_context(ranks, self._prompt_length + max(self._max_tokens, 1))
+        roomy = with_context(ranks, self._prompt_length + max(self._max_tokens, 1))
         contexts = [rank.status.max_model_len for rank in roomy or ranks]
         context = min(contexts) if roomy else max(contexts)
         check_length(self._prompt_length, self._max_tokens, context)
@@ -255,10 +272,10 @@ class Attempts:
             raise RequestError(StatusCode.UNAVAILABLE, f"the request {lost}")
         if same_fault:
             return
-        if loss.in_flight:
-            self._strikes += 1
+        if loss.strike is not None:
+            self._strikes.append(loss.strike)
         fields: Fields = {"request_id": self._original.request_id}
-        if self._strikes >= MAX_STRIKES:
+        if self._standing_strikes >= MAX_STRIKES:
             self._routing.quarantine.ban(self._original)
             log_request("gave up on a request that may kill workers", fields, logging.ERROR)
             raise RequestError(
@@ -281,36 +298,7 @@ class Attempts:
             self._leased = None
 
 
-def _queue_full(rank: RankLink) -> RequestError:
-    status = rank.status
-    return RequestError(
-        StatusCode.RESOURCE_EXHAUSTED,
-        f"the queue of rank {status.rank} of group {status.group} is full: "
-        f"{status.max_queue} requests are waiting (--max-queue)",
-    )
-
-
 def _is_depleted(rank: RankLink, known_losses: int) -> bool:
     """Whether its group has lost half of its ranks. The router may know of a loss before it."""
     whole = rank.status.group_configured_ranks
     return 0 < whole <= 2 * max(known_losses, whole - rank.status.group_ranks)
-
-
-def _with_context(ranks: list[RankLink], tokens: int) -> list[RankLink]:
-    return [rank for rank in ranks if rank.status.max_model_len >= tokens]
-
-
-def _with_tokenizer(ranks: list[RankLink], digest: str) -> list[RankLink]:
-    """A worker follows a constraint with its own tokenizer. An older one reports none."""
-    alike = [rank for rank in ranks if rank.status.fingerprint.tokenizer in (digest, "")]
-    if not alike:
-        raise RequestError(
-            StatusCode.UNAVAILABLE,
-            "the output cannot be constrained, since no ready rank has this router's tokenizer: "
-            "give the router and the workers the same model and the same --tokenizer",
-        )
-    return alike
-
-
-def _with_role(ranks: list[RankLink], *roles: str) -> list[RankLink]:
-    return [rank for rank in ranks if rank.status.role in roles]

@@ -3,6 +3,9 @@
 import asyncio
 import hashlib
 import time
+from collections.abc import AsyncGenerator
+from contextlib import asynccontextmanager
+from weakref import WeakValueDictionary
 
 from headway.v1.scheduler_pb2 import Submission
 
@@ -20,8 +23,16 @@ class Quarantine:
     """It also bans the prompts that it gave up on, since their clients are likely to retry."""
 
     def __init__(self) -> None:
-        self.turn = asyncio.Lock()  # Held by the one quarantined request that is running.
+        self._turn = asyncio.Lock()  # Held by the one quarantined request that is running.
+        self._lines: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # By tenant.
         self._bans: dict[bytes, float] = {}  # Until when; the earliest first.
+
+    @asynccontextmanager
+    async def turn(self, tenant: str) -> AsyncGenerator[None]:
+        """Tenants take turns, however many suspects each has. If theirs ran side by side, one's
+        harmful request would earn the other's harmless one a ban."""
+        async with self._lines.setdefault(tenant, asyncio.Lock()), self._turn:
+            yield
 
     def ban(self, submission: Submission) -> None:
         self._bans[_content(submission)] = time.monotonic() + BAN_SECONDS
@@ -36,5 +47,12 @@ class Quarantine:
 
 
 def _content(submission: Submission) -> bytes:
-    content = Submission(prompt_token_ids=submission.prompt_token_ids, grammar=submission.grammar)
+    """A refusal shows that somebody sent this prompt, so a ban reaches no further than a hit in
+    the prefix cache would, and never beyond the tenant."""
+    content = Submission(
+        prompt_token_ids=submission.prompt_token_ids,
+        grammar=submission.grammar,
+        tenant=submission.tenant,
+        cache_salt=submission.cache_salt,
+    )
     return hashlib.sha256(content.SerializeToString()).digest()

@@ -11,7 +11,7 @@ from headway.v1.exchange_pb2 import Join, LayerExperts, PeerMessage
 from headway.v1.worker_pb2 import AttachResponse, Batch, ForwardComplete, Membership
 from headway.worker.group.lockstep import Lockstep, ProtocolError, Step
 from headway.worker.group.placement.holdings import Holdings, Job
-from headway.worker.group.placement.plan import Placement, Plan, make_plan
+from headway.worker.group.placement.plan import Pause, Placement, Plan, make_plan
 from headway.worker.group.rounds import Rounds
 from headway.worker.group.session import Session
 
@@ -32,6 +32,17 @@ class Ends(NamedTuple):
     to_peer: Callable[[int, PeerMessage], None]
     to_scheduler: Callable[[AttachResponse], None]
     draw_nonce: Callable[[], int]  # Never 0.
+
+
+class Planning(NamedTuple):
+    """The slow part of a round. It shares nothing with its member, so any thread may run it."""
+
+    proposals: list[Join]
+    experts: int
+    spares: int
+
+    def run(self, pause: Pause = lambda: None) -> Plan:
+        return make_plan(self.proposals, self.experts, self.spares, pause)
 
 
 class _Stance(NamedTuple):
@@ -61,7 +72,10 @@ class Member:
 
         self._stance = _Stance(False, False, False, "")  # As last proposed.
         self._proposed_from = Placement(())  # That of the epoch which it last proposed from.
-        self.plan: Plan | None = None  # Of the last complete round.
+        self.planning: Planning | None = None  # Of the present round, until `end_planning`.
+        self._next_plan: tuple[Plan, list[Join]] | None = None  # Until the others have theirs.
+        self._complete_round = -1
+        self.plan: Plan | None = None  # Of the last round that came to an end.
         self._planned_round = -1
         self._planned_epoch = 0
         self._is_pending = False  # Whether the plan waits for the end of a step.
@@ -141,6 +155,8 @@ class Member:
             self._losses.pop(peer, None)
             self._has_met_veteran |= bool(message.join.group_size)
             self._rounds.on_join(peer, message.join)
+        elif kind == "planned":
+            self._rounds.on_planned(peer, message.planned)
         elif kind == "leave":
             self.lockstep.on_leave(message.leave)
         self._advance()
@@ -194,6 +210,13 @@ class Member:
             self.lockstep.leave()
             self._advance()
 
+    def end_planning(self, planning: Planning, plan: Plan) -> None:
+        if planning is self.planning:
+            self.planning = None
+            self._next_plan = plan, planning.proposals
+            self._rounds.announce_plan(plan.ranks)
+            self._advance()
+
     def take_job(self) -> Job | None:
         job = self.holdings.take_job()
         self._loading = job is not None
@@ -214,7 +237,8 @@ class Member:
 
     def review(self) -> None:
         """Has the group look at its load again. One member asks for them all."""
-        if self.lockstep.epoch and self._rank == self.lockstep.placement.members[0]:
+        is_settled = self.lockstep.epoch and self._rounds.number == self._planned_round
+        if is_settled and self._rank == self.lockstep.placement.members[0]:
             self._rounds.start_next()
             self._advance()
 
@@ -260,10 +284,23 @@ class Member:
             sees_all = rounds.sees.bit_count() == self._ranks
             if not rounds.proposed and (sees_all or self._has_met_veteran):
                 self._propose()
-            if rounds.complete:
-                self._make_plan(rounds.clique())
+            self._follow_planning()
         if self._is_pending and self._step is None:
             self._enter()
+
+    def _follow_planning(self) -> None:
+        """Steps go on meanwhile. A member that acted on its plan before the others had theirs
+        would stop those steps, and keep everybody waiting for the slowest planner."""
+        rounds = self._rounds
+        if rounds.number != self._complete_round:
+            self.planning = None
+            self._next_plan = None
+            if rounds.complete:
+                self._complete_round = rounds.number
+                self.planning = Planning(rounds.clique(), self.holdings.experts, self._spares)
+        elif self._next_plan is not None and rounds.have_planned(self._next_plan[0].ranks):
+            self._adopt(*self._next_plan)
+            self._next_plan = None
 
     def _needs_round(self) -> bool:
         if not self._rounds.proposed:
@@ -299,8 +336,8 @@ class Member:
             join.layers.append(LayerExperts(held=slots, wanted=sorted(wanted), tokens=counts))
         self._rounds.propose(join)
 
-    def _make_plan(self, proposals: list[Join]) -> None:
-        self.plan = make_plan(proposals, self.holdings.experts, self._spares)
+    def _adopt(self, plan: Plan, proposals: list[Join]) -> None:
+        self.plan = plan
         self._planned_round = self._rounds.number
         self.holdings.wanted = self.plan.wanted[self._rank]
         placement, epochs = self.plan.placement, {one.epoch for one in proposals}

@@ -3,15 +3,16 @@
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from headway.common.process import DETAIL
 from headway.v1.exchange_pb2 import PeerMessage
 from headway.v1.worker_pb2 import AttachResponse, Batch, ForwardComplete, Membership
 from headway.worker.group.channels import GroupBrokenError, PeerChannels, PeerOutbox
 from headway.worker.group.lockstep import ProtocolError, Step
-from headway.worker.group.member import Ends, Load, Member
+from headway.worker.group.member import Ends, Load, Member, Planning
 from headway.worker.group.placement.balance import START_ABOVE
 from headway.worker.group.placement.holdings import Holdings, Job
 from headway.worker.group.scheduler_stream import SchedulerStream
@@ -19,12 +20,20 @@ from headway.worker.group.scheduler_stream import SchedulerStream
 log = logging.getLogger(__name__)
 
 CONNECTING = "its collective group is forming"
+# Planning is pure Python, and a step needs the GIL after each kernel. So while steps can run, the
+# planner rests after each burst, for so many times as long.
+PLANNING_BURST_SECONDS = 0.0005
+PLANNING_REST = 4
+
+
+class _OutdatedError(Exception):
+    """Another round has begun."""
 
 
 class Group:
     def __init__(self, rank: int, ranks: int, spares: int) -> None:
         self._ranks = ranks
-        # Each learns the new session, or 0, before any step of that session can run.
+        # Each learns the new session, or 0, before the scheduler does.
         self.session_watchers: list[Callable[[int], None]] = []
         self.cause_watchers: list[Callable[[str], None]] = []
         # Only the thread that has something to do is woken, since that costs the step its time.
@@ -33,6 +42,7 @@ class Group:
         self._stand_in_due = threading.Condition(self._lock)
         self._connection_due = threading.Condition(self._lock)
         self._job_due = threading.Condition(self._lock)
+        self._planning_due = threading.Condition(self._lock)
         self._peers: dict[int, PeerOutbox] = {}
         self._scheduler: SchedulerStream | None = None
         self._channels = PeerChannels(0, {})
@@ -157,6 +167,16 @@ class Group:
         with self._event() as member:
             member.review()
 
+    def plan_next_round(self) -> None:
+        """Waits for a round's proposals, and works out their plan without the lock."""
+        with self._lock:
+            while (planning := self._member.planning) is None:
+                self._planning_due.wait()
+        with suppress(_OutdatedError):
+            plan = planning.run(self._pacer(planning))
+            with self._event() as member:
+                member.end_planning(planning, plan)
+
     def wait_for_job(self, tidy_seconds: float, retry_seconds: float) -> Job | None:
         """Gives None after `retry_seconds` of a refusal. `end_job` must follow any job."""
         holdings = self._member.holdings
@@ -225,6 +245,20 @@ class Group:
             self._to_scheduler(AttachResponse(membership=self._membership))
             self._note_cause()
 
+    def _pacer(self, planning: Planning) -> Callable[[], None]:
+        rested = time.monotonic()
+
+        def pause() -> None:
+            nonlocal rested
+            if self._member.planning is not planning:
+                raise _OutdatedError
+            burst = time.monotonic() - rested
+            if burst >= PLANNING_BURST_SECONDS and self._member.lockstep.epoch:
+                time.sleep(PLANNING_REST * burst)
+                rested = time.monotonic()
+
+        return pause
+
     def _keep_invitation(self, message: PeerMessage) -> None:
         with self._lock:
             self._invitation = message
@@ -235,6 +269,7 @@ class Group:
             self._channels.deliver(0, self._invitation)
 
     def _to_scheduler(self, message: AttachResponse) -> None:
+        self._follow_session()  # Commands do not wait for the lock, and one may answer at once.
         if message.HasField("membership"):
             self._membership.CopyFrom(message.membership)
             if self._is_connecting and not message.membership.cause:
@@ -261,14 +296,19 @@ class Group:
                 self._note_cause()
             elif member.holdings.has_job:
                 self._job_due.notify()
-            if member.session.id != self.session:
-                self.session = member.session.id
-                for watcher in self.session_watchers:
-                    watcher(self.session)
-                self._note_cause()
+            self._follow_session()
+            if member.planning is not None:
+                self._planning_due.notify()
             if member.must_stand_in:
                 self._stand_in_due.notify()
             self._changed.notify_all()
+
+    def _follow_session(self) -> None:
+        if self._member.session.id != self.session:
+            self.session = self._member.session.id
+            for watcher in self.session_watchers:
+                watcher(self.session)
+            self._note_cause()
 
     def _note_cause(self) -> None:
         own = CONNECTING if self._is_connecting else "" if self.session else "it has no scheduler"

@@ -4,7 +4,7 @@ Messages between two workers arrive in order. Whoever gains or loses a link star
 the last round after the faults stop gives everyone the same picture. Sets of ranks are bit masks.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from headway.v1.exchange_pb2 import Join, PeerMessage
@@ -28,6 +28,7 @@ class Rounds:
         self._proposals: dict[int, Join] = {}
         self._needed = 0  # Everyone that a proposal sees.
         self._received = 0
+        self._planned = 0  # The ranks that have worked out this round's plan.
 
     @property
     def proposed(self) -> bool:
@@ -69,6 +70,21 @@ class Rounds:
         self._add(join)
         self._send(join, self.sees)
 
+    def announce_plan(self, ranks: Sequence[int]) -> None:
+        """Tells the others of its clique that this worker has the round's plan."""
+        self._planned |= 1 << self._rank
+        message = PeerMessage(planned=self.number)
+        for peer in ranks:
+            if peer != self._rank:
+                self._to_peer(peer, message)
+
+    def on_planned(self, peer: int, number: int) -> None:
+        if number == self.number:
+            self._planned |= 1 << peer
+
+    def have_planned(self, ranks: Sequence[int]) -> bool:
+        return all(self._planned >> rank & 1 for rank in ranks)
+
     def clique(self) -> list[Join]:
         """The proposals of the ranks that this one will step with, in order of rank.
 
@@ -102,6 +118,7 @@ class Rounds:
     def _start(self, number: int) -> None:
         self.number = number
         self._proposals.clear()
+        self._planned = 0
         self._needed = 0
         self._received = 0
 

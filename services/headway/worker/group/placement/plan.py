@@ -1,8 +1,9 @@
 """What follows from a round's proposals. Every member works it out, and gets the same."""
 
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from headway.v1.exchange_pb2 import Join
 from headway.worker.group.placement.balance import balance, expert_costs
@@ -10,6 +11,8 @@ from headway.worker.group.placement.holdings import FREE
 from headway.worker.group.placement.layer import Holder, cover, replicate
 
 Copies = tuple[tuple[int, int], ...]  # Of one expert: each is a rank and a slot.
+Pause = Callable[[], None]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,10 @@ class Placement:
             for layer in self.layers
         ]
 
-    def imbalance(self, tokens: Sequence[Sequence[float]]) -> float:
+    def imbalance(self, tokens: Sequence[Sequence[float]], pause: Pause = lambda: None) -> float:
         """The tokens of each layer's busiest rank, over the mean. `tokens` is as `layers`."""
         busiest = 0.0
-        for counts, layer in zip(tokens, self.layers, strict=True):
+        for counts, layer in _paced(zip(tokens, self.layers, strict=True), pause):
             load = dict.fromkeys(self.members, 0.0)
             for count, copies in zip(counts, layer, strict=True):
                 for rank, _ in copies:
@@ -49,44 +52,58 @@ class Plan:
     released: Set[int] = field(default_factory=frozenset)  # Ranks that the others can spare now.
 
 
-def make_plan(proposals: Sequence[Join], experts: int, spares: int) -> Plan:
-    """The proposals are in order of rank, and from ranks that all see each other."""
+def make_plan(
+    proposals: Sequence[Join], experts: int, spares: int, pause: Pause = lambda: None
+) -> Plan:
+    """The proposals are in order of rank, and from ranks that all see each other. It calls `pause`
+    after at most one layer's work."""
     ranks = tuple(one.rank for one in proposals)
     leavers = {one.rank for one in proposals if one.leaving}
     drained = {one.rank for one in proposals if one.drained}
     stayers = [one for one in proposals if not one.leaving]
-    wanted = {one.rank: [set(layer.held) - {FREE} for layer in one.layers] for one in proposals}
-    tokens = [_group_tokens(proposals, layer, experts) for layer in range(len(proposals[0].layers))]
+    wanted = {
+        one.rank: [set(layer.held) - {FREE} for layer in one.layers]
+        for one in _paced(proposals, pause)
+    }
+    layers = range(len(proposals[0].layers))
+    tokens = [_group_tokens(proposals, layer, experts) for layer in _paced(layers, pause)]
     steps = max(one.steps for one in proposals)
-    costs = [expert_costs(counts, steps) for counts in tokens]
-    assigned = _assign(stayers, costs, experts, spares)
+    costs = [expert_costs(counts, steps) for counts in _paced(tokens, pause)]
+    assigned = _assign(stayers, costs, experts, spares, pause)
     needs_leavers = assigned is None
     if needs_leavers:
-        assigned = _assign(proposals, costs, experts, spares)
+        assigned = _assign(proposals, costs, experts, spares, pause)
     if assigned is None:
         obstacle = _obstacle(proposals, experts)
         return Plan(ranks=ranks, placement=None, wanted=wanted, obstacle=obstacle, released=leavers)
     wanted |= assigned
     drains_group = needs_leavers or any(one.drains_group for one in proposals)
-    placement = _place(proposals, wanted, experts)
+    placement = _place(proposals, wanted, experts, pause)
     released: Set[int] = frozenset()
     is_drained = drains_group and drained == set(ranks)
     if is_drained:
         released = leavers
     elif not drains_group and leavers & drained:
         rest = [one for one in proposals if one.rank not in leavers & drained]
-        if (without_them := _place(rest, wanted, experts)) and _place(stayers, wanted, experts):
+        without_them = _place(rest, wanted, experts, pause)
+        if without_them and _place(stayers, wanted, experts, pause):
             placement = without_them
             released = leavers & drained
     return Plan(
         ranks=ranks,
         placement=placement,
         wanted=wanted,
-        imbalance=placement.imbalance(tokens) if placement else 1.0,
+        imbalance=placement.imbalance(tokens, pause) if placement else 1.0,
         drains_group=drains_group,
         is_drained=is_drained,
         released=released,
     )
+
+
+def _paced(items: Iterable[T], pause: Pause) -> Iterator[T]:
+    for item in items:
+        pause()
+        yield item
 
 
 def _group_tokens(proposals: Sequence[Join], layer: int, experts: int) -> list[int]:
@@ -95,15 +112,20 @@ def _group_tokens(proposals: Sequence[Join], layer: int, experts: int) -> list[i
 
 
 def _assign(
-    keepers: Sequence[Join], costs: Sequence[Sequence[float]], experts: int, spares: int
+    keepers: Sequence[Join],
+    costs: Sequence[Sequence[float]],
+    experts: int,
+    spares: int,
+    pause: Pause,
 ) -> dict[int, list[set[int]]] | None:
     """The experts that each keeper is to serve, or None if the keepers cannot hold them all."""
-    layers = [_holders(keepers, index) for index in range(len(costs))]
-    if any(len(set[int]().union(*(one.held for one in layer))) < experts for layer in layers):
-        if not all(cover(layer, experts) for layer in layers):
+    layers = [_holders(keepers, index) for index in _paced(range(len(costs)), pause)]
+    held = (set[int]().union(*(one.held for one in layer)) for layer in _paced(layers, pause))
+    if any(len(some) < experts for some in held):
+        if not all(cover(layer, experts) for layer in _paced(layers, pause)):
             return None
     else:
-        for layer, own_costs in zip(layers, costs, strict=True):
+        for layer, own_costs in _paced(zip(layers, costs, strict=True), pause):
             replicate(layer, own_costs, spares)
             balance(layer, own_costs)
     return {one.rank: [layer[at].wanted for layer in layers] for at, one in enumerate(keepers)}
@@ -123,12 +145,12 @@ def _holders(keepers: Sequence[Join], layer: int) -> list[Holder]:
 
 
 def _place(
-    members: Sequence[Join], wanted: dict[int, list[set[int]]], experts: int
+    members: Sequence[Join], wanted: dict[int, list[set[int]]], experts: int, pause: Pause
 ) -> Placement | None:
     """An expert is served by the ranks that want it and hold it. Until one does, any other copy
     stands in. A rank that is leaving serves only what no other can."""
     layers = []
-    for index in range(len(next(iter(wanted.values())))):
+    for index in _paced(range(len(next(iter(wanted.values())))), pause):
         chosen: dict[int, list[tuple[int, int]]] = defaultdict(list)
         stand_ins: dict[int, tuple[int, int]] = {}
         for one in sorted(members, key=lambda one: one.leaving):
