@@ -160,6 +160,8 @@ class Rank:
             self.end_session(message.group.cause)
         elif kind == "membership":
             self._membership = deepcopy(message.membership)
+            if dispatcher is not None:
+                dispatcher.scheduler.limit_steps(self._step_limit)
         elif kind == "store_failed":
             self._counters.kv_store_errors += 1
         elif dispatcher is None:
@@ -306,9 +308,14 @@ class Rank:
             raise HeadwayError(f"--role is {self._place.role}, but its worker's is {info.role}")
         if 0 < info.max_step_tokens < (self._settings.max_step_tokens or 0):
             most = info.max_step_tokens
-            log.warning("--max-step-tokens counts as %d, which is what its GPU has room for", most)
+            log.warning("--max-step-tokens counts as %d, the most that memory allows", most)
         self._info = info
         self._max_model_len = limits.context_limit(info, self._settings.max_model_len)
+
+    @property
+    def _step_limit(self) -> int:
+        limits = self._info.max_step_tokens, self._membership.max_step_tokens
+        return min(filter(None, limits), default=MAX_STEP_TOKENS)
 
     def _begin_session(self, session: int, worker: WorkerLink) -> None:
         def command(request: CommandRequest) -> None:
@@ -331,7 +338,7 @@ class Rank:
             windows,
             info.state_slots,
             sources,
-            step_limit=info.max_step_tokens or MAX_STEP_TOKENS,
+            step_limit=self._step_limit,
         )
         eager = self._settings.dispatch == "eager"
         self._dispatcher = Dispatcher(scheduler, session, worker.send, eager=eager)

@@ -118,12 +118,12 @@ class RankLink(RankView):
             attempt.fail(error(attempt))
 
     async def run(self, network: rpc.Network) -> NoReturn:
-        async with network.async_channel(self.address) as channel:
-            while True:
+        while True:
+            async with network.async_channel(self.address) as channel:
                 self._outbox = asyncio.Queue()
                 call = SchedulerStub(channel).Serve()
                 self._on_end(await run_stream(call, self._outbox, self._on_response))
-                await asyncio.sleep(rpc.REDIAL_SECONDS)
+            await asyncio.sleep(rpc.REDIAL_SECONDS)
 
     def _send(self, request: ServeRequest) -> None:
         if self._outbox is not None:

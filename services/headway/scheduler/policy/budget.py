@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple, Protocol
 
+from headway.common.step_limits import BUDGET_CEILING
 from headway.scheduler.policy.arrivals import Arrivals
 from headway.scheduler.policy.step_times import Costs, StepTimes
 from headway.scheduler.policy.ttft_model import best_chunk
@@ -11,7 +12,7 @@ from headway.v1.common_pb2 import Demand
 from headway.v1.worker_pb2 import ForwardComplete
 
 FLOOR = 32  # Prefill tokens that a batch may have, however slow steps are.
-CEILING = 8192
+CEILING = BUDGET_CEILING
 START = 64  # Before any step has been timed.
 GROWTH = 8  # A budget is at most this many times the largest batch that has been timed.
 NEWEST_GAP_WEIGHT = 0.125

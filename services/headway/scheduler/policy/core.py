@@ -64,8 +64,8 @@ class Scheduler:
         self._drafts = Drafts() if settings.speculate == "lookup" else None
         self._demand = Demand()  # Of the last batch.
         self._next_demand = Demand()
-        self._step_limit = min(step_limit, settings.max_step_tokens or step_limit)
-        self._max_running = min(settings.max_running, self._step_limit)  # All fit in each batch.
+        self._settings = settings
+        self.limit_steps(step_limit)
         self._min_priority = settings.min_priority
         self._overdue = Overdue(settings.overdue_seconds)
         self._tokens_computed = 0
@@ -153,6 +153,11 @@ class Scheduler:
         if (request := self.running.get(request_id)) is not None:
             request.deferred = False
 
+    def limit_steps(self, tokens: int) -> None:
+        """To what the memory of the group's workers has room for."""
+        self._step_limit = min(tokens, self._settings.max_step_tokens or tokens)
+        self._max_running = min(self._settings.max_running, self._step_limit)  # All fit in a batch.
+
     def form_batch(self, step: int, now: float, *, even_empty: bool = False) -> Batch | None:
         """Every request that is decoding joins. Prefills share what is left of the budget."""
         batch = Batch(step=step)
@@ -187,7 +192,7 @@ class Scheduler:
         if not self.in_flight and not even_empty:
             return None
         self._report_demand(batch, work)
-        if not batch.demand.prefilling_ranks:
+        if budget > 0 and not batch.demand.prefilling_ranks:
             self._add_drafts(batch, budget)
         batch.released.extend(self._released)
         batch.admitted.extend(request.admission() for request in self._admitted.values())

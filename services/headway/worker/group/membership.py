@@ -44,6 +44,7 @@ class Group:
         self._job_due = threading.Condition(self._lock)
         self._planning_due = threading.Condition(self._lock)
         self._peers: dict[int, PeerOutbox] = {}
+        self._step_limits: dict[int, int] = {}  # The max_step_tokens of each linked peer.
         self._scheduler: SchedulerStream | None = None
         self._channels = PeerChannels(0, {})
         ends = Ends(
@@ -87,18 +88,20 @@ class Group:
         self._connected_epoch = 0
         threading.Thread(target=keep_connecting, daemon=True).start()
 
-    def link(self, peer: int, outbox: PeerOutbox) -> bool:
+    def link(self, peer: int, outbox: PeerOutbox, max_step_tokens: int = 0) -> bool:
         """Returns False if that peer is linked already."""
         with self._event() as member:
             if peer in self._peers:
                 return False
             self._peers[peer] = outbox
+            self._step_limits[peer] = max_step_tokens
+            self._to_scheduler(AttachResponse(membership=self._membership))
             member.peer_linked(peer)
             return True
 
     def unlink(self, peer: int, cause: str) -> None:
         with self._event() as member:
-            del self._peers[peer]
+            del self._peers[peer], self._step_limits[peer]
             member.peer_lost(peer, cause)
 
     def on_peer_message(self, peer: int, message: PeerMessage) -> None:
@@ -272,6 +275,8 @@ class Group:
         self._follow_session()  # Commands do not wait for the lock, and one may answer at once.
         if message.HasField("membership"):
             self._membership.CopyFrom(message.membership)
+            limits = filter(None, self._step_limits.values())
+            message.membership.max_step_tokens = min(limits, default=0)
             if self._is_connecting and not message.membership.cause:
                 message.membership.cause = CONNECTING
         if self._scheduler is not None:

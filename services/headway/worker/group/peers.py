@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 
 import grpc
 
@@ -60,7 +61,7 @@ class Peers(ExchangeServicer):
             log.error("refused a peer: %s", refusal)
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
         outbox = self._new_outbox()
-        if not self._group.link(theirs.rank, outbox):
+        if not self._group.link(theirs.rank, outbox, theirs.max_step_tokens):
             context.abort(grpc.StatusCode.ALREADY_EXISTS, f"rank {theirs.rank} is linked already")
         reader = (theirs.rank, request_iterator, outbox)
         threading.Thread(target=self._read, args=reader, daemon=True).start()
@@ -88,10 +89,10 @@ class Peers(ExchangeServicer):
 
     def _keep_dialling(self, peer: int) -> None:
         address = self._addresses[peer]
-        stub = ExchangeStub(self._network.channel(address))
         log.log(DETAIL, "waiting for rank %d at %s", peer, address)
         while True:
-            refusal = self._dial(stub, peer)
+            with closing(self._network.channel(address)) as channel:
+                refusal = self._dial(ExchangeStub(channel), peer)
             if refusal and not self._group.has_formed:
                 self._fail(HeadwayError(f"refused at {address}: {refusal}"))
                 return
@@ -102,14 +103,15 @@ class Peers(ExchangeServicer):
     def _dial(self, stub: ExchangeStub, peer: int) -> str:
         """Serves one link until it ends. Returns the reason if the handshake failed for good."""
         outbox = self._new_outbox()
-        call = stub.Link(iter(outbox.get, None), wait_for_ready=True)
+        call = stub.Link(iter(outbox.get, None))
         try:
             theirs = next(call, PeerMessage()).hello
             if theirs.rank != peer:
                 return f"it is rank {theirs.rank}, but --peers has it as rank {peer}"
-            self._group.link(peer, outbox)
+            self._group.link(peer, outbox, theirs.max_step_tokens)
             self._read(peer, call, outbox)
         except grpc.RpcError as error:
+            self._network.refusals.as_dialler(self._addresses[peer], error)
             if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
                 return error.details() or "no reason given"
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
