@@ -41,7 +41,9 @@ ADVICE = {
     ),
     "--page-size": "Use `--block-size`",
     "--context-length": "Use `--max-model-len`",
-    "--kv-cache-dtype --calculate-kv-scales": "Use `--kv-dtype`, which has no 8-bit type",
+    "--kv-cache-dtype --calculate-kv-scales": (
+        "Use `--kv-dtype`: `auto`, `float16`, `bfloat16` or `float32`"
+    ),
     "--swap-space --preemption-mode": "No flag is needed: a preempted request is computed again",
     "--kv-offloading-* --enable-hierarchical-cache --enable-lmcache --hicache-*": (
         "Use `--kv-cache-dir`, which keeps prefixes on disk"

@@ -14,6 +14,7 @@ from grpc import StatusCode
 from tokenizers import AddedToken, Tokenizer
 
 from headway.common import grammars
+from headway.common.encoding import TooLongError, encode
 from headway.common.errors import HeadwayError, RequestError, first_line
 from headway.common.fingerprint import tokenizer_digest
 from headway.common.model_files import (
@@ -34,8 +35,6 @@ from headway.router.text.tools import ToolUse
 
 log = logging.getLogger(__name__)
 
-PIECE_LENGTH = 32 << 10  # Characters. A long text is first counted by pieces, to refuse it early.
-CUT_TOKENS = 16  # More than cutting a text adds to its count.
 MAX_PLAIN_ADDED = 64
 DEFAULT_PRESENTING = Presenting()
 
@@ -130,14 +129,12 @@ class Vocabulary:
         return self.grammar_tokenizer.decode_bytes([token])
 
     def encode(self, text: str, context: int, *, add_special_tokens: bool = True) -> list[int]:
-        self._refuse_if_far_too_long(text, context)
-        return self._encode(
-            text, add_special_tokens=add_special_tokens, special_as_text=self._splits_specials
-        )
+        as_text = self._splits_specials
+        return self._encode(text, context, framed=add_special_tokens, special_as_text=as_text)
 
     def spellings(self, word: str) -> list[list[int]]:
         """As a text of its own, and within one: SentencePiece begins a text with a space."""
-        found = [self._encode(word)]
+        found = [encode(self.tokenizer, word)]
         if not isinstance(self.grammar_tokenizer, str):
             found.append(self.grammar_tokenizer.tokenize_str(word))
         return [ids for at, ids in enumerate(found) if ids and ids not in found[:at]]
@@ -174,39 +171,34 @@ class Vocabulary:
         )
         begun = chat.messages[-1]["content"] if chat.continue_final_message else ""
         text, thinking = self.dialect.render(hidden, tools, begun)
-        self._refuse_if_far_too_long(restore(text) if spelt else text, context)
         if not spelt:
-            return Prompt(self._encode(text), thinking)
+            return Prompt(self._encode(text, context), thinking)
         ids = []
         for index, piece in enumerate(self._special.split(text)):  # Odd pieces are special tokens.
-            ids += self._encode(restore(piece), special_as_text=index % 2 == 0)
+            ids += self._encode(restore(piece), context, special_as_text=index % 2 == 0)
+            if len(ids) > 2 * context:  # Nearer to the limit, the caller gives the exact count.
+                raise too_long(f"over {len(ids) - 1} tokens", context)
         return Prompt(ids, thinking)
 
-    def _refuse_if_far_too_long(self, text: str, context: int) -> None:
-        if len(text) <= max(context, 4 * PIECE_LENGTH):
-            return
-        count = 0
-        for start in range(0, len(text), PIECE_LENGTH):
-            count += len(self._encode(text[start : start + PIECE_LENGTH])) - CUT_TOKENS
-            if count > context:
-                raise too_long(f"over {count} tokens", context)
-
     def _encode(
-        self, text: str, *, add_special_tokens: bool = False, special_as_text: bool = False
+        self, text: str, context: int, *, framed: bool = False, special_as_text: bool = False
     ) -> list[int]:
         tokenizer = self._text_tokenizer if special_as_text else self.tokenizer
-        # Unlike `encode`, this works out no offsets, and lets go of the GIL.
-        [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        try:
+            return encode(tokenizer, text, context, framed=framed)
+        except TooLongError as error:
+            raise too_long(f"over {error.count} tokens", context) from None
 
 
 def _load(folder: Path) -> Tokenizer:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The cores belong to the workers.
+    path = tokenizer_folder(folder) / "tokenizer.json"
+    if not path.exists():
+        raise HeadwayError(f"cannot read {path}: it is missing. --tokenizer takes another model's")
     description, _ = read_tokenizer(folder)
     try:
         return Tokenizer.from_str(json.dumps(description | {"padding": None, "truncation": None}))
     except Exception as error:  # The library raises plain Exception.
-        path = tokenizer_folder(folder) / "tokenizer.json"
         raise HeadwayError(f"cannot read {path}: {first_line(error)}") from None
 
 
