@@ -80,6 +80,14 @@ CALLS = {
         "\n",
         SECTION[1],
     ),
+    "kimi": (
+        "kimi",
+        "<|tool_calls_section_begin|>",
+        "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ f.arguments|tojson }}"
+        "<|tool_call_end|>",
+        "",
+        "<|tool_calls_section_end|>",
+    ),
     "harmony": (
         "harmony",
         "",

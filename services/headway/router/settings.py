@@ -7,7 +7,16 @@ from headway.common.net import LOOPBACK
 from headway.common.options import API_KEY, option
 
 ToolFormatName = Literal[
-    "auto", "granite", "hermes", "llama", "mistral", "qwen-xml", "glm", "deepseek", "harmony"
+    "auto",
+    "granite",
+    "hermes",
+    "llama",
+    "mistral",
+    "qwen-xml",
+    "glm",
+    "deepseek",
+    "kimi",
+    "harmony",
 ]
 
 

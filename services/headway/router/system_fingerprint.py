@@ -45,6 +45,7 @@ class SystemFingerprint:
             "template_tokens": template.tokens,
             "defaults": vocabulary.defaults,
             "thought_format": vocabulary.dialect.thought_format,
+            "allowed_specials": vocabulary.allowed_specials,
             "end_ids": vocabulary.end_ids,
             "tool_format": tool_format.name if tool_format else None,
             "code": code_digest(["router"], PLUMBING),

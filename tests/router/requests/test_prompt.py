@@ -150,8 +150,10 @@ def test_an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes(
     )
     vocabulary = Vocabulary(tiny_model, Presenting(chat_template=template))
     assert prompt(vocabulary, reasoning_effort=effort) == expected
+    given = prompt(vocabulary, chat_template_kwargs=json.dumps({"reasoning_effort": effort}))
+    assert given.split() == expected.split()[:1]
     with pytest.raises(RequestError, match="no such effort"):
-        prompt(vocabulary, chat_template_kwargs='{"reasoning_effort": "max"}')
+        prompt(vocabulary, chat_template_kwargs='{"reasoning_effort": "utmost"}')
 
 
 def test_truncation_can_fit_a_prompt_to_the_context(vocabulary):

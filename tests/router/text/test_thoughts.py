@@ -68,7 +68,7 @@ def vocabulary(tmp_path_factory):
 
 DIGITS = {"regex": "[0-9]+"}
 FORCED = {"tools": [Tool(name="now")], "tool_choice": "required"}
-NOW = b'[{"name": "now", "arguments": {}}]'
+NOW = b'<tool_call>{"name": "now", "arguments": {}}</tool_call>'
 
 
 @pytest.mark.parametrize(

@@ -280,7 +280,7 @@ NOW = "<|channel|>commentary to=functions.clock.now <|constrain|>json<|message|>
             1,
         ),
         (THOUGHT + NOW, {"tools": []}, "Hm.", NOW, 0),
-        (f"<|channel|>analysis<|message|>Not {NOW}", {}, f"Not {NOW}", "", 0),
+        (f"<|channel|>analysis<|message|>Not {NOW}.", {}, f"Not {NOW}.", "", 0),
         (f"{THOUGHT}<|channel|>fin", {}, "Hm.", "<|start|>assistant<|channel|>fin", 0),
         ("No header", {}, "", "No header", 0),
     ],
@@ -304,20 +304,13 @@ def test_where_harmonys_channels_are_cut_makes_no_difference(data):
 
 
 OSLO = '{"city": "Oslo", "metric": true}'
-OBJECT = f'{{"name": "go", "arguments": {OSLO}}}'
-STRICT_CALLS = {  # As a grammar has each format's model write it.
-    "llama": f'{{"name": "go", "parameters": {OSLO}}}',
-    "mistral": f"[TOOL_CALLS][{OBJECT}]",
-    "qwen": f"<tool_call>\n{OBJECT}\n</tool_call>",
-    "glm": f"<tool_call>{OBJECT}</tool_call>",
-    "deepseek": OBJECT.join(call_templates.SECTION),
-    "harmony": THOUGHT + NOW.replace("clock.now", "go").replace("{}", OSLO),
-}
 
 
-@pytest.mark.parametrize("variant", STRICT_CALLS)
+@pytest.mark.parametrize("variant", CALLS)
 def test_a_strict_tool_is_held_to_its_schema_and_the_model_may_still_answer(vocabularies, variant):
-    vocabulary, call = vocabularies[variant], STRICT_CALLS[variant]
+    vocabulary = vocabularies[variant]
+    tokens = turn(vocabulary, tool_calls=as_calls([("go", json.loads(OSLO))]))
+    call = vocabulary.tokenizer.decode(tokens[:-1], skip_special_tokens=False)
     tools = [Tool(name="go", parameters=json.dumps(PLACE), strict=True)]
     header = f"{THOUGHT}<|channel|>final<|message|>" if variant == "harmony" else ""
 
@@ -339,5 +332,4 @@ def test_a_strict_tool_is_held_to_its_schema_and_the_model_may_still_answer(voca
     assert outcome(header + "Any text.", json_object=True) is None
     for answer in ('{"nation": 1}', '{"name": "Ada"}'):
         assert outcome(header + answer, json_object=True) == answer
-    assert outcome(f"{header}[{OBJECT}]", tool_choice="required") == called
     assert outcome(header + "Any text.", tool_choice="required") is None

@@ -144,9 +144,10 @@ def test_tools_and_earlier_calls_reach_the_prompt_and_stay_text(vocabularies):
         ("granite", {"regex": "[0-9]+"}, "42", True),
         ("granite", {"regex": "[0-9]+"}, f"<tool_call>[{OSLO}]", True),
         ("granite", {"regex": "[0-9]+"}, "Any text.", False),
-        ("hermes", {"tool_choice": "required"}, f"[{OSLO}, {OSLO}]", True),
+        ("hermes", {"tool_choice": "required"}, f"<tool_call>{OSLO}</tool_call>" * 2, True),
+        ("hermes", {"tool_choice": "required"}, f"[{OSLO}]", False),
         ("hermes", {"tool_choice": "required"}, "Any text.", False),
-        ("hermes", {"tool_name": "weather"}, f"[{OSLO}, {OSLO}]", False),
+        ("hermes", {"tool_name": "weather"}, f"<tool_call>{OSLO}</tool_call>" * 2, False),
     ],
 )
 def test_what_the_grammar_of_a_strict_tool_allows(vocabularies, format, fields, written, allowed):

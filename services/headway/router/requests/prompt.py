@@ -1,14 +1,14 @@
 """From a request's text, ids or messages to the token ids of its prompt."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
-from headway.common.errors import RequestError, invalid
+from headway.common.errors import invalid
 from headway.common.rpc import PUBLIC_MESSAGE_BYTES
 from headway.router.requests.limits import at_most, check_ids
 from headway.router.text.chat_template import Chat
 from headway.router.text.json_text import read_object
+from headway.router.text.tool_history import earlier_call
 from headway.router.text.tools import ToolUse
 from headway.router.text.vocabulary import Prompt, Vocabulary, too_long
 from headway.v1.inference_pb2 import ChatMessage, GenerateRequest
@@ -80,7 +80,7 @@ def _chat(request: GenerateRequest, tools: ToolUse | None, vocabulary: Vocabular
         messages=[_message(message) for message in request.messages],
         tools=tools.definitions if tools else (),
         documents=[read_object(text, "a document") for text in request.documents],
-        variables=_variables(request, vocabulary),
+        variables=vocabulary.dialect.variables(request),
         add_generation_prompt=(
             request.add_generation_prompt
             if request.HasField("add_generation_prompt")
@@ -90,26 +90,16 @@ def _chat(request: GenerateRequest, tools: ToolUse | None, vocabulary: Vocabular
     )
 
 
-def _variables(request: GenerateRequest, vocabulary: Vocabulary) -> dict[str, Any]:
-    given = read_object(request.chat_template_kwargs or "{}", "chat_template_kwargs")
-    if not (effort := request.reasoning_effort):
-        return given
-    return vocabulary.dialect.efforts.variables(effort) | given
-
-
 def _message(message: ChatMessage) -> dict[str, Any]:
     """As chat templates expect it."""
     fields: dict[str, Any] = {"role": message.role, "content": message.content}
     fields |= {
         name: value for name in ("name", "tool_call_id") if (value := getattr(message, name))
     }
+    if message.is_error:  # Templates have no place for the flag.
+        fields["content"] = f"Error: the call failed.\n{message.content}"
     if message.reasoning:  # Templates have three names for it.
         fields |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
-    for call in message.tool_calls:
-        function: dict[str, Any] = {"name": call.name, "arguments": call.arguments}
-        with suppress(RequestError):  # A malformed call comes back along with its error.
-            function["arguments"] = read_object(call.arguments or "{}", "arguments")
-        fields.setdefault("tool_calls", []).append(
-            {"id": call.id, "type": "function", "function": function}
-        )
+    if message.tool_calls:
+        fields["tool_calls"] = list(map(earlier_call, message.tool_calls))
     return fields

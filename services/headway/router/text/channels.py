@@ -45,9 +45,9 @@ class ChannelParser:
                 self._answer.append("\n" + header if has_answer else header)
                 has_answer = True
             body = self._thought if is_thought else self._answer
-            yield from reader.stream_until((END,), body.append)
+            if (yield from reader.stream_until((END,), body.append)):
+                self.is_answering = True
             reader.take()
-            self.is_answering = True
 
     def _read_header(self) -> Reading[bool]:
         """Whether a thought follows. A header that is to stay in the answer is left to be taken."""

@@ -12,15 +12,19 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from headway.common.errors import HeadwayError, first_line, invalid
+from headway.common.errors import HeadwayError, RequestError, first_line, invalid
 from headway.common.model_files import named_tokens
 from headway.router.text.template_files import read_templates
 
 Json = dict[str, Any]
 
 _OWN_VARIABLES = {"messages", "tools", "documents", "add_generation_prompt"}
+_NO_TEXT = (dict, list, int, float, type(None))
+
+GREETING = ({"role": "user", "content": "Hi"},)
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class ChatTemplate:
     def __init__(self, folder: Path, override: str | None = None) -> None:
         """`override` is a file's path, or a template itself."""
         self.tokens = named_tokens(folder)
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Environment(
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=["jinja2.ext.loopcontrols", _GenerationTag],
@@ -58,6 +62,12 @@ class ChatTemplate:
             where = f"in {folder}" if override is None else "of --chat-template"
             cause = first_line(error)
             raise HeadwayError(f"the chat template {where} is broken: {cause}") from None
+        self._reads_only_parts = False
+        if not self._shows("a text"):
+            self._reads_only_parts = self._shows(_as_parts("a text"))
+
+    def _shows(self, content: Any) -> bool:
+        return "a text" in (self.try_render(Chat([{"role": "user", "content": content}])) or "")
 
     def source_for(self, chat: Chat) -> str:
         return self.tool_source if chat.tools else self.source
@@ -81,7 +91,16 @@ class ChatTemplate:
             raise invalid("continue_final_message: the chat template leaves the last message out")
         return before if after.startswith(" ") else before.rstrip()
 
+    def try_render(self, chat: Chat) -> str | None:
+        """None if the template refuses the chat."""
+        try:
+            return self.render(chat)
+        except RequestError:
+            return None
+
     def _render(self, chat: Chat, messages: Sequence[Json]) -> str:
+        if self._reads_only_parts:  # As the templates of models that also see pictures do.
+            messages = [one | {"content": _as_parts(one["content"])} for one in messages]
         own = {
             "messages": list(messages),
             "tools": list(chat.tools) or None,
@@ -95,6 +114,39 @@ class ChatTemplate:
             raise invalid(
                 f"the model's chat template refused the messages: {first_line(error)}"
             ) from None
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class Verbatim(str):
+    """Text that a template's `tojson` leaves as it is."""
+
+
+class Written(dict[str, Any]):
+    """An object whose JSON is the text that it was read from."""
+
+    def __init__(self, value: Json, text: str) -> None:
+        super().__init__(value)
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    """Templates add to a string what need not be one: DeepSeek's a call's arguments, and gpt-oss's
+    a parameter's default. Such a value is added as JSON."""
+
+    intercepted_binops = frozenset("+")
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, str) and isinstance(right, _NO_TEXT):
+            return left + _to_json(right)
+        if isinstance(right, str) and isinstance(left, _NO_TEXT):
+            return _to_json(left) + right
+        return left + right
 
 
 class _GenerationTag(Extension):
@@ -115,6 +167,8 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    if isinstance(value, Verbatim | Written):
+        return str(value)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

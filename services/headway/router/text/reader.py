@@ -5,10 +5,9 @@ into pieces makes no difference to it.
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Generator
 from typing import TypeVar
-
-from headway.router.text.detokenizer import start_of_prefix
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -17,6 +16,7 @@ Sink = Callable[[str], None]
 MAX_WORD_LENGTH = 256  # Of a name or a key within markup.
 
 _SPACE = re.compile(r"\s*")
+_NAME = re.compile(r"[\w.-]*")
 _SCALAR = re.compile(r"[\w.+-]*", re.ASCII)
 _IN_STRING = re.compile(r'(?:[^"\\]+|\\.)*', re.DOTALL)
 _BETWEEN_BRACKETS = re.compile(r"[\w\s.,:+-]*", re.ASCII)
@@ -30,15 +30,23 @@ def ignore(text: str) -> None:
     """A sink for what need not be streamed."""
 
 
+def _may_grow(text: str, ordered: list[str]) -> bool:
+    """Whether a longer one of these words begins with the text."""
+    at = bisect_right(ordered, text)
+    return at < len(ordered) and ordered[at].startswith(text)
+
+
 class Reader:
     def __init__(self) -> None:
         self._text = ""
         self._has_ended = False
+        self.is_cut = False  # The text has ended, but not because the model ended its turn.
         self.position = 0
 
-    def feed(self, piece: str, *, last: bool) -> None:
+    def feed(self, piece: str, *, last: bool, cut: bool = False) -> None:
         self._text += piece
         self._has_ended = last
+        self.is_cut = cut
 
     def take(self, *, but: str = "") -> str:
         """Removes what has been read, and returns it. `but` is its end, which is left for later."""
@@ -52,6 +60,21 @@ class Reader:
         while self.position == len(self._text) and not self._has_ended:
             yield
         return self.position == len(self._text)
+
+    def ends_turn(self) -> Reading[bool]:
+        """Whether only space is left of a turn that the model has ended. It reads nothing."""
+        start = self.position
+        yield from self.skip_space()
+        is_at_end = self.position == len(self._text)
+        self.position = start
+        return is_at_end and not self.is_cut
+
+    def name(self) -> Reading[str]:
+        """The letters, digits, dots and dashes that come next, after any space."""
+        yield from self.skip_space()
+        start = self.position
+        yield from self._skip(_NAME)
+        return self._text[start : self.position]
 
     def skip_space(self) -> Reading[None]:
         yield from self._skip(_SPACE)
@@ -80,17 +103,24 @@ class Reader:
         raise BrokenMarkup
 
     def stream_until(self, ends: tuple[str, ...], sink: Sink) -> Reading[str]:
-        """Passes text on up to the first of `ends`, and returns that; "" if the text ends first."""
+        """Passes text on up to the first of `ends`, and returns that; "" if the text ends first.
+        Of those that begin at one place, the longest counts."""
+        ordered = sorted(ends)
+        pattern = re.compile("|".join(map(re.escape, reversed(ordered))) or "(?!)")
+        longest = max(map(len, ends), default=0)
         while True:
-            rest = self._text[self.position :]
-            if found := re.search("|".join(map(re.escape, ends)) or "(?!)", rest):
-                self.position += found.end()
-                sink(rest[: found.start()])
+            text, start = self._text, self.position
+            found = pattern.search(text, start)
+            safe = len(text)
+            if not self._has_ended:
+                tails = range(max(start, safe - longest), safe)
+                safe = next((at for at in tails if _may_grow(text[at:], ordered)), safe)
+            if found and found.start() < safe:
+                self.position = found.end()
+                sink(text[start : found.start()])
                 return found[0]
-            starts = (start_of_prefix(rest, end) for end in ends if not self._has_ended)
-            safe = min(starts, default=len(rest))
-            self.position += safe
-            sink(rest[:safe])
+            self.position = safe
+            sink(text[start:safe])
             if self._has_ended:
                 return ""
             yield

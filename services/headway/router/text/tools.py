@@ -1,12 +1,13 @@
 """A request's tools: checked, and in the forms that templates and grammars need."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from headway.common.errors import invalid
 from headway.router.text.json_text import read_object
-from headway.router.text.tool_formats.format import ToolFormat
+from headway.router.text.tool_formats.format import JSON_LIST, Shape, ToolFormat
 from headway.v1.inference_pb2 import GenerateRequest, Tool
 
 MAX_TOOLS = 128
@@ -20,9 +21,21 @@ class ToolUse:
     callable: dict[str, Any]  # The schema of the arguments of each tool that may be called.
     strict: frozenset[str]
     format: ToolFormat | None
-    forced: bool  # The output is then a bare list of calls, whatever the format.
+    shape: Shape  # Of the calls that a grammar writes.
+    forced: bool  # The output is only calls.
     single: bool
     used_ids: frozenset[str]  # Of the calls in the chat so far.
+
+    @property
+    def enforced(self) -> Collection[str]:
+        """The tools whose arguments are held to their schemas."""
+        return self.callable if self.forced else self.strict
+
+    @property
+    def is_primed(self) -> bool:
+        """Whether the prompt ends with the opener, unless it has opened a thought. A list of calls
+        is what the model has learnt to write next."""
+        return self.forced and self.shape is JSON_LIST
 
     @property
     def needs_grammar(self) -> bool:
@@ -66,7 +79,7 @@ def plan_tools(
     allowed = set(request.allowed_tools or schemas)
     if named and named not in allowed:
         raise invalid(f"the chosen tool {named!r} is not among allowed_tools")
-    is_single_format = choice == "auto" and format is not None and format.is_single
+    is_single_format = format is not None and format.is_single
     return ToolUse(
         definitions=definitions,
         callable={
@@ -74,6 +87,7 @@ def plan_tools(
         },
         strict=frozenset(tool.name for tool in request.tools if tool.strict),
         format=format,
+        shape=format.shape_for(template) if format else JSON_LIST,
         forced=choice == "required",
         single=bool(named) or request.single_tool_call or is_single_format,
         used_ids=frozenset(call.id for message in request.messages for call in message.tool_calls),

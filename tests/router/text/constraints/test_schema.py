@@ -197,5 +197,6 @@ def test_a_tool_that_is_not_strict_loses_only_a_pattern_that_looks_around(
     grammar = build(
         vocabulary, tools=[Tool(name="f", parameters=json.dumps(schema))], tool_name="f"
     )
-    assert allows(vocabulary, grammar, '[{"name": "f", "arguments": {"a": "9"}}]') != enforced
-    assert not allows(vocabulary, grammar, '[{"name": "f", "arguments": {"a": 9}}]')
+    call = '<tool_call>{"name": "f", "arguments": {"a": %s}}</tool_call>'
+    assert allows(vocabulary, grammar, call % '"9"') != enforced
+    assert not allows(vocabulary, grammar, call % "9")

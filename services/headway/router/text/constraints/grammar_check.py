@@ -13,7 +13,7 @@ import re
 import signal
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,6 +114,16 @@ class GrammarChecker:
     async def check(self, grammar: str) -> int:
         """The bytes that it takes once compiled. Raises RequestError."""
         return (await self._passed("compile", grammar, MAX_VERDICTS)).size
+
+    async def usable(self, grammar: str, simpler: Callable[[], str]) -> tuple[str, int]:
+        """The grammar, or else the simpler one, with its bytes. Raises RequestError."""
+        try:
+            return grammar, await self.check(grammar)
+        except RequestError as error:
+            if error.code is not StatusCode.INVALID_ARGUMENT:
+                raise
+        grammar = await asyncio.to_thread(simpler)
+        return grammar, await self.check(grammar)
 
     async def as_lark(self, grammar: str) -> str:
         """A client's grammar, which is in Lark or in GBNF. Raises RequestError."""

@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterable
 
 from headway.common.errors import invalid
+from headway.router.text.channels import MARKERS
 from headway.router.text.vocabulary import Vocabulary
 
 MAX_CONSTRAINT_BYTES = 256 << 10
 ANY_TEXT = r"/(.|\n)*/"
+NEWLINE = r'"\n"?'
 
 
 def check_size(texts: Iterable[str], limit: int = MAX_CONSTRAINT_BYTES) -> None:
@@ -26,7 +28,16 @@ def spellings(marker: str, vocabulary: Vocabulary) -> list[str]:
     return [json.dumps(marker), *([] if token is None else [f"<[{token}]>"])]
 
 
-def markup(text: str, vocabulary: Vocabulary) -> str:
-    """The text, where each <|marker|> may also come as its token."""
-    parts = filter(None, re.split(r"(<\|\w+\|>)", text))
-    return " ".join(f"({' | '.join(spellings(part, vocabulary))})" for part in parts)
+def either(markers: Iterable[str], vocabulary: Vocabulary) -> str:
+    return f"({' | '.join(one for marker in markers for one in spellings(marker, vocabulary))})"
+
+
+def markup(text: str, vocabulary: Vocabulary, markers: Iterable[str] = MARKERS) -> str:
+    """The text, where each marker may also come as its token, and each newline is optional."""
+    pattern = "|".join(map(re.escape, ["\n", *markers]))
+    parts = re.split(f"({pattern})", text)  # The odd ones are what was found.
+    return " ".join(
+        NEWLINE if part == "\n" else either([part], vocabulary) if at % 2 else literal(part)
+        for at, part in enumerate(parts)
+        if part
+    )

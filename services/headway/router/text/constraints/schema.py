@@ -7,7 +7,7 @@ from typing import Any
 from headway.common.errors import invalid
 from headway.router.text.constraints.schema_numbers import fit_numbers
 from headway.router.text.constraints.schema_unions import rewrite_tagged_unions
-from headway.router.text.constraints.schema_walk import Schema, place, subschemas
+from headway.router.text.constraints.schema_walk import Schema, place, resolve, subschemas
 from headway.router.text.json_text import read_object
 
 MAX_STRING_LENGTH = 2**32 - 1  # llguidance counts no further, and no output is as long.
@@ -39,10 +39,19 @@ def schema_rule(text: str, source: str, *, lenient: bool) -> str:
             del part["maxLength"]
         if lenient and looks_around(part.get("pattern")):
             del part["pattern"]
+        _drop_repeats(part, resolve(root, part.get("$ref")))
     if not lenient:  # Otherwise llguidance takes every oneOf for an anyOf.
         rewrite_tagged_unions(root)
     options: Schema = _LAYOUT | {"lenient": lenient}
     return f"%json {json.dumps(root | {'x-guidance': options})} // {source}"
+
+
+def _drop_repeats(part: Schema, target: Any) -> None:
+    """llguidance takes no keyword beside a `$ref` that leads back, even one that adds nothing."""
+    if isinstance(target, dict) and "$ref" not in target:
+        for keyword in ("type", "required"):
+            if keyword in part and part[keyword] == target.get(keyword):
+                del part[keyword]
 
 
 def looks_around(pattern: Any) -> bool:

@@ -11,8 +11,12 @@ _ONE_OR_LIST = (
     *("items", "prefixItems", "additionalItems", "additionalProperties"),
 )
 _BY_NAME = ("properties", "patternProperties")
-_DEFINITIONS = ("$defs", "definitions")
+DEFINITIONS = ("$defs", "definitions")
 _DATA = ("const", "enum", "default", "examples")
+ANNOTATIONS = frozenset(
+    {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
+    | {"$comment", "$schema", "$id", "$anchor", "discriminator", *DEFINITIONS}
+)
 MAX_PLACE_LENGTH = 200
 
 
@@ -34,7 +38,7 @@ def _walk(root: Schema, *, everywhere: bool) -> Iterator[tuple[str, Schema]]:
             continue
         seen.add(id(schema))
         yield pointer, schema
-        inner = list(_children(pointer, schema, everywhere=everywhere))
+        inner = list(children(pointer, schema, everywhere=everywhere))
         if (target := resolve(root, schema.get("$ref"))) is not None:
             inner.append((schema["$ref"], target))
         pending += reversed(inner)
@@ -63,10 +67,10 @@ def place(source: str, pointer: str, keyword: str) -> str:
     return f"{source} at {f'{pointer}/{keyword}'[-MAX_PLACE_LENGTH:]}"
 
 
-def _children(pointer: str, schema: Schema, *, everywhere: bool) -> Iterator[tuple[str, Any]]:
+def children(pointer: str, schema: Schema, *, everywhere: bool) -> Iterator[tuple[str, Any]]:
     pointer = pointer[-MAX_PLACE_LENGTH:]  # Or a long name would be copied for each part below it.
     for keyword, value in schema.items():
-        if keyword in _BY_NAME or (everywhere and keyword in _DEFINITIONS):
+        if keyword in _BY_NAME or (everywhere and keyword in DEFINITIONS):
             for name, one in value.items() if isinstance(value, dict) else ():
                 yield f"{pointer}/{keyword}/{name.replace('~', '~0').replace('/', '~1')}", one
         elif keyword in _ONE_OR_LIST or (everywhere and keyword not in _DATA):

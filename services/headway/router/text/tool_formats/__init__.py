@@ -6,6 +6,7 @@ from headway.router.text.tool_formats import (
     granite,
     harmony,
     hermes,
+    kimi,
     llama,
     mistral,
     qwen_xml,
@@ -13,7 +14,7 @@ from headway.router.text.tool_formats import (
 from headway.router.text.tool_formats.format import ToolFormat
 
 # A template gets the first that it fits, so those that use Hermes' tags come before Hermes.
-_MODULES = (granite, qwen_xml, glm, hermes, mistral, deepseek, harmony, llama)
+_MODULES = (granite, qwen_xml, glm, hermes, mistral, deepseek, kimi, harmony, llama)
 FORMATS: dict[str, ToolFormat] = {module.FORMAT.name: module.FORMAT for module in _MODULES}
 
 

@@ -24,12 +24,19 @@ class Calls:
     """A format calls `begin`, `write` for each piece of the arguments' JSON, and `finish`."""
 
     def __init__(
-        self, reader: Reader, schemas: Mapping[str, Any], used_ids: Collection[str], *, single: bool
+        self,
+        reader: Reader,
+        schemas: Mapping[str, Any],
+        used_ids: Collection[str] = (),
+        *,
+        single: bool = False,
+        enforced: Collection[str] = (),
     ) -> None:
         self._reader = reader
         self._schemas = schemas
         self._used_ids = set(used_ids)
         self._single = single
+        self._enforced = enforced
         self._id = ""
         self._name = ""  # Empty between calls.
         self._arguments = ""
@@ -38,6 +45,17 @@ class Calls:
         self._finished: list[ToolCall] = []
         self._deltas: list[ToolCallDelta] = []
         self.count = 0
+        self.end = 0  # The reader's position after the last whole call. Up to there is no text.
+        self.stands_apart = False  # The markup begins a line, and is not quoted as code.
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._name)
+
+    @property
+    def is_enforced(self) -> bool:
+        """Whether a grammar writes the call that has begun, so that it has no slips."""
+        return self._name in self._enforced
 
     @property
     def is_full(self) -> bool:
@@ -61,14 +79,13 @@ class Calls:
         self._arguments += text
 
     def finish(self) -> None:
-        """The markup that has been read so far is then no text."""
         if not isinstance(parse_json(self._arguments), dict):
             raise BrokenMarkup
         self._send(len(self._arguments))
         self._finished.append(ToolCall(id=self._id, name=self._name, arguments=self._arguments))
         self.count += 1
         self.forget()
-        self._reader.take()
+        self.end = self._reader.position
 
     def forget(self) -> None:
         self._name = ""

@@ -5,8 +5,8 @@ V3 and R1 write the word `function` in place of the name, which follows with the
 
 from headway.router.text.reader import Reader, Reading
 from headway.router.text.tool_formats.calls import Calls
-from headway.router.text.tool_formats.format import Json, ToolFormat
-from headway.router.text.tool_formats.json_calls import read_arguments, to_json
+from headway.router.text.tool_formats.format import Shape, ToolFormat
+from headway.router.text.tool_formats.json_calls import read_header, read_section
 
 
 def _token(words: str) -> str:
@@ -16,25 +16,16 @@ def _token(words: str) -> str:
 
 OPENER, CLOSER = _token("tool calls begin"), _token("tool calls end")
 BEGIN, SEPARATOR, END = _token("tool call begin"), _token("tool sep"), _token("tool call end")
+FENCE = "```json"
+
+_FENCED = Shape("", f"{BEGIN}function{SEPARATOR}", f"\n{FENCE}\n", f"\n```{END}", "\n", CLOSER)
 
 
-def _read(reader: Reader, calls: Calls) -> Reading[None]:
-    has_call = yield from reader.expect(BEGIN)
-    while has_call:
-        name, _ = yield from reader.word_until(SEPARATOR)
-        if name == "function" and not (yield from reader.peek("{")):
-            name, _ = yield from reader.word_until("```json")
-        calls.begin(name.strip())
-        yield from read_arguments(reader, calls)
-        yield from reader.accept("```")
-        yield from reader.accept(END)
-        reader.take()
-        has_call = "" if calls.is_full else (yield from reader.accept(BEGIN))
-
-
-def _spell(calls: list[Json]) -> str:
-    each = (BEGIN + call["name"] + SEPARATOR + to_json(call["arguments"]) + END for call in calls)
-    return OPENER + "".join(each) + CLOSER
+def _read_name(reader: Reader, calls: Calls) -> Reading[None]:
+    name = yield from read_header(reader, SEPARATOR)
+    if name == "function" and not (yield from reader.peek("{")):
+        name = yield from read_header(reader, FENCE)
+    calls.begin(name)
 
 
 FORMAT = ToolFormat(
@@ -42,7 +33,9 @@ FORMAT = ToolFormat(
     is_in=lambda template: OPENER in template,
     openers=(OPENER,),
     closer=CLOSER,
-    read=_read,
+    shape=Shape("", BEGIN, SEPARATOR, END, between_calls="", end=CLOSER),
+    variants={FENCE: _FENCED},
+    read=lambda reader, calls: read_section(reader, calls, BEGIN, _read_name, END),
     markers=(BEGIN, SEPARATOR, END),
-    spell=_spell,
+    inner_opener=BEGIN,
 )

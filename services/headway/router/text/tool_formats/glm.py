@@ -2,37 +2,25 @@
 
 from headway.router.text.reader import Reader, Reading
 from headway.router.text.tool_formats.calls import Calls
-from headway.router.text.tool_formats.format import Json, ToolFormat
-from headway.router.text.tool_formats.tagged import TaggedArguments, spell_items
+from headway.router.text.tool_formats.format import Shape, Tags, ToolFormat
+from headway.router.text.tool_formats.hermes import CLOSER, OPENER
+from headway.router.text.tool_formats.tagged import TaggedArguments
 
-OPENER, CLOSER = "<tool_call>", "</tool_call>"
-KEY, KEY_END, VALUE, VALUE_END = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
+TAGS = Tags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", end=CLOSER)
 
 
 def _read(reader: Reader, calls: Calls) -> Reading[None]:
-    name, mark = yield from reader.word_until(KEY, CLOSER)
-    calls.begin(name.strip())
-    arguments = TaggedArguments(reader, calls)
-    while mark == KEY:
-        key, _ = yield from reader.word_until(KEY_END)
-        yield from reader.expect(VALUE)
-        yield from arguments.read_value(key, VALUE_END)
-        mark = yield from reader.expect(KEY, CLOSER)
-    arguments.finish()
-
-
-def _spell(call: Json) -> str:
-    items = spell_items(call, f"{KEY}{{}}{KEY_END}\n{VALUE}{{}}{VALUE_END}\n")
-    return f"{OPENER}{call['name']}\n{items}{CLOSER}"
+    calls.begin((yield from reader.name()))
+    yield from TaggedArguments(reader, calls, TAGS, next_call=(OPENER,)).read()
 
 
 FORMAT = ToolFormat(
     name="glm",
-    is_in=lambda template: OPENER in template and KEY in template,
+    is_in=lambda template: OPENER in template and TAGS.key in template,
     openers=(OPENER,),
     closer=CLOSER,
+    shape=Shape("", "", "\n", CLOSER, between_calls=f"\n{OPENER}", end="", tags=TAGS),
     read=_read,
-    markers=(KEY, KEY_END, VALUE, VALUE_END),
-    spell=lambda calls: "\n".join(map(_spell, calls)),
-    needs_object=True,
+    markers=(TAGS.key, TAGS.key_end, TAGS.value, TAGS.value_end),
+    named_openers=(f"%s{TAGS.key}", f"%s\n{TAGS.key}"),
 )

@@ -1,7 +1,6 @@
-"""Hermes, Qwen2.5 and Qwen3: <tool_call>{"name": ..., "arguments": ...}</tool_call>"""
+"""Hermes, Qwen2.5, Qwen3 and ERNIE 4.5: <tool_call>{"name": ..., "arguments": ...}</tool_call>"""
 
-from headway.router.text.tool_formats.format import ToolFormat
-from headway.router.text.tool_formats.json_calls import to_json
+from headway.router.text.tool_formats.format import Shape, ToolFormat
 
 OPENER, CLOSER = "<tool_call>", "</tool_call>"
 
@@ -10,5 +9,12 @@ FORMAT = ToolFormat(
     is_in=lambda template: OPENER in template,
     openers=(OPENER,),
     closer=CLOSER,
-    spell=lambda calls: "\n".join(f"{OPENER}\n{to_json(call)}\n{CLOSER}" for call in calls),
+    shape=Shape(
+        start="",
+        before_name='\n{"name": "',
+        after_arguments=f"}}\n{CLOSER}",
+        between_calls=f"\n{OPENER}",
+        end="",
+    ),
+    named_openers=('{"name": "%s"', '{"name":"%s"'),
 )

@@ -1,20 +1,42 @@
 """Reads calls that are written as JSON."""
 
-import json
-from typing import Any
+from collections.abc import Callable
 
 from headway.router.text.reader import BrokenMarkup, Reader, Reading
 from headway.router.text.tool_formats.calls import Calls, parse_json
 
 
-def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def read_header(reader: Reader, end: str) -> Reading[str]:
+    """What stands before a call's JSON. The model may leave its `end` out."""
+    header, mark = yield from reader.word_until(end, "{")
+    if mark != end:
+        reader.position -= 1
+    return header.strip()
 
 
 def read_arguments(reader: Reader, calls: Calls) -> Reading[None]:
     """The rest of a call whose name stood before its JSON."""
     yield from reader.json_value(calls.write)
     calls.finish()
+
+
+def read_section(
+    reader: Reader,
+    calls: Calls,
+    begin: str,
+    read_name: Callable[[Reader, Calls], Reading[None]],
+    end: str,
+) -> Reading[None]:
+    """Calls that each have markers of their own."""
+    yield from reader.accept(begin)
+    while True:
+        yield from read_name(reader, calls)
+        yield from read_arguments(reader, calls)
+        yield from reader.accept("```")
+        yield from reader.accept(end)
+        calls.end = reader.position
+        if calls.is_full or not (yield from reader.accept(begin)):
+            return
 
 
 def read_json_calls(reader: Reader, calls: Calls) -> Reading[None]:
@@ -45,6 +67,8 @@ def _read_call(reader: Reader, calls: Calls) -> Reading[None]:
             parse_json(fields[key])
         if key == "name":
             calls.begin(parse_json(fields[key]))
+        if is_streamed and (yield from reader.peek("</")):
+            break  # The model has left out the last brace before its closing tag.
         mark = yield from reader.expect(",", "}")
     if "name" not in fields:
         raise BrokenMarkup

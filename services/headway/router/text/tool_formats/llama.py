@@ -1,7 +1,6 @@
 """Llama 3: the whole answer is {"name": ..., "parameters": ...}"""
 
-from headway.router.text.tool_formats.format import Json, ToolFormat
-from headway.router.text.tool_formats.json_calls import to_json
+from headway.router.text.tool_formats.format import Shape, ToolFormat
 
 OPENER = "<|python_tag|>"
 
@@ -13,10 +12,11 @@ def _is_in(template: str) -> bool:
     return '\'{"name": "\'' in template and '"parameters": \'' in template
 
 
-def _spell(calls: list[Json]) -> str:
-    return "; ".join(to_json({"name": c["name"], "parameters": c["arguments"]}) for c in calls)
-
-
 FORMAT = ToolFormat(
-    name="llama", is_in=_is_in, openers=(OPENER,), spell=_spell, is_bare=True, is_single=True
+    name="llama",
+    is_in=_is_in,
+    openers=(OPENER,),
+    shape=Shape(start="", after_name='", "parameters": ', between_calls="; ", end=""),
+    is_bare=True,
+    is_single=True,
 )

@@ -3,19 +3,21 @@
 Its older models write a JSON list after the opener.
 """
 
+from dataclasses import replace
+
 from headway.router.text.reader import Reader, Reading
 from headway.router.text.tool_formats.calls import Calls
-from headway.router.text.tool_formats.format import ToolFormat
-from headway.router.text.tool_formats.json_calls import read_arguments, to_json
+from headway.router.text.tool_formats.format import ID, JSON_LIST, Shape, ToolFormat
+from headway.router.text.tool_formats.json_calls import read_arguments, read_header
 
-OPENER, ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+OPENER, CALL_ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+
+_NAMED = Shape("", "", ARGUMENTS, "", between_calls=OPENER, end="")
+_WITH_ID = replace(_NAMED, after_name=CALL_ID + ID + ARGUMENTS, id_pattern="[a-zA-Z0-9]{9}")
 
 
 def _read(reader: Reader, calls: Calls) -> Reading[None]:
-    name, end = yield from reader.word_until(ID, ARGUMENTS)
-    id = ""
-    if end == ID:
-        id, _ = yield from reader.word_until(ARGUMENTS)
+    name, _, id = (yield from read_header(reader, ARGUMENTS)).partition(CALL_ID)
     calls.begin(name.strip(), id if id.isascii() and id.isalnum() else "")
     yield from read_arguments(reader, calls)
 
@@ -24,8 +26,9 @@ FORMAT = ToolFormat(
     name="mistral",
     is_in=lambda template: OPENER in template,
     openers=(OPENER,),
+    shape=JSON_LIST,
+    variants={CALL_ID: _WITH_ID, ARGUMENTS: _NAMED},
     read=_read,
-    markers=(ID, ARGUMENTS),
-    spell=lambda calls: OPENER + to_json(calls),
-    writes_list=True,
+    markers=(CALL_ID, ARGUMENTS),
+    named_openers=(f"%s{ARGUMENTS}", f"%s{CALL_ID}"),
 )

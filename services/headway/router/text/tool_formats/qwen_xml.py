@@ -2,35 +2,28 @@
 
 from headway.router.text.reader import Reader, Reading
 from headway.router.text.tool_formats.calls import Calls
-from headway.router.text.tool_formats.format import Json, ToolFormat
-from headway.router.text.tool_formats.tagged import TaggedArguments, spell_items
+from headway.router.text.tool_formats.format import Shape, Tags, ToolFormat
+from headway.router.text.tool_formats.hermes import CLOSER, OPENER
+from headway.router.text.tool_formats.tagged import TaggedArguments
 
-OPENER, CLOSER = "<tool_call>", "</tool_call>"
+FUNCTION = "<function="
+TAGS = Tags("<parameter=", ">", "", "</parameter>", end="</function>", padding="\n")
 
 
 def _read(reader: Reader, calls: Calls) -> Reading[None]:
-    yield from reader.expect("<function=")
-    name, _ = yield from reader.word_until(">")
-    calls.begin(name)
-    arguments = TaggedArguments(reader, calls)
-    while (yield from reader.expect("<parameter=", "</function>")) != "</function>":
-        key, _ = yield from reader.word_until(">")
-        yield from reader.accept("\n", after_space=False)
-        yield from arguments.read_value(key, "\n</parameter>", "</parameter>")
-    arguments.finish()
-
-
-def _spell(call: Json) -> str:
-    items = spell_items(call, "<parameter={}>\n{}\n</parameter>\n")
-    return f"{OPENER}\n<function={call['name']}>\n{items}</function>\n{CLOSER}"
+    yield from reader.accept(FUNCTION, FUNCTION[1:], "<")
+    calls.begin((yield from reader.name()))
+    yield from reader.accept(">")
+    yield from TaggedArguments(reader, calls, TAGS, next_call=(OPENER, FUNCTION)).read()
 
 
 FORMAT = ToolFormat(
     name="qwen-xml",
-    is_in=lambda template: all(mark in template for mark in (OPENER, "<function=", "<parameter=")),
+    is_in=lambda template: all(mark in template for mark in (OPENER, FUNCTION, TAGS.key)),
     openers=(OPENER,),
     closer=CLOSER,
+    shape=Shape("", f"\n{FUNCTION}", ">\n", f"{TAGS.end}\n{CLOSER}", f"\n{OPENER}", "", tags=TAGS),
     read=_read,
-    spell=lambda calls: "\n".join(map(_spell, calls)),
-    needs_object=True,
+    markers=(FUNCTION, TAGS.key, TAGS.value_end, TAGS.end),
+    inner_opener=FUNCTION,
 )

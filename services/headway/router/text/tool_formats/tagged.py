@@ -9,14 +9,16 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from headway.router.text.reader import BrokenMarkup, Reader, Reading
+from headway.router.text.constraints.schema_walk import listed, resolve
+from headway.router.text.reader import BrokenMarkup, Reader, Reading, Sink
 from headway.router.text.tool_formats.calls import Calls, parse_json
-from headway.router.text.tool_formats.json_calls import to_json
+from headway.router.text.tool_formats.format import Tags, to_json
+from headway.router.text.tool_formats.hermes import CLOSER
 
 MAX_PYTHON_LENGTH = 32 << 10  # Of a value in Python's syntax. Parsing holds up every stream.
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # As some templates print them.
-_KINDS: dict[type, set[str]] = {
+KINDS: dict[type, set[str]] = {
     str: {"string"},
     bool: {"boolean"},
     int: {"integer", "number"},
@@ -27,45 +29,100 @@ _KINDS: dict[type, set[str]] = {
 }
 
 
-def spell_value(value: Any) -> str:
-    return value if isinstance(value, str) else to_json(value)
-
-
-def spell_items(call: dict[str, Any], pattern: str) -> str:
-    """`pattern` has places for a key and its value."""
-    return "".join(pattern.format(key, spell_value(v)) for key, v in call["arguments"].items())
-
-
 class TaggedArguments:
-    def __init__(self, reader: Reader, calls: Calls) -> None:
+    """Models leave tags out. A value that is not closed ends at the next argument of its tool, or
+    where the call ends. Other tags within it are text."""
+
+    def __init__(
+        self, reader: Reader, calls: Calls, tags: Tags, *, next_call: tuple[str, ...]
+    ) -> None:
         self._reader = reader
         self._calls = calls
-        self._separator = ""
-        calls.write("{")
+        self._tags = tags
+        self._next_call = next_call
+        self._given: set[str] = set()
+        objects = list(_branches(calls.schema, [calls.schema]))
+        self._declared = {
+            key
+            for one in objects
+            if isinstance(keys := one.get("properties"), dict)
+            for key in keys
+        }
+        self._needs_any = any(one.get("required") for one in objects)
 
-    def read_value(self, key: str, *ends: str) -> Reading[None]:
-        """A value that can only be a string is streamed."""
-        write = self._calls.write
-        write(f"{self._separator}{to_json(key)}: ")
-        self._separator = ", "
-        types = _types(self._calls.schema, key)
-        if types == {"string"}:
+    def read(self) -> Reading[None]:
+        reader, calls = self._reader, self._calls
+        if (yield from reader.peek("{")):
+            yield from reader.json_value(calls.write)
+            yield from reader.accept(self._tags.end)
+        else:
+            calls.write("{")
+            while not (yield from self._read_end()):
+                yield from self._read_argument()
+            calls.write("}")
+        calls.finish()
+
+    def _read_end(self) -> Reading[bool]:
+        reader = self._reader
+        if (yield from reader.accept(self._tags.end)) or (yield from reader.peek(CLOSER)):
+            return True
+        if not self._given and (self._needs_any or not self._calls.stands_apart):
+            return False
+        return bool((yield from reader.peek(*self._next_call))) or (yield from reader.ends_turn())
+
+    def _read_argument(self) -> Reading[None]:
+        reader, tags, write = self._reader, self._tags, self._calls.write
+        if (yield from reader.accept(tags.key)):
+            key, _ = yield from reader.word_until(*filter(None, (tags.key_end, tags.value)))
+            key = key if key in self._declared else key.strip()
+        else:
+            yield from reader.accept(tags.key[1:])
+            key = yield from reader.name()
+            if key not in self._declared:
+                raise BrokenMarkup
+            yield from reader.expect(tags.key_end)
+        if tags.value and not (yield from reader.accept(tags.value)):
+            yield from reader.accept("\n", after_space=False)
+        yield from reader.accept(tags.padding, after_space=False)
+        write(f"{', ' if self._given else ''}{to_json(key)}: ")
+        self._given.add(key)
+        types, texts = _types(self._calls.schema, key)
+        if types == {"string"}:  # Only then can it be streamed.
             write('"')
-            end = yield from self._reader.stream_until(ends, self._write_escaped)
+            yield from self._read_value(lambda text: write(to_json(text)[1:-1]))
             write('"')
         else:
             pieces: list[str] = []
-            end = yield from self._reader.stream_until(ends, pieces.append)
-            write(to_json(_typed("".join(pieces), types)))
-        if not end:
-            raise BrokenMarkup
+            yield from self._read_value(pieces.append)
+            text = "".join(pieces)
+            write(to_json(text if text in texts else _typed(text, types)))
 
-    def finish(self) -> None:
-        self._calls.write("}")
-        self._calls.finish()
+    def _read_value(self, sink: Sink) -> Reading[None]:
+        reader, tags = self._reader, self._tags
+        closers = (tags.padding + tags.value_end, tags.value_end)
+        others = () if self._calls.is_enforced else (tags.key, tags.end, CLOSER)
+        ends = (*closers, *(gap + tag for gap in ("", "\n", "\n\n") for tag in others), "\n")
+        while (end := (yield from reader.stream_until(ends, sink))) not in closers:
+            if not end.strip() and (yield from reader.is_at_end()):
+                if reader.is_cut or not self._calls.stands_apart:
+                    raise BrokenMarkup
+                return
+            after = reader.position
+            is_end = end != "\n" and (yield from self._ends_value(end))
+            reader.position = after - len(end) if is_end else after
+            if is_end:
+                return
+            sink(end)
 
-    def _write_escaped(self, text: str) -> None:
-        self._calls.write(to_json(text)[1:-1])
+    def _ends_value(self, tag: str) -> Reading[bool]:
+        """Whether this tag, which has been read within a value, is markup."""
+        reader, tags = self._reader, self._tags
+        if tag.lstrip() != tags.key:
+            follows = yield from reader.peek(CLOSER, *self._next_call)
+            return bool(follows) or (yield from reader.ends_turn())
+        key = yield from reader.name()
+        is_new = key not in self._given and (key in self._declared or not self._declared)
+        return is_new and bool((yield from reader.peek(tags.key_end)))
 
 
 def _typed(text: str, types: set[str]) -> Any:
@@ -73,7 +130,7 @@ def _typed(text: str, types: set[str]) -> Any:
         value = parse_json(_PYTHON_WORDS.get(text.strip(), text))
     except BrokenMarkup:
         return _from_python(text) if types & {"array", "object"} and "string" not in types else text
-    is_text = isinstance(value, str) or ("string" in types and not _KINDS[type(value)] & types)
+    is_text = isinstance(value, str) or ("string" in types and not KINDS[type(value)] & types)
     return text if is_text else value
 
 
@@ -89,18 +146,20 @@ def _from_python(text: str) -> Any:
         return text
 
 
-def _types(root: dict[str, Any], key: str) -> set[str]:
-    """The JSON types that the schema names for a property; none if it does not say."""
+def _types(root: dict[str, Any], key: str) -> tuple[set[str], set[str]]:
+    """The JSON types that the schema names for a property, and the strings that it lists."""
     objects = list(_branches(root, [root]))
-    listed = [_follow(one, ["properties", key]) for one in objects]
+    named_here = [_follow(one, ["properties", key]) for one in objects]
     others = [one.get("additionalProperties") for one in objects]
     types: set[str] = set()
-    for schema in _branches(root, [one for one in listed if one is not None] or others):
+    texts: set[str] = set()
+    for schema in _branches(root, [one for one in named_here if one is not None] or others):
         named = schema.get("type")
-        types.update(one for one in _listed(named) or [named] if isinstance(one, str))
-        for value in [schema["const"]] if "const" in schema else _listed(schema.get("enum")):
-            types.update(_KINDS[type(value)])
-    return types
+        types.update(one for one in listed(named) or [named] if isinstance(one, str))
+        for value in [schema["const"]] if "const" in schema else listed(schema.get("enum")):
+            types.update(KINDS[type(value)])
+            texts.update([value] if isinstance(value, str) else [])
+    return types, texts
 
 
 def _branches(root: dict[str, Any], schemas: list[Any]) -> Iterator[dict[str, Any]]:
@@ -114,16 +173,11 @@ def _branches(root: dict[str, Any], schemas: list[Any]) -> Iterator[dict[str, An
         seen.add(id(schema))
         yield schema
         for keyword in ("anyOf", "oneOf", "allOf"):
-            waiting += _listed(schema.get(keyword))
-        if isinstance(reference := schema.get("$ref"), str):
-            waiting.append(_follow(root, reference.split("/")[1:]))
+            waiting += listed(schema.get(keyword))
+        waiting.append(resolve(root, schema.get("$ref")))
 
 
 def _follow(value: Any, path: list[str]) -> Any:
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
     return value
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
