@@ -3,7 +3,7 @@
 from typing import Any
 
 from headway.router.text.chat_template import Json
-from headway.router.text.constraints.schema_walk import listed
+from headway.router.text.schema_walk import listed
 from headway.router.text.tool_formats.format import unquoted
 
 _IMPLIED = {"properties": "object", "items": "array"}  # The type that a keyword implies.

@@ -14,9 +14,9 @@ from headway.router.text.constraints.lark import (
 )
 from headway.router.text.constraints.schema import schema_rule
 from headway.router.text.constraints.schema_outline import outline_of
-from headway.router.text.constraints.schema_walk import Schema
 from headway.router.text.constraints.tagged_rules import TaggedRules
 from headway.router.text.constraints.tagged_values import Unwritable
+from headway.router.text.schema_walk import Schema
 from headway.router.text.tool_formats import harmony
 from headway.router.text.tool_formats.format import ID, JSON_LIST, ToolFormat
 from headway.router.text.tools import ToolUse

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from headway.common import grammars
 from headway.router.text.constraints.schema import looks_around
-from headway.router.text.constraints.schema_walk import Schema, place, resolve, subschemas
+from headway.router.text.schema_walk import Schema, place, resolve, subschemas
 
 MAX_QUOTED_LENGTH = 200
 

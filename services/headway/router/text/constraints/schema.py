@@ -7,8 +7,8 @@ from typing import Any
 from headway.common.errors import invalid
 from headway.router.text.constraints.schema_numbers import fit_numbers
 from headway.router.text.constraints.schema_unions import rewrite_tagged_unions
-from headway.router.text.constraints.schema_walk import Schema, place, resolve, subschemas
 from headway.router.text.json_text import read_object
+from headway.router.text.schema_walk import Schema, place, resolve, subschemas
 
 MAX_STRING_LENGTH = 2**32 - 1  # llguidance counts no further, and no output is as long.
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from headway.router.text.constraints.schema_walk import Schema
+from headway.router.text.schema_walk import Schema
 
 INT64_MAX = 2**63 - 1  # As a float it is 2**63, which llguidance turns back into this.
 WIDEST_BOUND = 2**63 - 1024  # The largest float64 that is an int64.

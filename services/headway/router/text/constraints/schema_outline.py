@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 
-from headway.router.text.constraints.schema_walk import (
+from headway.router.text.schema_walk import (
     DEFINITIONS,
     Schema,
     listed,

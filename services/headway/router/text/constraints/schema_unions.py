@@ -4,7 +4,7 @@ fits two branches, and its proof stops at a `$ref`, which is how Pydantic writes
 from collections import Counter
 from typing import Any
 
-from headway.router.text.constraints.schema_walk import Schema, listed, resolve, subschemas
+from headway.router.text.schema_walk import Schema, listed, resolve, subschemas
 
 MAX_STEPS = 100_000  # Branches, required names and tags that are read for one schema.
 

@@ -13,7 +13,6 @@ from headway.router.text.constraints.lark import (
     spellings,
 )
 from headway.router.text.constraints.schema import schema_rule
-from headway.router.text.constraints.schema_walk import Schema, listed
 from headway.router.text.constraints.tagged_values import (
     Unwritable,
     branches,
@@ -21,6 +20,7 @@ from headway.router.text.constraints.tagged_values import (
     string_patterns,
 )
 from headway.router.text.reader import MAX_WORD_LENGTH
+from headway.router.text.schema_walk import Schema, listed
 from headway.router.text.tool_formats.format import Tags, unquoted
 from headway.router.text.tool_formats.tagged import KINDS
 from headway.router.text.vocabulary import Vocabulary

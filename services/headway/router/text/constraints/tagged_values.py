@@ -8,7 +8,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from headway.router.text.constraints.schema import looks_around
-from headway.router.text.constraints.schema_walk import (
+from headway.router.text.schema_walk import (
     ANNOTATIONS,
     DEFINITIONS,
     Schema,

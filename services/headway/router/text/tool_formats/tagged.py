@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from headway.router.text.constraints.schema_walk import listed, resolve
 from headway.router.text.reader import BrokenMarkup, Reader, Reading, Sink
+from headway.router.text.schema_walk import listed, resolve
 from headway.router.text.tool_formats.calls import Calls, parse_json
 from headway.router.text.tool_formats.format import Tags, to_json
 from headway.router.text.tool_formats.hermes import CLOSER
