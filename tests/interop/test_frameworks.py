@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -76,6 +77,13 @@ def test_a_tool_loop(run, forecaster, framework, apis):
         assert loop["thought"] == (scripted.THOUGHT if reads_thoughts else ""), loop
     generated = forecaster.total("generated_tokens_total") - before
     assert sum(loop["output_tokens"] for loop in loops) == generated
+
+
+def test_litellm_and_langchain_raise_their_own_errors_for_an_overflow(run, forecaster):
+    printed = run("python", SCRIPTS / "overflowing.py", forecaster.url)
+    calls = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
+    ways = product(("litellm", "langchain"), ("chat", "responses", "messages"), (False, True))
+    assert {tuple(call["way"]): call["raised"] for call in calls} == dict.fromkeys(ways, "overflow")
 
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/responses"])

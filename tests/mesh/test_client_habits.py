@@ -19,8 +19,7 @@ SCRIPT_TOKENS = 12  # With the end token.
 SKY = {
     "type": "namespace",
     "name": "sky",
-    "description": "The weather.",
-    "tools": [{"type": "function", "name": "look"}, {"type": "custom", "name": "paint"}],
+    "tools": [{"type": "function", "name": "look"}],
 }
 
 
@@ -107,13 +106,6 @@ def test_a_long_namespace_breaks_no_request(front):
     assert (reply["output"][-1]["namespace"], reply["output"][-1]["name"]) == ("n" * 64, "look")
 
 
-def test_a_hosted_tools_item_is_passed_over_whatever_its_shape(front):
-    output = [{"stdout": "a", "stderr": "", "outcome": {"type": "exit", "exit_code": 0}}]
-    item = {"type": "shell_call_output", "call_id": "c", "output": output}
-    plain, mixed = (post(front, RESPONSES, {"input": given}) for given in (HI, [item, *HI]))
-    assert plain["usage"]["input_tokens"] == mixed["usage"]["input_tokens"]
-
-
 def test_a_thought_comes_as_the_summary_if_one_is_asked_for(front):
     ask = ASKS[RESPONSES] | {"reasoning": {"summary": "auto"}}
     thought, _ = post(front, RESPONSES, ask)["output"]
@@ -174,9 +166,9 @@ def test_a_refusal_to_force_a_hosted_tool_names_it(front):
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "tool_choice.type")
 
 
-def test_an_answer_is_not_continued_if_the_users_turn_after_it_is_passed_over(front):
-    hosted = {"role": "user", "content": [{"type": "mcp_tool_result", "tool_use_id": "a"}]}
-    messages = [*HI, {"role": "assistant", "content": "Dear"}, hosted]
+def test_an_answer_is_not_continued_if_the_users_turn_after_it_is_empty(front):
+    empty = {"role": "user", "content": []}
+    messages = [*HI, {"role": "assistant", "content": "Dear"}, empty]
     reply = post(front, MESSAGES, {"messages": messages, "max_tokens": 20})
     assert reply["content"][0].get("thinking") == THOUGHT
 

@@ -14,15 +14,16 @@ def models(streamed):
     }
 
 
-for streamed in (False, True):
-    for api, model in models(streamed).items():
-        agent = create_agent(model, [get_weather], system_prompt=INSTRUCTIONS)
-        _, call, _, answer = agent.invoke({"messages": [("user", QUESTION)]})["messages"]
-        thoughts = [block for block in call.content_blocks if block["type"] == "reasoning"]
-        report(
-            api,
-            streamed,
-            answer=answer.text,
-            thought="".join(block.get("reasoning", "") for block in thoughts),
-            output_tokens=sum(one.usage_metadata["output_tokens"] for one in (call, answer)),
-        )
+if __name__ == "__main__":
+    for streamed in (False, True):
+        for api, model in models(streamed).items():
+            agent = create_agent(model, [get_weather], system_prompt=INSTRUCTIONS)
+            _, call, _, answer = agent.invoke({"messages": [("user", QUESTION)]})["messages"]
+            thoughts = [block for block in call.content_blocks if block["type"] == "reasoning"]
+            report(
+                api,
+                streamed,
+                answer=answer.text,
+                thought="".join(block.get("reasoning", "") for block in thoughts),
+                output_tokens=sum(one.usage_metadata["output_tokens"] for one in (call, answer)),
+            )

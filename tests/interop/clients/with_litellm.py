@@ -25,22 +25,23 @@ def complete(route, messages, streamed):
     return litellm.stream_chunk_builder(list(chunks))
 
 
-for api, route in ROUTES.items():
-    for streamed in (False, True):
-        messages = [
-            {"role": "system", "content": INSTRUCTIONS},
-            {"role": "user", "content": QUESTION},
-        ]
-        first = complete(route, messages, streamed)
-        said = first.choices[0].message
-        [call] = said.tool_calls
-        result = get_weather(**json.loads(call.function.arguments))
-        messages += [said, {"role": "tool", "tool_call_id": call.id, "content": result}]
-        second = complete(route, messages, streamed)
-        report(
-            api,
-            streamed,
-            answer=second.choices[0].message.content,
-            thought=getattr(said, "reasoning_content", ""),
-            output_tokens=first.usage.completion_tokens + second.usage.completion_tokens,
-        )
+if __name__ == "__main__":
+    for api, route in ROUTES.items():
+        for streamed in (False, True):
+            messages = [
+                {"role": "system", "content": INSTRUCTIONS},
+                {"role": "user", "content": QUESTION},
+            ]
+            first = complete(route, messages, streamed)
+            said = first.choices[0].message
+            [call] = said.tool_calls
+            result = get_weather(**json.loads(call.function.arguments))
+            messages += [said, {"role": "tool", "tool_call_id": call.id, "content": result}]
+            second = complete(route, messages, streamed)
+            report(
+                api,
+                streamed,
+                answer=second.choices[0].message.content,
+                thought=getattr(said, "reasoning_content", ""),
+                output_tokens=first.usage.completion_tokens + second.usage.completion_tokens,
+            )

@@ -1,7 +1,7 @@
 """A reply as a series of blocks: a thought, texts and calls. Messages and Responses share it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from io import StringIO
@@ -12,7 +12,7 @@ from headway.router.api.http_call import HttpWriter, dumps
 from headway.router.core import Router
 from headway.router.requests.call import Call
 from headway.v1.common_pb2 import FINISH_REASON_LENGTH
-from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse
+from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse, ToolCallDelta
 
 Events = Iterator[JsonObject]  # Each has its name as `type`.
 Kind = Literal["thought", "text", "call"]
@@ -34,13 +34,43 @@ class Block:
         return self.written.getvalue()
 
 
+class WholeCalls:
+    """Holds back a stream's calls of some tools until they are whole, since their arguments are
+    to be rewritten. One that breaks off is then only text."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+        self._held: dict[str, int] = {}  # By a call's id, its index.
+        self._indexes: dict[int, int] = {}  # Clients expect no gaps among them.
+
+    def deltas(self, response: GenerateResponse) -> Sequence[ToolCallDelta]:
+        if not self._names:
+            return response.tool_call_deltas
+        given = response.tool_call_deltas
+        self._held |= {delta.id: delta.index for delta in given if delta.name in self._names}
+        deltas = [delta for delta in given if delta.index not in self._held.values()]
+        deltas += [
+            ToolCallDelta(index=self._held[id], id=id, name=call.name, arguments=call.arguments)
+            for call in response.tool_calls
+            if (id := call.id) in self._held
+        ]
+        deltas.sort(key=lambda delta: delta.index)
+        for delta in deltas:
+            delta.index = self._indexes.setdefault(delta.index, len(self._indexes))
+        return deltas
+
+
 class BlockReply(ABC):
     """A subclass gives an API's events. Unless the reply is streamed, only `whole` is sent."""
 
-    def __init__(self, request: GenerateRequest, *, stream: bool) -> None:
+    def __init__(
+        self, request: GenerateRequest, *, stream: bool, whole_calls: Collection[str] = ()
+    ) -> None:
+        """A call of a tool in `whole_calls` has its arguments in one piece."""
         self.request = request
         self.blocks: list[Block] = []
         self._stream = stream
+        self._calls = WholeCalls(whole_calls)
 
     @abstractmethod
     def begin(self, first: GenerateResponse) -> Events: ...
@@ -88,7 +118,7 @@ class BlockReply(ABC):
         if is_first:
             yield from self.begin(response)
         yield from self._write("thought", response.reasoning)
-        calls = response.tool_call_deltas if self._stream else response.tool_calls
+        calls = self._calls.deltas(response) if self._stream else response.tool_calls
         finished = {call.id for call in response.tool_calls}
         text = response.text
         for call in calls:

@@ -4,9 +4,10 @@ import codecs
 import json
 import logging
 import threading
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
+from pydantic_core import PydanticCustomError
 
 from headway.common import sampling
 from headway.router.api.http_errors import ApiError
@@ -24,6 +25,7 @@ Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 JsonObject = dict[str, Any]
 TokenIds = Annotated[list[Int32], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
+Empty = Annotated[list[Any], Field(max_length=0)]
 
 _logged_names: set[str] = set()
 _logging = threading.Lock()
@@ -43,17 +45,41 @@ class Body(BaseModel):
             return value
         if len(value) > MAX_FIELDS:
             raise ValueError(f"it has over {MAX_FIELDS} fields")
-        return {name: _whole(item) for name, item in value.items() if item is not None}
+        return cls.as_read({name: _whole(item) for name, item in value.items() if item is not None})
+
+    @classmethod
+    def as_read(cls, fields: JsonObject) -> JsonObject:
+        """For a subclass to change the fields before they are checked."""
+        return fields
 
     def model_post_init(self, context: Any) -> None:
+        self.check()
         for name in self.model_extra or ():
-            _log_unknown(name[:64])
+            name_passed_over("the unknown field", name)
+
+    def check(self) -> None:
+        """For a subclass's rules about several fields, such as which ones each `type` needs."""
+
+    def refuse(self, field: str, cause: str) -> NoReturn:
+        raise PydanticCustomError("field", "{cause}", {"field": field, "cause": cause})
+
+    def require(self, *fields: str) -> None:
+        for field in fields:
+            if field not in self.model_fields_set:
+                self.refuse(field, "Field required")
+
+    def require_if_misspelt(self, field: str, *misplaced: str) -> None:
+        """It may be left out, but not beside an unknown field, which would hold what was meant."""
+        others = [*(self.model_extra or ()), *self.model_fields_set.intersection(misplaced)]
+        if others and field not in self.model_fields_set:
+            self.refuse(field, f"Field required, and {others[0][:64]!r} does not stand for it")
 
 
 class Echoed(Body):
     """Clients send parts of a response back, with whatever their library has added."""
 
-    model_config = ConfigDict(extra="ignore")
+    def model_post_init(self, context: Any) -> None:
+        self.check()
 
 
 _RANGED: dict[str, Any] = {
@@ -96,9 +122,11 @@ def validate(kind: type[Kind], fields: JsonObject) -> Kind:
     try:
         return kind.model_validate(fields)
     except ValidationError as errors:
-        # Where a field has several forms, the one that got furthest is the one that was meant.
         found = errors.errors(include_url=False, include_input=False)
-        error = max(found, key=lambda one: (one["loc"][:1] == found[0]["loc"][:1], len(one["loc"])))
+    for one in found:
+        one["loc"] += (one["ctx"]["field"],) if one["type"] == "field" else ()
+    # Where a field has several forms, the one that got furthest is the one that was meant.
+    error = max(found, key=lambda one: (one["loc"][:1] == found[0]["loc"][:1], len(one["loc"])))
     param = _param(error["loc"])
     if error["type"] == "none_required":
         raise ApiError(400, f"{param} is not supported", "unsupported_parameter", param)
@@ -121,6 +149,11 @@ def make_tool(name: str, description: str, schema: JsonObject | None, *, strict:
     return Tool(name=name, description=description, parameters=parameters, strict=strict)
 
 
+def object_schema(properties: JsonObject, *required: str) -> JsonObject:
+    schema: JsonObject = {"type": "object", "properties": properties, "required": required}
+    return schema | {"additionalProperties": False}
+
+
 def takes(kind: type[Body]) -> JsonObject:
     """For a route's `openapi_extra`."""
     content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
@@ -133,13 +166,15 @@ def _whole(value: Any) -> Any:
     return int(value) if is_whole else value
 
 
-def _log_unknown(name: str) -> None:
+def name_passed_over(what: str, name: str) -> None:
+    """In the log, once."""
+    name = name[:64]
     with _logging:
         if name in _logged_names or len(_logged_names) >= MAX_LOGGED_NAMES:
             return
         _logged_names.add(name)
         last = "; no more are named" if len(_logged_names) == MAX_LOGGED_NAMES else ""
-    log.warning("requests have the unknown field %r, which is passed over%s", name, last)
+    log.warning("requests have %s %r, which is passed over%s", what, name, last)
 
 
 def _param(location: tuple[int | str, ...]) -> str:

@@ -31,12 +31,20 @@ class ExtrasBody(SamplingBody):
     include_stop_str_in_output: bool | None = None
     # These would change the result, and are not supported.
     allowed_token_ids: None = None
+    ec_transfer_params: None = None
     guided_whitespace_pattern: None = None
+    kv_transfer_params: None = None
     logits_processors: None = None
     logprob_token_ids: None = None
     prompt_embeds: None = None
+    repetition_detection: None = None
     structural_tag: None = None
+    vllm_xargs: None = None
     include_reasoning: Literal[True] = True
+    return_prompt_text: Literal[False] = False
+    return_routed_experts: Literal[False] = False
+    return_tokens_as_token_ids: Literal[False] = False
+    watermarking: Literal[False] = False
     use_beam_search: Literal[False] = False
     truncation_side: Literal["left"] = "left"
     # This has no bearing on the result: decoding adds no spaces of its own.
@@ -70,6 +78,7 @@ class BlockApiBody(ExtrasBody):
     prompt_logprobs: None = None
     return_token_ids: Literal[False] = False
     documents: None = None
+    echo: Literal[False] = False
     response_format: None = None
     structured_outputs: None = None
     guided_json: None = None

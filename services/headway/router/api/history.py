@@ -2,11 +2,16 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Literal
 
 from headway.v1.inference_pb2 import ChatMessage, ToolCall
 
 # Coding agents send this line with a value that changes in each request.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
+
+Verbosity = Literal["low", "medium", "high"]
+_VERBOSITIES = {"low": "Keep your answers brief.", "high": "Answer thoroughly and in detail."}
 
 
 @dataclass
@@ -16,6 +21,7 @@ class _Turn:
     thoughts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     answered_call: str = ""
+    is_error: bool = False
 
 
 class History:
@@ -37,8 +43,13 @@ class History:
     def add_call(self, id: str, name: str, arguments: str) -> None:
         self._turn("assistant").calls.append(ToolCall(id=id, name=name, arguments=arguments))
 
-    def add_result(self, call_id: str, text: str) -> None:
-        self._turns.append(_Turn("tool", [text, *self._notes], answered_call=call_id))
+    def add_result(
+        self, call_id: str, text: str, *, is_error: bool = False, is_whole: bool = True
+    ) -> None:
+        texts = [text] if is_whole else [text, "This result is incomplete."]
+        self._turns.append(
+            _Turn("tool", [*texts, *self._notes], answered_call=call_id, is_error=is_error)
+        )
         self._notes = []
 
     def messages(self) -> list[ChatMessage]:
@@ -50,6 +61,7 @@ class History:
                 reasoning="\n".join(turn.thoughts),
                 tool_calls=turn.calls,
                 tool_call_id=turn.answered_call,
+                is_error=turn.is_error,
             )
             for turn in self._turns
         ]
@@ -79,3 +91,23 @@ class History:
         if not self._turns or self._turns[-1].role != role:
             self._turns.append(_Turn(role))
         return self._turns[-1]
+
+
+def add_guidance(messages: list[ChatMessage], verbosity: Verbosity, about_format: str) -> None:
+    """Templates have no place for these two, so they join the system message."""
+    lines = [_VERBOSITIES[verbosity]] if verbosity in _VERBOSITIES else []
+    lines += [f"The JSON that you answer with: {about_format}"] if about_format else []
+    if not lines or not messages:
+        return
+    if messages[0].role != "system":
+        messages.insert(0, ChatMessage(role="system"))
+    messages[0].content = "\n".join(filter(None, [messages[0].content, *lines]))
+
+
+def forget_thoughts(messages: list[ChatMessage], kept_turns: int) -> None:
+    """But for those of the assistant's last turns. A turn lasts until the user speaks again."""
+    spans = groupby(messages, lambda message: message.role == "user")
+    turns = [list(span) for is_user, span in spans if not is_user]
+    for turn in turns[::-1][kept_turns:]:
+        for message in turn:
+            message.reasoning = ""

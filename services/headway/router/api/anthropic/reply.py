@@ -1,11 +1,11 @@
 """A completion, or an error, as the Messages API gives it."""
 
-import hashlib
 import json
 
 from starlette.responses import JSONResponse
 
 from headway.common.errors import RequestError
+from headway.router.api.anthropic.signatures import signature
 from headway.router.api.blocks import Block, BlockReply, Events
 from headway.router.api.bodies import JsonObject
 from headway.router.api.http_errors import ApiError
@@ -24,30 +24,37 @@ _ERRORS = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
+_NEVER_SET = dict.fromkeys(("container", "stop_details"))
 
 
 class MessageReply(BlockReply):
-    def __init__(self, request: GenerateRequest, model: str, *, stream: bool) -> None:
+    def __init__(
+        self, request: GenerateRequest, model: str, *, stream: bool, hides_thoughts: bool = False
+    ) -> None:
         super().__init__(request, stream=stream)
+        self._hides_thoughts = hides_thoughts
         self._head = {"id": request.request_id, "type": "message", "role": "assistant"}
         self._head["model"] = model
 
     def begin(self, first: GenerateResponse) -> Events:
-        empty: JsonObject = {"content": [], "stop_reason": None, "stop_sequence": None}
+        empty: JsonObject = {"content": [], "stop_reason": None, "stop_sequence": None} | _NEVER_SET
         message = self._head | empty | {"usage": _usage(first.usage)}
         yield {"type": "message_start", "message": message}
 
     def open(self, block: Block) -> Events:
-        yield {"type": "content_block_start", "index": block.index, "content_block": _block(block)}
+        content = self._block(block)
+        yield {"type": "content_block_start", "index": block.index, "content_block": content}
 
     def extend(self, block: Block, text: str) -> Events:
+        if block.kind == "thought" and self._hides_thoughts:
+            return
         kind, field = _DELTAS[block.kind]
         delta = {"type": kind, field: text}
         yield {"type": "content_block_delta", "index": block.index, "delta": delta}
 
     def close(self, block: Block) -> Events:
         if block.kind == "thought":
-            delta = {"type": "signature_delta", "signature": _signature(block.text)}
+            delta = {"type": "signature_delta", "signature": self._block(block)["signature"]}
             yield {"type": "content_block_delta", "index": block.index, "delta": delta}
         yield {"type": "content_block_stop", "index": block.index}
 
@@ -56,8 +63,20 @@ class MessageReply(BlockReply):
         yield {"type": "message_stop"}
 
     def whole(self, last: GenerateResponse) -> JsonObject:
-        content = [_block(block) for block in self.blocks]
+        content = [self._block(block) for block in self.blocks]
         return self._head | _stop(last) | {"content": content, "usage": _usage(last.usage)}
+
+    def _block(self, block: Block) -> JsonObject:
+        if block.kind == "call":
+            arguments = json.loads(block.text or "{}")
+            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        return {
+            "type": "thinking",
+            "thinking": "" if self._hides_thoughts else block.text,
+            "signature": signature(block.text, is_hidden=self._hides_thoughts),
+        }
 
 
 def error_body(error: RequestError) -> JsonObject:
@@ -71,24 +90,10 @@ def error_response(error: RequestError) -> JSONResponse:
     return JSONResponse(error_body(error), refusal.status, refusal.headers)
 
 
-def _block(block: Block) -> JsonObject:
-    if block.kind == "call":
-        arguments = json.loads(block.text or "{}")
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
-    if block.kind == "thought":
-        return {"type": "thinking", "thinking": block.text, "signature": _signature(block.text)}
-    return {"type": "text", "text": block.text}
-
-
-def _signature(thought: str) -> str:
-    """It is never checked, but clients do not send a thought back unless it has one."""
-    return hashlib.sha256(thought.encode()).hexdigest() if thought else ""
-
-
 def _stop(last: GenerateResponse) -> JsonObject:
     reasons = {FINISH_REASON_LENGTH: "max_tokens", FINISH_REASON_TOOL_CALLS: "tool_use"}
     reason = reasons.get(last.finish_reason, "stop_sequence" if last.stop_string else "end_turn")
-    return {"stop_reason": reason, "stop_sequence": last.stop_string or None}
+    return {"stop_reason": reason, "stop_sequence": last.stop_string or None} | _NEVER_SET
 
 
 def _usage(usage: Usage) -> JsonObject:
@@ -98,4 +103,6 @@ def _usage(usage: Usage) -> JsonObject:
         "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": usage.cached_tokens,
         "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        "service_tier": "standard",
     }

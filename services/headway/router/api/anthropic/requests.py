@@ -6,54 +6,23 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from headway.router.api.bodies import Body, Echoed, Int32, JsonObject, Texts, make_tool
+from headway.router.api.anthropic.tools import ToolChoice, ToolDefinition, tool_fields
+from headway.router.api.anthropic.turns import Parts, Turn, add_turns, texts
+from headway.router.api.bodies import Body, Empty, Int32, JsonObject, Texts
 from headway.router.api.extras import BlockApiBody
-from headway.router.api.history import History
-from headway.router.api.http_errors import ApiError
+from headway.router.api.history import History, forget_thoughts
 from headway.v1.inference_pb2 import ChatMessage, GenerateRequest
 
-_UNSUPPORTED_BLOCKS = ("image", "document", "search_result", "container_upload")
 
-
-class Part(Echoed):
+class ThinkingConfig(Body):
     type: str
-    text: str = ""
+    budget_tokens: Annotated[Int32, Field(ge=0)] | None = None
+    display: str = Field(default="", description="Unless it is omitted, a thought comes whole.")
+    block_binding: JsonObject | None = Field(None, description="Signatures are not checked.")
 
-
-class ContentBlock(Part):
-    """Blocks of other types come from hosted tools, and are passed over."""
-
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: JsonObject = Field(default_factory=dict)
-    tool_use_id: str = ""
-    content: str | Annotated[list[Part], Field(fail_fast=True)] | JsonObject = ""
-
-
-class Turn(Echoed):
-    role: Literal["user", "assistant", "system"]
-    content: str | Annotated[list[ContentBlock], Field(fail_fast=True)]
-
-
-class ToolDefinition(Echoed):
-    """One of another type is a hosted tool, and is passed over."""
-
-    type: str = "custom"
-    name: str = ""
-    description: str = ""
-    input_schema: JsonObject | None = None
-    strict: bool = False
-
-
-class ToolChoice(Body):
-    type: Literal["auto", "any", "tool", "none"]
-    name: str = ""
-    disable_parallel_tool_use: bool = False
-
-
-class ThinkingConfig(Echoed):
-    type: str
+    def check(self) -> None:
+        if self.type not in ("enabled", "disabled", "adaptive"):
+            self.refuse("type", f"{self.type[:64]!r} is not supported")
 
 
 class OutputFormat(Body):
@@ -64,6 +33,25 @@ class OutputFormat(Body):
 class OutputConfig(Body):
     effort: str = ""
     format: OutputFormat | None = None
+    task_budget: None = None
+
+
+class KeptThoughts(Body):
+    type: Literal["thinking_turns", "all"]
+    value: Annotated[Int32, Field(ge=0)] = 1
+
+
+class ContextEdit(Body):
+    type: Literal["clear_thinking_20251015"]
+    keep: Literal["all"] | KeptThoughts = KeptThoughts(type="thinking_turns")
+
+
+class ContextManagement(Body):
+    edits: Annotated[list[ContextEdit], Field(max_length=16, fail_fast=True)] = Field(default=[])
+
+
+class Resumption(Body):
+    type: Literal["disabled"]
 
 
 class Metadata(Body):
@@ -73,17 +61,31 @@ class Metadata(Body):
 class CountTokensRequest(BlockApiBody):
     model: str | None = None
     messages: Annotated[list[Turn], Field(min_length=1, max_length=4096, fail_fast=True)]
-    system: str | Annotated[list[Part], Field(fail_fast=True)] = ""
+    system: str | Parts = ""
     tools: Annotated[list[ToolDefinition], Field(fail_fast=True)] = Field(default=[])
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = Field(None, description="output_config.format's old name.")
+    context_management: ContextManagement = ContextManagement()
     chat_template_kwargs: JsonObject | None = None
     metadata: Metadata = Metadata()
+    # These need stored state, or would change the result, and are not supported.
+    compaction: None = None
+    container: None = None
+    mcp_servers: Empty | None = None
+    resumption: Resumption | None = None
+    thread: None = None
     # These have no bearing on the result.
+    billing_policy: JsonObject | None = None
     cache_control: JsonObject | None = None
+    diagnostics: JsonObject | None = None
+    fallback_credit_token: Any = None
+    fallbacks: Any = None
+    inference_geo: str | None = None
+    server_timeout_minutes: Int32 | None = None
     service_tier: str | None = None
+    speed: str | None = None
 
     def end_users(self) -> list[str | None]:
         return [*super().end_users(), self.metadata.user_id]
@@ -96,10 +98,12 @@ class MessagesRequest(CountTokensRequest):
 
 
 def to_request(body: CountTokensRequest) -> GenerateRequest:
-    messages = _history(body).messages()
-    fields: dict[str, Any] = body.request_fields() | _tool_fields(body)
+    messages = _messages(body)
+    fields: dict[str, Any] = body.request_fields() | tool_fields(body.tools, body.tool_choice)
     if (format := body.output_config.format or body.output_format) is not None:
         fields["json_schema"] = json.dumps(format.schema_)
+    if body.thinking is not None and body.thinking.budget_tokens is not None:
+        fields["thinking_token_budget"] = body.thinking.budget_tokens
     if isinstance(body, MessagesRequest):
         fields["max_tokens"] = body.max_tokens
         # It is required, so clients make up a large one. With -1, the prompt is to give way to it.
@@ -117,70 +121,29 @@ def to_request(body: CountTokensRequest) -> GenerateRequest:
 
 
 def _is_continued(body: CountTokensRequest, messages: list[ChatMessage]) -> bool:
-    """A turn whose blocks are all passed over leaves no message, so both lists have a say."""
+    """A turn with no text leaves no message, so both lists have a say."""
     if not messages or messages[-1].tool_calls:
         return False
     return body.messages[-1].role == messages[-1].role == "assistant"
 
 
-def _history(body: CountTokensRequest) -> History:
+def _messages(body: CountTokensRequest) -> list[ChatMessage]:
     history = History()
-    for text in _texts(body.system, "system"):
-        if text:
-            history.add_text("system", text)
-    for index, turn in enumerate(body.messages):
-        if isinstance(turn.content, str):
-            history.add_text(turn.role, turn.content)
-            continue
-        where = f"messages[{index}].content"
-        for block in turn.content:
-            _check_type(block, where)
-            if block.type == "text":
-                history.add_text(turn.role, block.text)
-            elif block.type == "thinking":
-                history.add_thought(block.thinking)
-            elif block.type == "tool_use":
-                history.add_call(block.id, block.name, json.dumps(block.input))
-            elif block.type == "tool_result":
-                history.add_result(block.tool_use_id, "\n".join(_texts(block.content, where)))
-    return history
-
-
-def _texts(content: str | list[Part] | JsonObject, where: str) -> list[str]:
-    if not isinstance(content, list):
-        return [content if isinstance(content, str) else json.dumps(content)]
-    for part in content:
-        _check_type(part, where)
-    return [part.text for part in content if part.type == "text"]
-
-
-def _check_type(part: Part, where: str) -> None:
-    if part.type in _UNSUPPORTED_BLOCKS:
-        raise ApiError(400, f"{where}: a block of the type {part.type} is not supported")
-
-
-def _tool_fields(body: CountTokensRequest) -> JsonObject:
-    choice = body.tool_choice
-    if choice.type == "tool" and not choice.name:
-        raise ApiError(400, "tool_choice lacks the name of its tool")
-    hosted = {tool.name for tool in body.tools if tool.type != "custom"}
-    if choice.type == "tool" and choice.name in hosted:
-        raise ApiError(400, f"tool_choice: the hosted tool {choice.name[:64]!r} is not supported")
-    tools = [
-        make_tool(tool.name, tool.description, tool.input_schema, strict=tool.strict)
-        for tool in body.tools
-        if tool.type == "custom"
-    ]
-    return {
-        "tools": tools,
-        "tool_choice": "required" if choice.type in ("any", "tool") else choice.type,
-        "tool_name": choice.name if choice.type == "tool" else "",
-        "single_tool_call": choice.disable_parallel_tool_use,
-    }
+    for text in filter(None, texts(body.system)):
+        history.add_text("system", text)
+    add_turns(history, body.messages)
+    messages = history.messages()
+    for edit in body.context_management.edits:
+        if edit.keep != "all" and edit.keep.type != "all":
+            forget_thoughts(messages, kept_turns=edit.keep.value)
+    return messages
 
 
 def _effort(body: CountTokensRequest) -> str:
-    effort = body.output_config.effort or body.reasoning_effort
+    """A system message may change it."""
+    efforts = [body.reasoning_effort, body.output_config.effort]
+    efforts += [turn.output_config.effort for turn in body.messages]
+    effort = next(filter(None, reversed(efforts)), "")
     if body.thinking is None:
         return effort
     return "none" if body.thinking.type == "disabled" else effort or "medium"

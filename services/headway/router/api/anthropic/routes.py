@@ -31,7 +31,12 @@ def make_routes(router: Router) -> APIRouter:
 
     def read_messages(data: bytes) -> MessageReply:
         body = validate(MessagesRequest, read_fields(data))
-        return MessageReply(to_request(body), served_name(router, body.model), stream=body.stream)
+        return MessageReply(
+            to_request(body),
+            served_name(router, body.model),
+            stream=body.stream,
+            hides_thoughts=body.thinking is not None and body.thinking.display == "omitted",
+        )
 
     def read_count(data: bytes) -> GenerateRequest:
         body = validate(CountTokensRequest, read_fields(data))

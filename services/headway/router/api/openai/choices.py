@@ -1,9 +1,12 @@
 """From GenerateResponses to the `choices` of OpenAI's responses. One object serves one choice."""
 
-import codecs
-from itertools import groupby
+from collections.abc import Collection, Iterator
+from itertools import groupby, islice
 from typing import Any
 
+from headway.router.api.blocks import WholeCalls
+from headway.router.api.openai.custom_tools import as_input
+from headway.router.api.openai.offsets import Offsets, Placed, place_in
 from headway.router.text.vocabulary import Vocabulary
 from headway.v1 import common_pb2
 from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse
@@ -18,7 +21,18 @@ _REASONS = {
 
 
 class ChatChoice:
-    def __init__(self, vocabulary: Vocabulary, request: GenerateRequest, *, stream: bool) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        request: GenerateRequest,
+        custom: Collection[str],
+        *,
+        stream: bool,
+    ) -> None:
+        """`custom` has the names of the custom tools."""
+        self._custom = custom
+        self._calls = WholeCalls(custom)
+        self._drops_space = False  # Whether the next token is the first, and the text has no space.
         self._vocabulary = vocabulary
         self._stream = stream
         self.scored = request.HasField("logprobs")
@@ -28,15 +42,17 @@ class ChatChoice:
     def render(self, response: GenerateResponse) -> Json | None:
         """The next piece of a stream, or the whole choice. None if there is nothing to say."""
         message: Json = {} if self._begun else {"role": "assistant", "content": ""}
+        if not self._begun:
+            self._drops_space = not (response.reasoning or response.text).startswith(" ")
         self._begun = True
         if response.text:
             message["content"] = response.text
         if response.reasoning:
             message |= dict.fromkeys(("reasoning", "reasoning_content"), response.reasoning)
-        if self._stream and response.tool_call_deltas:
-            message["tool_calls"] = _call_deltas(response)
+        if self._stream and (deltas := self._call_deltas(response)):
+            message["tool_calls"] = deltas
         if not self._stream:
-            calls = [_call(call.id, call.name, call.arguments) for call in response.tool_calls]
+            calls = [self._call(call.id, call.name, call.arguments) for call in response.tool_calls]
             message |= {"content": response.text or (None if calls else ""), "refusal": None}
             message |= {"tool_calls": calls} if calls else {}
         if not (message or response.finish_reason or self._says_every_token):
@@ -52,11 +68,35 @@ class ChatChoice:
         for score in response.logprobs:
             top = list(map(self._entry, score.top_token_ids, score.top_logprobs))
             content.append(self._entry(score.token_id, score.logprob) | {"top_logprobs": top})
+            self._drops_space = False
         return {"content": content, "refusal": None}
+
+    def waits(self, response: GenerateResponse) -> bool:
+        return False
 
     def _entry(self, token: int, logprob: float) -> Json:
         data = self._vocabulary.token_bytes(token)
+        if self._drops_space:
+            data = Offsets(self._vocabulary, (), skip_special=False).place(token).data
         return {"token": _token_text(data), "logprob": logprob, "bytes": list(data)}
+
+    def _call(self, id: str, name: str, arguments: str) -> Json:
+        if name in self._custom:
+            custom = {"name": name, "input": as_input(arguments)}
+            return {"id": id, "type": "custom", "custom": custom}
+        return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+    def _call_deltas(self, response: GenerateResponse) -> list[Json]:
+        """One entry for each call, since clients do not join two with one index in a chunk."""
+        entries = []
+        for index, group in groupby(self._calls.deltas(response), lambda delta: delta.index):
+            first, *others = group
+            arguments = "".join(delta.arguments for delta in (first, *others))
+            if first.id:
+                entries.append({"index": index} | self._call(first.id, first.name, arguments))
+            else:
+                entries.append({"index": index, "function": {"arguments": arguments}})
+        return entries
 
 
 class TextChoice:
@@ -71,16 +111,21 @@ class TextChoice:
         self.scored = request.HasField("logprobs")
         self._begun = False
         self._says_every_token = self.scored or _wants_every_token(request)
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._offset = 0
+        self._may_hold_text = self.scored and bool(request.stop)
+        self._skips = request.skip_special_tokens or not request.HasField("skip_special_tokens")
+        self._echoed: Iterator[Placed] = iter(())  # The prompt's tokens that are not yet rendered.
+        self._offsets = Offsets(vocabulary, (), skip_special=self._skips)
+        self._length = 0  # Of the text so far.
+        self._is_whole = False
+
+    def waits(self, response: GenerateResponse) -> bool:
+        """A token's offset is not known while its text may yet be cut off as a stop string."""
+        return self._may_hold_text and not (response.text or response.finish_reason)
 
     def render(self, response: GenerateResponse) -> Json | None:
-        """An echoed prompt must come whole, in the first response."""
-        text = ""
-        echoed = list(response.prompt_token_ids) if self._echo else []
-        if echoed:
-            decode = self._vocabulary.tokenizer.decode
-            text = self._prompt or decode(echoed, skip_special_tokens=False)
+        """The prompt's ids must come whole, in the first response."""
+        prompt = list(response.prompt_token_ids)
+        text = self._begin(prompt) if prompt else ""
         if self._silent:
             response.text = ""
             response.ClearField("token_ids")
@@ -90,41 +135,50 @@ class TextChoice:
         if self._begun and not (text or response.finish_reason or self._says_every_token):
             return None
         self._begun = True  # The first token is sent even if it is only part of a character.
+        self._length += len(text)
+        self._is_whole = bool(response.finish_reason)
+        unscored = list(islice(self._echoed, 1 if prompt and self.scored else 0))
         return {
             "text": text,
-            "logprobs": self._logprobs(echoed[:1], response) if self.scored else None,
+            "logprobs": self._logprobs(unscored, response) if self.scored else None,
             "finish_reason": _REASONS.get(response.finish_reason),
         }
 
     def more_logprobs(self, response: GenerateResponse) -> Json:
         return self._logprobs([], response)
 
-    def _logprobs(self, unscored: list[int], response: GenerateResponse) -> Json:
-        scores = [*response.prompt_logprobs] if self._echo else []
-        scores += [] if self._silent else response.logprobs
-        spell = self._vocabulary.token_bytes
-        tokens = [spell(token) for token in (*unscored, *(score.token_id for score in scores))]
-        offsets = []
-        # A start token that the tokenizer added is no part of the echoed text.
-        added = bool(unscored and self._prompt) and not self._prompt.encode().startswith(
-            tokens[0].strip()
-        )
-        for data in [b"", *tokens[1:]] if added else tokens:
-            offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(data))
+    def _begin(self, prompt: list[int]) -> str:
+        """The text that is echoed."""
+        vocabulary, text = self._vocabulary, ""
+        if self._echo:
+            text = self._prompt or vocabulary.tokenizer.decode(prompt, skip_special_tokens=False)
+            decoded = map(Offsets(vocabulary, (), skip_special=False).place, prompt)
+            self._echoed = place_in(text, prompt, vocabulary) if self._prompt else decoded
+        self._offsets = Offsets(vocabulary, prompt, skip_special=self._skips, start=len(text))
+        return text
+
+    def _logprobs(self, unscored: list[Placed], response: GenerateResponse) -> Json:
+        of_prompt = response.prompt_logprobs if self._echo else ()
+        of_output = () if self._silent else response.logprobs
+        scores = [*of_prompt, *of_output]
+        placed = list(islice(self._echoed, len(of_prompt)))
+        placed += [self._offsets.place(score.token_id) for score in of_output]
         tops = []
-        for score in scores:  # The token itself is always among them.
-            ids, values = (
-                [*score.top_token_ids, score.token_id],
-                [*score.top_logprobs, score.logprob],
+        for score, own in zip(scores, placed, strict=True):  # The token itself is among them.
+            top = zip(score.top_token_ids, score.top_logprobs, strict=True)
+            spell = self._vocabulary.token_bytes
+            spelt = [(own.data if id == score.token_id else spell(id), one) for id, one in top]
+            tops.append(
+                {_token_text(data): one for data, one in [*spelt, (own.data, score.logprob)]}
             )
-            tops.append(dict(zip(map(_token_text, map(spell, ids)), values, strict=True)))
-        gap = [None] * len(unscored)
+        gap, placed = [None] * len(unscored), [*unscored, *placed]
         return {
-            "tokens": list(map(_token_text, tokens)),
+            "tokens": [_token_text(one.data) for one in placed],
             "token_logprobs": [*gap, *(score.logprob for score in scores)],
             "top_logprobs": [*gap, *tops],
-            "text_offset": offsets,
+            "text_offset": [
+                min(one.offset, self._length) if self._is_whole else one.offset for one in placed
+            ],
         }
 
 
@@ -144,23 +198,6 @@ def prompt_scores(vocabulary: Vocabulary, response: GenerateResponse) -> list[Js
                 for id, (logprob, rank) in scores.items()
             }
         )
-    return entries
-
-
-def _call(id: str, name: str, arguments: str) -> Json:
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _call_deltas(response: GenerateResponse) -> list[Json]:
-    """One entry for each call, since clients do not join two with one index in the same chunk."""
-    entries = []
-    for index, group in groupby(response.tool_call_deltas, lambda delta: delta.index):
-        deltas = list(group)
-        arguments = "".join(delta.arguments for delta in deltas)
-        if deltas[0].id:
-            entries.append({"index": index} | _call(deltas[0].id, deltas[0].name, arguments))
-        else:
-            entries.append({"index": index, "function": {"arguments": arguments}})
     return entries
 
 

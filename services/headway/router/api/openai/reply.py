@@ -20,6 +20,9 @@ INLINE_SCORES = 16  # More are rendered on another thread, so that other streams
 class Choice(Protocol):
     def render(self, response: GenerateResponse) -> Json | None: ...
 
+    def waits(self, response: GenerateResponse) -> bool:
+        """Whether a stream is to render this response only along with the next."""
+
     def more_logprobs(self, response: GenerateResponse) -> Json:
         """Lists that continue those in the `logprobs` that were last rendered."""
 
@@ -89,7 +92,8 @@ class _Reply:
                 if index not in choices:
                     choices[index] = plan.new_choice(index)
                 scores = len(response.logprobs) + len(response.prompt_logprobs)
-                if not response.token_ids:  # A prompt's scores go out with the first token.
+                # A prompt's scores go out with the first token.
+                if not response.token_ids or choices[index].waits(response):
                     gathered[index].add(response)
                 elif index in gathered or scores > INLINE_SCORES:
                     gathered[index].add(response)

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import partial
 
 from fastapi import APIRouter, Response
@@ -23,8 +24,19 @@ def make_routes(router: Router) -> APIRouter:
     vocabulary = router.vocabulary
 
     def card(name: str) -> Json:
-        details = {"created": started, "owned_by": "headway", "max_model_len": router.context}
-        return {"id": name, "object": "model"} | details
+        """Anthropic's clients ask the same route, so it has the fields of both."""
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "headway",
+            "max_model_len": router.context,
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": router.context,
+        }
 
     def plan(
         body: Shared,
@@ -36,12 +48,14 @@ def make_routes(router: Router) -> APIRouter:
         id = f"{prefix}-{secrets.token_hex(12)}"
         for request in batch:
             request.request_id = id
-        head = {
+        head: Json = {
             "id": id,
             "object": kind,
             "created": int(time.time()),
             "model": served_name(router, body.model),
         }
+        if body.service_tier is not None:
+            head["service_tier"] = "default"
         include_usage = body.stream_options is not None and body.stream_options.include_usage
         return Plan(
             requests=batch,
@@ -70,16 +84,19 @@ def make_routes(router: Router) -> APIRouter:
         body = requests.parse(ChatRequest, data, context)
         batch = requests.for_chat(body)
         stream = body.stream
+        custom = {tool.custom.name for tool in body.tools if tool.custom and tool.type == "custom"}
 
         def new_choice(index: int) -> Choice:
-            return ChatChoice(vocabulary, batch[0], stream=stream)
+            return ChatChoice(vocabulary, batch[0], custom, stream=stream)
 
         kind = "chat.completion.chunk" if stream else "chat.completion"
         return plan(body, "chatcmpl", kind, batch, new_choice)
 
     @routes.get("/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card(name) for name in router.names]}
+        names = router.names
+        page: Json = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return {"object": "list", "data": [card(name) for name in names]} | page
 
     @routes.get("/models/{name:path}")
     async def model(name: str) -> Json:

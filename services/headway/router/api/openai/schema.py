@@ -6,6 +6,8 @@ from pydantic import Field
 
 from headway.router.api.bodies import Body, Echoed, Int32, JsonObject, Texts, TokenIds
 from headway.router.api.extras import ExtrasBody
+from headway.router.api.history import Verbosity
+from headway.router.api.openai.custom_tools import InputFormat
 
 
 class StreamOptions(Body):
@@ -19,6 +21,10 @@ class NamedSchema(Body):
     description: str | None = None
     strict: bool | None = Field(None, description="Refuse keywords that cannot be enforced.")
     schema_: JsonObject = Field(default_factory=dict, alias="schema")
+
+    def check(self) -> None:
+        if self.model_extra and "schema_" not in self.model_fields_set:
+            self.refuse("schema", "Field required")
 
 
 class ResponseFormat(Body):
@@ -56,7 +62,6 @@ class Shared(ExtrasBody):
     guided_grammar: str | None = None
     prompt_logprobs: Int32 | None = None
     return_token_ids: bool = False
-    return_tokens_as_token_ids: Literal[False] = False
     # These have no bearing on the result.
     metadata: JsonObject | None = None
     store: bool | None = None
@@ -75,19 +80,35 @@ class CompletionRequest(Shared):
 
 
 class TextPart(Echoed):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str = ""
+    refusal: str = ""
+
+    def check(self) -> None:
+        self.require(self.type)
 
 
 class FunctionCall(Echoed):
     name: str
     arguments: str = ""
 
+    def check(self) -> None:
+        self.require_if_misspelt("arguments")
+
+
+class CustomCall(Echoed):
+    name: str
+    input: str
+
 
 class ToolCall(Echoed):
     id: str = ""
-    type: Literal["function"] = "function"
-    function: FunctionCall
+    type: Literal["function", "custom"] = "function"
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
+
+    def check(self) -> None:
+        self.require(self.type)
 
 
 class Message(Echoed):
@@ -96,10 +117,17 @@ class Message(Echoed):
     name: str = ""
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = Field(default=[])
     tool_call_id: str = ""
+    is_error: bool = False
     reasoning: str = ""
     reasoning_content: str = ""
+    refusal: str = ""
     audio: None = None
     function_call: None = None
+    tools: None = None
+
+    def check(self) -> None:
+        if not (self.tool_calls or self.refusal or self.reasoning or self.reasoning_content):
+            self.require("content")
 
 
 class Function(Body):
@@ -107,20 +135,55 @@ class Function(Body):
     description: str = ""
     parameters: JsonObject | None = None
     strict: bool = False
+    defer_loading: bool = Field(False, description="Every tool is shown.")
+
+    def check(self) -> None:
+        self.require_if_misspelt("parameters")
+
+
+class Custom(Body):
+    name: str
+    description: str = ""
+    format: InputFormat | None = None
 
 
 class Tool(Body):
-    type: Literal["function"]
-    function: Function
+    type: Literal["function", "custom"]
+    function: Function | None = None
+    custom: Custom | None = None
+
+    def check(self) -> None:
+        self.require(self.type)
+        for misplaced in (self.model_extra or {}).keys() & {"description", "parameters", "strict"}:
+            self.refuse(misplaced, f"it belongs in {self.type}")
 
 
-class FunctionName(Body):
+class ToolName(Echoed):
     name: Annotated[str, Field(min_length=1)]
 
 
 class NamedTool(Body):
-    type: Literal["function"]
-    function: FunctionName
+    type: Literal["function", "custom"]
+    function: ToolName | None = None
+    custom: ToolName | None = None
+
+    def check(self) -> None:
+        self.require(self.type)
+
+    @property
+    def name(self) -> str:
+        named: ToolName = getattr(self, self.type)
+        return named.name
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedTool], Field(max_length=128, fail_fast=True)]
+
+
+class ChosenTools(NamedTool):
+    type: Literal["function", "custom", "allowed_tools"]  # type: ignore[assignment]
+    allowed_tools: AllowedTools | None = None
 
 
 class ChatRequest(Shared):
@@ -129,9 +192,10 @@ class ChatRequest(Shared):
     logprobs: bool = False
     top_logprobs: Int32 | None = None
     tools: Annotated[list[Tool], Field(max_length=128, fail_fast=True)] = Field(default=[])
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    tool_choice: Literal["none", "auto", "required"] | ChosenTools | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    verbosity: Verbosity = "medium"
     chat_template_kwargs: JsonObject | None = None
     documents: Annotated[list[JsonObject], Field(max_length=4096, fail_fast=True)] = Field(
         default=[]
@@ -144,6 +208,7 @@ class ChatRequest(Shared):
     chat_template: None = None
     function_call: None = None
     functions: None = None
+    moderation: None = None
     web_search_options: None = None
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] | None = None
     prediction: JsonObject | None = Field(None, description="A hint for speed; it is not used.")

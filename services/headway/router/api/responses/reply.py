@@ -9,14 +9,24 @@ from headway.common.errors import RequestError
 from headway.router.api.blocks import Block, BlockReply, Events
 from headway.router.api.bodies import JsonObject
 from headway.router.api.http_errors import ApiError
+from headway.router.api.openai.custom_tools import as_input
+from headway.router.api.responses.items import CALLS
+from headway.router.api.responses.tools import Callee
 from headway.v1.common_pb2 import FINISH_REASON_LENGTH
 from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse, Usage
 
-_NAMES = {  # For each kind of block: how its ids begin, and what its text is called in events.
+_NAMES = {  # For each kind of item: how its ids begin, and what its text is called in events.
     "thought": ("rs", "reasoning_text"),
     "text": ("msg", "output_text"),
-    "call": ("fc", "function_call_arguments"),
+    "function": ("fc", "function_call_arguments"),
+    "custom": ("ctc", "custom_tool_call_input"),
+    "local_shell": ("lsh", ""),
+    "shell": ("sh", ""),
+    "apply_patch": ("apc", ""),
+    "tool_search": ("tsc", ""),
 }
+_ERRORS = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
+_OVERFLOW = "context_length_exceeded"  # Codex shortens its history if it gets this code.
 
 
 class ResponseReply(BlockReply):
@@ -24,18 +34,21 @@ class ResponseReply(BlockReply):
         self,
         request: GenerateRequest,
         model: str,
-        namespaced: Mapping[str, JsonObject] | None = None,
+        callees: Mapping[str, Callee],
+        settings: str,
         *,
         stream: bool,
         as_summary: bool = False,
     ) -> None:
-        """`namespaced` has, by the name that the model sees, a call's own name and namespace.
+        """`callees` go by the names that the model sees. `settings` is JSON, for each response.
 
         With `as_summary`, a thought goes out whole as its summary, since some clients read no more.
         """
-        super().__init__(request, stream=stream)
+        rewritten = {name for name, callee in callees.items() if callee.type != "function"}
+        super().__init__(request, stream=stream, whole_calls=rewritten)
+        self.settings = settings
         self._model = model
-        self._namespaced = namespaced or {}
+        self._callees = callees
         self._as_summary = as_summary
         self._created = int(time.time())
         self._numbers = itertools.count()
@@ -48,22 +61,28 @@ class ResponseReply(BlockReply):
             yield {"type": f"response.{name}", "response": self._response("in_progress")}
 
     def open(self, block: Block) -> Events:
-        item = self._item(block, is_whole=False)
-        yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
+        if self._text_name(block):
+            yield self._item_event("added", block)
         if block.kind != "call":
             yield self._part_event("added", block)
 
     def extend(self, block: Block, text: str) -> Events:
-        yield self._text_event("delta", block, delta=text)
+        if self._text_name(block):
+            delta = as_input(text) if self._kind(block) == "custom" else text
+            yield self._text_event("delta", block, delta=delta)
 
     def close(self, block: Block) -> Events:
-        item = self._item(block)
-        if block.kind == "call":
-            yield self._text_event("done", block, name=item["name"], arguments=block.text)
-        else:
+        if block.kind != "call":
             yield self._text_event("done", block, text=block.text)
             yield self._part_event("done", block)
-        yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
+        elif self._kind(block) == "function":
+            name = self._callees[block.name].name
+            yield self._text_event("done", block, name=name, arguments=block.text)
+        elif self._kind(block) == "custom":
+            yield self._text_event("done", block, input=as_input(block.text))
+        else:  # It has no text to stream, so even its first event has the arguments.
+            yield self._item_event("added", block)
+        yield self._item_event("done", block)
 
     def end(self, last: GenerateResponse) -> Events:
         response = self.whole(last)
@@ -73,6 +92,7 @@ class ResponseReply(BlockReply):
         is_cut = last.finish_reason == FINISH_REASON_LENGTH
         return self._response("incomplete" if is_cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "completed_at": None if is_cut else int(time.time()),
             "output": [self._item(block) for block in self.blocks],
             "usage": _usage(last.usage),
             "system_fingerprint": last.system_fingerprint,
@@ -80,45 +100,41 @@ class ResponseReply(BlockReply):
 
     def failure(self, error: RequestError) -> str:
         """The last event of a stream that breaks off."""
-        code = "rate_limit_exceeded" if ApiError.of(error).status == 429 else "server_error"
+        code = _ERRORS.get(ApiError.of(error).status, "server_error")
+        code = _OVERFLOW if error.reason == _OVERFLOW else code
         response = self._response("failed") | {"error": {"code": code, "message": error.message}}
         return self.spell({"type": "response.failed", "response": response})
 
     def _response(self, status: str) -> JsonObject:
-        request = self.request
-        tools = [
-            {"type": "function", "name": tool.name, "description": tool.description}
-            | {"parameters": json.loads(tool.parameters or "null"), "strict": tool.strict}
-            for tool in request.tools
-        ]
-        named = {"type": "function", "name": request.tool_name}
         return {
-            "id": request.request_id,
+            "id": self.request.request_id,
             "object": "response",
             "created_at": self._created,
+            "completed_at": None,
             "model": self._model,
             "status": status,
             "error": None,
             "incomplete_details": None,
             "output": [],
             "usage": None,
-            "max_output_tokens": request.max_tokens or None,
-            "parallel_tool_calls": not request.single_tool_call,
-            "tool_choice": named if request.tool_name else request.tool_choice,
-            "tools": tools,
-            "store": False,
+            **json.loads(self.settings),
         }
 
+    def _kind(self, block: Block) -> str:
+        return self._callees[block.name].type if block.kind == "call" else block.kind
+
+    def _text_name(self, block: Block) -> str:
+        return "reasoning_summary_text" if self._is_summary(block) else _NAMES[self._kind(block)][1]
+
     def _id(self, block: Block) -> str:
-        prefix, _ = _NAMES[block.kind]
+        prefix, _ = _NAMES[self._kind(block)]
         return f"{prefix}_{self.request.request_id.removeprefix('resp_')}{block.index}"
 
     def _item(self, block: Block, *, is_whole: bool = True) -> JsonObject:
         status = "incomplete" if block.is_cut else "completed"
         item = {"id": self._id(block), "status": status if is_whole else "in_progress"}
         if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-            return item | {"type": "function_call"} | call | self._namespaced.get(block.name, {})
+            return item | {"call_id": block.call_id} | _call(self._callees[block.name], block.text)
         content = [self._part(block)] if is_whole else []
         if self._is_summary(block):
             return item | {"type": "reasoning", "summary": content}
@@ -126,10 +142,13 @@ class ResponseReply(BlockReply):
             return item | {"type": "reasoning", "summary": [], "content": content}
         return item | {"type": "message", "role": "assistant", "content": content}
 
+    def _item_event(self, stage: str, block: Block) -> JsonObject:
+        item = self._item(block, is_whole=stage == "done")
+        return {"type": f"response.output_item.{stage}", "output_index": block.index, "item": item}
+
     def _text_event(self, stage: str, block: Block, **fields: object) -> JsonObject:
-        name = "reasoning_summary_text" if self._is_summary(block) else _NAMES[block.kind][1]
         scores: JsonObject = {"logprobs": []} if block.kind == "text" else {}
-        return self._event(f"{name}.{stage}", block, **fields) | scores
+        return self._event(f"{self._text_name(block)}.{stage}", block, **fields) | scores
 
     def _part_event(self, stage: str, block: Block) -> JsonObject:
         name = "reasoning_summary_part" if self._is_summary(block) else "content_part"
@@ -149,6 +168,19 @@ class ResponseReply(BlockReply):
 
     def _is_summary(self, block: Block) -> bool:
         return self._as_summary and block.kind == "thought"
+
+
+def _call(callee: Callee, arguments: str) -> JsonObject:
+    names = {"name": callee.name} | ({"namespace": callee.namespace} if callee.namespace else {})
+    if callee.type == "function":
+        return {"type": "function_call", "arguments": arguments} | names
+    if callee.type == "custom":
+        return {"type": "custom_tool_call", "input": as_input(arguments)} | names
+    kind, given = f"{callee.type}_call", json.loads(arguments or "{}")
+    if callee.type == "local_shell":
+        given |= {"type": "exec", "env": {}}
+    where = {"execution": "client"} if callee.type == "tool_search" else {}
+    return {"type": kind, CALLS[kind]: given} | where
 
 
 def _usage(usage: Usage) -> JsonObject:
