@@ -41,7 +41,8 @@ def reference(tmp_path_factory, tiny_model):
     """One rank with no cache. A request sent to it alone gives the result to equal."""
     with Cluster(tmp_path_factory.mktemp("reference")) as cluster:
         flags = ("--ranks", 1, "--threads", 1, "--no-prefix-cache", "--max-step-tokens", 8192)
-        yield cluster.serve(tiny_model, *flags, "--kv-blocks", 1024).wait_ready()
+        flags += ("--kv-blocks", 1024, "--speculate", "off")
+        yield cluster.serve(tiny_model, *flags).wait_ready()
 
 
 @pytest.fixture(scope="session")

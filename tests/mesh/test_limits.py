@@ -16,6 +16,7 @@ from smg_grpc_proto import vllm_engine_pb2_grpc
 from headway import RequestError
 from headway.common.errors import HeadwayError
 from headway.common.probes import MAX_CONNECTIONS, Probes
+from headway.common.rpc import READ_MESSAGE_BYTES
 from headway.router.settings import Presenting
 from headway.v1.inference_pb2 import GenerateRequest
 from tests.support import faulty_router
@@ -73,9 +74,9 @@ def test_grpc_uploads_that_stall_are_charged_and_then_refused(tight, reference):
         hogs.callback(done.set)
         generate = hogs.channel().stream_stream(GENERATE)
         calls = [generate(never(), timeout=PATIENCE) for _ in range(40)]
-        wait_until(lambda: tight.service.output.count("for requests are in use") >= 37)
+        wait_until(lambda: tight.service.output.count("for requests are in use") >= 39)
         assert_serves(tight, reference)
-        wait_until(lambda: tight.total("request_memory_bytes") == 12 * MIB)
+        wait_until(lambda: tight.total("request_memory_bytes") == READ_MESSAGE_BYTES)
         done.set()
         codes = [call.code().name for call in calls]
     assert set(codes) == {"RESOURCE_EXHAUSTED", "INVALID_ARGUMENT"}

@@ -6,7 +6,7 @@ import socket
 import httpx
 import pytest
 
-from headway.router.api.http_call import MAX_BODY_BYTES
+from headway.common.rpc import PUBLIC_MESSAGE_BYTES
 from headway.router.api.http_server import MAX_HEAD_BYTES
 from tests.support import tiny
 from tests.support.cluster import PATIENCE
@@ -170,7 +170,7 @@ def test_a_refusal_has_openais_shape(reference, path, fields, status, code, caus
         (lambda: b'{"prompt": "\\ud800"}', 400, "not JSON"),
         (lambda: b'{"prompt": "x", "top_p": NaN}', 400, "not JSON"),
         (lambda: b"[" * 100_000, 400, "nested more than 64"),
-        (lambda: b" " * (MAX_BODY_BYTES + 1), 413, "larger than"),
+        (lambda: b" " * (PUBLIC_MESSAGE_BYTES + 1), 413, "larger than"),
         (lambda: iter([b" " * (1 << 20)] * 5), 413, "larger than"),
     ],
 )

@@ -16,7 +16,7 @@ from headway import Client, RequestError
 from headway.common.errors import HeadwayError
 from headway.common.rpc import Network
 from headway.common.settings import Links
-from headway.router.api.security import read_security
+from headway.router.api.security import Security
 from headway.router.settings import Listening
 from tests.support.certificates import issue
 from tests.support.cluster import bits, wait_until
@@ -117,13 +117,11 @@ def test_the_chat_command(mesh, reference):
 def test_bad_keys_and_certificates_are_named(tmp_path):
     one, other = issue(tmp_path / "one", "headway"), issue(tmp_path / "other", "headway")
     (tmp_path / "empty").write_text("\n")
-    (tmp_path / "key").write_bytes(b"\xef\xbb\xbfabc\r\n")
-    assert read_security(Listening(api_key_file=str(tmp_path / "key"))).key == b"abc"
     for start, settings, cause in (
-        (read_security, Listening(api_key_file=str(tmp_path / "empty")), "must hold one word"),
-        (read_security, Listening(api_key_file=str(tmp_path / "none")), "No such file"),
-        (read_security, Listening(tls_cert=one.cert), "go together"),
-        (read_security, Listening(tls_cert=one.cert, tls_key=other.key), "and its key"),
+        (Security, Listening(api_key_file=str(tmp_path / "empty")), "must hold one word"),
+        (Security, Listening(api_key_file=str(tmp_path / "none")), "No such file"),
+        (Security, Listening(tls_cert=one.cert), "go together"),
+        (Security, Listening(tls_cert=one.cert, tls_key=other.key), "and its key"),
         (Network, Links(mesh_cert=one.cert, mesh_key=one.key), "--mesh-ca go together"),
         (
             Network,

@@ -46,7 +46,8 @@ class Hogs(ExitStack):
 
     def post(self, path, data, missing=0):
         link = self.connect(self.http_port)
-        head = f"POST {path} HTTP/1.1\r\nhost: x\r\ncontent-length: {len(data) + missing}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\n"
+        head += f"content-length: {len(data) + missing}\r\n\r\n"
         with suppress(ConnectionError):
             link.sendall(head.encode())
             link.sendall(data)

@@ -3,11 +3,15 @@
 import json
 import logging
 import os
+from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from headway.common.process import DETAIL, SUPERVISED
 
 Fields = dict[str, str | int | float]
+
+# What each line about the present call carries, in whichever of the call's tasks it is logged.
+call_fields: ContextVar[Fields] = ContextVar("call_fields")
 
 _requests = logging.getLogger("headway.requests")
 
@@ -48,4 +52,4 @@ def logging_requests() -> bool:
 
 
 def log_request(message: str, fields: Fields, level: int = logging.INFO) -> None:
-    _requests.log(level, message, extra={"fields": fields})
+    _requests.log(level, message, extra={"fields": fields | call_fields.get({})})

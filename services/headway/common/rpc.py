@@ -20,6 +20,8 @@ from headway.common.refusals import Refusals
 from headway.common.settings import MESH_NAME, Links
 
 PUBLIC_MESSAGE_BYTES = 4 << 20
+# gRPC itself refuses a longer request, with the code of a full queue. Up to here the router can.
+READ_MESSAGE_BYTES = 2 * PUBLIC_MESSAGE_BYTES
 INTERNAL_MESSAGE_BYTES = 256 << 20
 REDIAL_SECONDS = 0.25
 KEPT_CHANNELS = 256
@@ -47,7 +49,7 @@ _SERVER: Options = [
 PUBLIC_SERVER: Options = [
     *_SERVER,
     *_keepalive(60_000, 20_000),
-    ("grpc.max_receive_message_length", PUBLIC_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", READ_MESSAGE_BYTES),
     # By default, gRPC drops calls at random once 1,000 have yet to be taken up, or after 30 s.
     ("grpc.server.max_pending_requests", MAX_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", MAX_CALLS),

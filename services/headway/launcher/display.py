@@ -66,7 +66,7 @@ def how_to_call(names: str, listening: Listening, security: Security, context: i
     flags = "" if grpc == DEFAULT_ADDRESS else f" --address {grpc}"
     flags += " --tls" if security.identity else ""
     plain, url = ("", f"https://{http}") if security.identity else (" -plaintext", f"http://{http}")
-    key = f' -H "Authorization: Bearer ${API_KEY}"' if security.key else ""
+    key = f' -H "Authorization: Bearer ${API_KEY}"' if security.tenants.have_keys else ""
     watch = "" if url == "http://127.0.0.1:8000" else f" --url {url}"
     request = '{"prompt": "The capital of France is", "max_tokens": 16}'
     return f"""

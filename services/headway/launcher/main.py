@@ -16,7 +16,7 @@ from headway.launcher.plan import Ports, Service, Settings, plan_services, share
 from headway.launcher.settings import Shape
 from headway.launcher.supervisor import Supervisor
 from headway.models.loading.source import ModelConfig, ModelSource
-from headway.router.api.security import read_security
+from headway.router.api.security import Security
 from headway.worker.memory import check_gpus
 
 
@@ -26,8 +26,7 @@ def serve(model: str, shape: Shape, settings: Settings) -> None:
         raise HeadwayError(f"--grpc-port and --http-port are both {listening.grpc_port}")
     # A bad key or certificate is then one line before a download, not one from each child after.
     rpc.Network(settings.links)
-    security = read_security(listening)
-    listening.origins()
+    security = Security(listening)
     display = Display()
     ports = Ports()
     check_shape(shape)

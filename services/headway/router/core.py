@@ -10,6 +10,7 @@ from grpc import StatusCode
 
 from headway.common import rpc
 from headway.common.errors import RequestError, invalid
+from headway.common.logs import call_fields
 from headway.common.tracing import Tracer
 from headway.router.memory import MemoryBudget
 from headway.router.metrics import RequestMetrics
@@ -27,6 +28,7 @@ from headway.router.requests.thread_pools import ThreadPools
 from headway.router.requests.validation import Prepared, extended, prepare
 from headway.router.settings import Routing
 from headway.router.system_fingerprint import SystemFingerprint
+from headway.router.tenants import Tenants
 from headway.router.text.constraints.grammar_check import GrammarChecker
 from headway.router.text.vocabulary import Vocabulary
 from headway.v1.common_pb2 import FinishReason
@@ -50,7 +52,9 @@ class Router:
         network: rpc.Network,
         tracer: Tracer,
         budget: MemoryBudget,
+        tenants: Tenants,
     ) -> None:
+        self.tenants = tenants
         self.vocabulary = vocabulary
         self.names = names
         self._tracer = tracer
@@ -83,6 +87,8 @@ class Router:
     async def call(self, headers: Mapping[str, str | bytes]) -> AsyncGenerator[Call]:
         """A front end does all of a call's work in this block. See `open_call`."""
         async with open_call(self.budget, self.metrics, headers) as call:
+            call.tenant = self.tenants.identify(headers)
+            call_fields.set(call_fields.get({}) | {"tenant": call.tenant})
             call.account.admit(footprint.CALL_BYTES + sum(map(len, headers.values())))
             yield call
 
@@ -167,7 +173,7 @@ class Router:
         call.account.admit(size)
         for request in requests:
             if request.WhichOneof("constraint") == "grammar":
-                request.grammar = await self._grammars.as_lark(request.grammar)
+                request.grammar = await self._grammars.as_lark(request.grammar, call.tenant)
 
         def work() -> list[Prepared]:
             return [prepare(request, self.vocabulary, context) for request in requests]
@@ -176,12 +182,17 @@ class Router:
         batch = await self.thread_pools.run(size, work, inline=not constrained)
         if constrained:  # Schemas are kept parsed, and the wait for a check can be long.
             call.account.admit(sum(map(footprint.of_constraint, batch)))
+        for request, submission, *_ in batch:
+            submission.tenant = call.tenant
+            submission.cache_salt = self.tenants.cache_salt(
+                call.tenant, request.user, submission.cache_salt
+            )
         return [await self._with_grammar_checked(prepared) for prepared in batch]
 
     async def _with_grammar_checked(self, prepared: Prepared) -> Prepared:
         if not prepared.submission.grammar:
             return prepared
-        size = await self._grammars.check(prepared.submission.grammar)
+        size = await self._grammars.check(prepared.submission.grammar, prepared.submission.tenant)
         return prepared._replace(submission=extended(prepared.submission, grammar_bytes=size))
 
     def _least_score_bytes(self, prepared: Prepared) -> int:
@@ -241,6 +252,9 @@ class Router:
             raise error from None
         finally:
             completion.close(outcome.lower(), span)
+            self.metrics.used(
+                call.tenant, outcome.lower(), completion.usage, with_prompt=not sample
+            )
         yield index, response, size
 
 

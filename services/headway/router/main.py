@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import socket
-from ipaddress import ip_address
 
 import grpc
 import uvicorn
@@ -17,15 +16,15 @@ from headway.common.process import DETAIL, on_dismissal, on_sigterm, report, unt
 from headway.common.settings import Links
 from headway.common.tracing import Tracer
 from headway.router.api.connections import ConnectionLimits, Connections, raise_file_limit
-from headway.router.api.grpc_call import UploadInterceptor
+from headway.router.api.grpc_call import KeyInterceptor, UploadInterceptor
 from headway.router.api.grpc_service import InferenceService
 from headway.router.api.grpc_tokenizer import tokenizer_handler
 from headway.router.api.http_app import make_app
 from headway.router.api.http_server import BACKLOG, HttpServer
-from headway.router.api.security import KeyInterceptor, Security, read_security
+from headway.router.api.security import Security
 from headway.router.api.vllm.service import VllmService
 from headway.router.core import Router
-from headway.router.memory import MemoryBudget
+from headway.router.memory import MemoryBudget, return_large_buffers
 from headway.router.ranks.metrics import RankCollector
 from headway.router.settings import Discovery, Listening, Presenting, Routing
 from headway.router.text.vocabulary import Vocabulary
@@ -50,22 +49,20 @@ async def run(
         raise HeadwayError("--schedulers names no scheduler")
     served = presenting.names(model)
     limits = ConnectionLimits.for_files(raise_file_limit())
-    network, security = rpc.Network(links), read_security(listening)
+    network, security = rpc.Network(links), Security(listening)
     http_socket = reserve(listening.host, listening.http_port)
     http_socket.listen(BACKLOG)
-    if not security.key and not ip_address(http_socket.getsockname()[0]).is_loopback:
-        log.warning("there is no API key, so anyone who reaches %s may call", listening.host)
     folder = model_files.fetch(model, weights=False)
     vocabulary = Vocabulary(folder, presenting)
     budget = MemoryBudget(listening.request_memory_mib << 20)
-    router = Router(vocabulary, served, routing, network, tracer, budget)
+    return_large_buffers()
+    router = Router(vocabulary, served, routing, network, tracer, budget, security.tenants)
     router.metrics.registry.register(RankCollector(router.mesh))
     expiries = tls.ExpiryCollector(public=security.identity, mesh=network.identity)
     router.metrics.registry.register(expiries)
 
-    guards = [KeyInterceptor(security)] if security.key else []
     server = grpc.aio.server(
-        interceptors=[*guards, UploadInterceptor(router)],
+        interceptors=[KeyInterceptor(router), UploadInterceptor(router)],
         options=[*rpc.PUBLIC_SERVER, ("grpc.max_allowed_incoming_connections", limits.grpc)],
         maximum_concurrent_rpcs=rpc.MAX_CALLS,
     )
@@ -123,16 +120,16 @@ def _http_server(
         return f"the HTTP port has {limits.http_calls} calls already; that follows the file limit"
 
     config = uvicorn.Config(
-        make_app(router, security, crowding, listening.origins()),
-        ssl_certfile=listening.tls_cert,
-        ssl_keyfile=listening.tls_key,
+        make_app(router, security, crowding),
         ws="none",
         log_config=None,
         access_log=False,
         lifespan="off",
         timeout_graceful_shutdown=FLUSH_SECONDS,
     )
-    return HttpServer(config, listener, connections, router.budget, listening.unread_seconds)
+    return HttpServer(
+        config, listener, connections, router.budget, listening.unread_seconds, security.identity
+    )
 
 
 def _log_defaults(vocabulary: Vocabulary) -> None:

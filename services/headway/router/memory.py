@@ -7,6 +7,7 @@ output does, and otherwise calls with output. Among those, the largest backlog g
 stream whose client keeps up is the last to suffer.
 """
 
+import ctypes
 from collections.abc import Callable
 
 from grpc import StatusCode
@@ -18,6 +19,13 @@ MESSAGE_BYTES = 512  # A protobuf message of its own: an arena and a Python obje
 TOO_LARGE = "request_too_large"
 
 _FLAG = "--request-memory-mib"
+_M_MMAP_THRESHOLD = -3
+
+
+def return_large_buffers() -> None:
+    """By default glibc keeps freed buffers for the thread that made them, so a burst would take
+    the budget once for reading and again for parsing."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 
 
 def parsed_bytes(serialised_bytes: int) -> int:
@@ -68,7 +76,7 @@ class MemoryBudget:
             f"the call needs over {self.call_limit >> 20} MiB of the router's memory, which is "
             f"half of {_FLAG}; ask for less at once, or stream the reply and keep reading it"
         )
-        return RequestError(StatusCode.RESOURCE_EXHAUSTED, message, TOO_LARGE)
+        return RequestError(StatusCode.INVALID_ARGUMENT, message, TOO_LARGE)
 
 
 class Account:

@@ -4,14 +4,15 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from headway.common.probes import new_registry, seconds_buckets
 from headway.router.memory import MemoryBudget
-from headway.v1.inference_pb2 import Timings
+from headway.v1.inference_pb2 import Timings, Usage
 
 # Each is about 15% above the last, so that a change of 20% always shows.
 _SECONDS = seconds_buckets(-3, 3, 16)
 
 TTFT_PARTS = ("router", "step_wait", "room_wait", "prefill")  # Timings has each, as <part>_seconds.
 FAILURES = ("invalid_argument", "resource_exhausted", "unavailable", "aborted", "internal")
-OUTCOMES = ("stop", "length", "tool_calls", "cancelled", *FAILURES)
+REFUSALS = ("unauthenticated", "permission_denied")
+OUTCOMES = ("stop", "length", "tool_calls", "cancelled", *FAILURES, *REFUSALS)
 
 
 class RequestMetrics:
@@ -43,6 +44,18 @@ class RequestMetrics:
             "headway_requests", "Requests, by how they ended.", ["outcome"], registry=self.registry
         )
         self._outcomes = {outcome: ended.labels(outcome) for outcome in OUTCOMES}
+        self._tenant_requests = Counter(
+            "headway_tenant_requests",
+            "Each tenant's requests, by how they ended.",
+            ["tenant", "outcome"],
+            registry=self.registry,
+        )
+        self._tenant_tokens = Counter(
+            "headway_tenant_tokens",
+            "The usage of each tenant's ended requests. Cached tokens are a part of the prompt's.",
+            ["tenant", "kind"],
+            registry=self.registry,
+        )
 
     def watch(self, budget: MemoryBudget) -> None:
         Gauge(
@@ -61,6 +74,16 @@ class RequestMetrics:
 
     def ended(self, outcome: str) -> None:
         self._outcomes.get(outcome, self._outcomes["internal"]).inc()
+
+    def used(self, tenant: str, outcome: str, usage: Usage, *, with_prompt: bool = True) -> None:
+        """A prompt counts once it has given a token."""
+        if not tenant:
+            return
+        self._tenant_requests.labels(tenant, outcome if outcome in OUTCOMES else "internal").inc()
+        self._tenant_tokens.labels(tenant, "completion").inc(usage.completion_tokens)
+        if with_prompt and usage.completion_tokens:
+            self._tenant_tokens.labels(tenant, "prompt").inc(usage.prompt_tokens)
+            self._tenant_tokens.labels(tenant, "cached").inc(usage.cached_tokens)
 
     def _histogram(self, name: str, help: str, *labels: str) -> Histogram:
         return Histogram(

@@ -18,6 +18,7 @@ ToolFormatName = Literal[
     "kimi",
     "harmony",
 ]
+PrefixSharing = Literal["user", "tenant", "all"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,24 @@ class Listening:
     )
     tls_key: str | None = option(None, "The PEM key of --tls-cert.", metavar="FILE")
     api_key_file: str | None = option(
-        None, f"Holds the key that clients must send. Or set {API_KEY}.", metavar="FILE"
+        None,
+        f"Holds the key that clients must send, or several, one a line. Or set {API_KEY}.",
+        metavar="FILE",
+    )
+    tenants: str | None = option(
+        None, "A TOML file of tenants, each with its own keys, cache and metrics.", metavar="FILE"
+    )
+    no_api_key: bool = option(False, "Listen beyond loopback even with no key.")
+    share_prefixes: PrefixSharing = option(
+        "user",
+        "Who may hit one another's cached prefixes. user divides a tenant by the end user that a "
+        "request names, if any.",
+    )
+    allowed_hosts: str = option(
+        "",
+        "More names that a server with no key answers to, besides loopback's. * stands for any "
+        "text.",
+        metavar="NAME,...",
     )
     allowed_origins: str = option(
         "", "Web pages that may call the HTTP port, or * for all.", metavar="ORIGIN,..."
@@ -46,6 +64,16 @@ class Listening:
     unread_seconds: float = option(
         60.0, "A call is ended if its client reads nothing for this long.", min=0.1, max=86_400
     )
+
+    def hosts(self) -> list[str]:
+        """Without their ports."""
+        names = []
+        for given in filter(None, map(str.strip, self.allowed_hosts.lower().split(","))):
+            if not (match := re.fullmatch(r"([a-z0-9*._-]+?)\.?(:\d+)?", given)):
+                example = "such as llm.example.com"
+                raise HeadwayError(f"--allowed-hosts: {given!r} is not a host's name, {example}")
+            names.append(match[1])
+        return names
 
     def origins(self) -> list[str]:
         """vLLM's form, a JSON list, is taken too."""

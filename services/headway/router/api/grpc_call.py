@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 import grpc
@@ -11,15 +12,24 @@ from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
 from headway.common.errors import RequestError, invalid
-from headway.common.rpc import PUBLIC_MESSAGE_BYTES, UPLOAD_SECONDS
+from headway.common.rpc import PUBLIC_MESSAGE_BYTES, READ_MESSAGE_BYTES, UPLOAD_SECONDS
+from headway.router.api.http_errors import ApiError
 from headway.router.core import Router
 from headway.router.memory import Account
-from headway.router.requests.call import Call, open_call
+from headway.router.requests.call import (
+    Call,
+    count_refusal,
+    drop_tracebacks,
+    echo_of,
+    label_call,
+    open_call,
+)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-READING_PERMITS = 32
+READING_PERMITS = 16
 PERMIT_SECONDS = 0.5
+_PROBES = ("/grpc.health.v1.Health/", "/vllm.grpc.engine.VllmEngine/HealthCheck")
 
 
 class GrpcWriter:
@@ -36,7 +46,7 @@ class GrpcWriter:
                 # No status could follow headers that were sent as part of a stalled write.
                 if not self._begun:
                     self._begun = True
-                    await self._context.send_initial_metadata(())
+                    await self._context.send_initial_metadata(_echo(self._context))
                 await self._context.write(message)
         except TimeoutError:
             stalled = f"the client read nothing for {self._unread_seconds:g} s (--unread-seconds)"
@@ -52,7 +62,45 @@ async def grpc_call(router: Router, context: Context) -> AsyncGenerator[Call]:
     except RequestError as error:
         # The status waits behind any unread message, and cannot be sent if the client leaves.
         with suppress(grpc.aio.InternalError):
-            await context.abort(error.code, error.message)
+            await abort(context, error)
+
+
+async def abort(context: Context, error: RequestError) -> NoReturn:
+    """Only a refusal that is worth sending again has retry-after, as over HTTP."""
+    drop_tracebacks(error)
+    headers = [(name.lower(), value) for name, value in ApiError.of(error).headers.items()]
+    await context.abort(error.code, error.message, (*headers, *_echo(context)))
+
+
+def _echo(context: Context) -> tuple[tuple[str, str], ...]:
+    return tuple(echo_of(dict(context.invocation_metadata() or ())).items())
+
+
+class KeyInterceptor(grpc.aio.ServerInterceptor):
+    """Refuses a call before its request is read. Web pages cannot make gRPC calls."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        headers = dict(handler_call_details.invocation_metadata)
+        label_call(headers)
+        try:
+            if not handler_call_details.method.startswith(_PROBES):
+                self._router.tenants.identify(headers)
+        except RequestError as error:
+            count_refusal(self._router.metrics, error)
+            # On the wire, this suits any method.
+            return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
+        return await continuation(handler_call_details)
+
+
+async def _refuse(error: RequestError, requests: object, context: Context) -> None:
+    await abort(context, error)
 
 
 class UploadInterceptor(grpc.aio.ServerInterceptor):
@@ -85,14 +133,16 @@ class UploadInterceptor(grpc.aio.ServerInterceptor):
             wrap = grpc.stream_stream_rpc_method_handler
         else:
             wrap = grpc.stream_unary_rpc_method_handler
-        return wrap(serve, handler.request_deserializer, handler.response_serializer)
+        return wrap(
+            serve, partial(_parse, handler.request_deserializer), handler.response_serializer
+        )
 
     async def _receive(self, context: Context) -> Any:
         try:
             async with open_call(self._router.budget, self._router.metrics, {}) as call:
                 return await self._read(context, call.account)
         except RequestError as error:
-            await context.abort(error.code, error.message)
+            await abort(context, error)
 
     async def _read(self, context: Context, account: Account) -> Any:
         has_permit = True
@@ -102,7 +152,7 @@ class UploadInterceptor(grpc.aio.ServerInterceptor):
             has_permit = False
             self._permits.release()
             try:
-                account.admit(PUBLIC_MESSAGE_BYTES, upload=True)
+                account.admit(READ_MESSAGE_BYTES, upload=True)
             except RequestError as error:
                 account.end(error)
 
@@ -123,5 +173,11 @@ class UploadInterceptor(grpc.aio.ServerInterceptor):
             if has_permit:
                 self._permits.release()
         if not isinstance(request, Message):
-            raise invalid(f"no request arrived, or it had over {PUBLIC_MESSAGE_BYTES} bytes")
+            raise invalid(f"no request arrived, or it had over {READ_MESSAGE_BYTES} bytes")
         return request
+
+
+def _parse(deserialize: Callable[[bytes], Message], data: bytes) -> Message:
+    if len(data) > PUBLIC_MESSAGE_BYTES:
+        raise invalid(f"the request is larger than {PUBLIC_MESSAGE_BYTES} bytes")
+    return deserialize(data)

@@ -8,8 +8,10 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic.json_schema import models_json_schema
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headway.common.errors import RequestError
 from headway.router.api.anthropic import routes as anthropic
@@ -20,11 +22,11 @@ from headway.router.api.openai import routes as openai
 from headway.router.api.openai.schema import ChatRequest, CompletionRequest
 from headway.router.api.responses import routes as responses
 from headway.router.api.responses.requests import ResponsesRequest
-from headway.router.api.security import REFUSAL, Security
+from headway.router.api.security import Security
 from headway.router.api.vllm import routes as vllm
 from headway.router.core import Router
 from headway.router.ranks.metrics import scrape_targets
-from headway.router.requests.call import log_failure
+from headway.router.requests.call import count_refusal, echo_of, label_call, log_failure
 
 _APIS = (openai, responses, anthropic, vllm)
 _BODIES = (
@@ -33,9 +35,7 @@ _BODIES = (
 )
 
 
-def make_app(
-    router: Router, security: Security, crowding: Callable[[], str], origins: list[str]
-) -> FastAPI:
+def make_app(router: Router, security: Security, crowding: Callable[[], str]) -> FastAPI:
     """`crowding` says why the port cannot take a call now; it is empty if it can."""
     app, guarded = (
         FastAPI(title="Headway", version=version("headway"), openapi_url=None),
@@ -78,17 +78,13 @@ def make_app(
         return document
 
     async def admit(request: Request) -> None:
-        header = request.headers.get
-        given = (header("authorization", ""), f"Bearer {header('x-api-key', '')}")
-        if not any(map(security.admits, given)):
-            raise ApiError(401, REFUSAL, "invalid_api_key")
+        security.admit(request.headers)
         if cause := crowding():
             raise ApiError(429, cause, "rate_limit_exceeded")
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
-        router.metrics.ended(error.code.name.lower())  # It never reached the request path.
-        log_failure(error)
+        count_refusal(router.metrics, error)
         return _refusal(request, error)
 
     @app.exception_handler(HTTPException)
@@ -102,15 +98,31 @@ def make_app(
 
     for routes in (guarded, *(api.make_routes(router) for api in _APIS)):
         app.include_router(routes, dependencies=[Depends(admit)])
-    if origins:
+    if security.origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=origins,
+            allow_origins=security.origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after"],
         )
+    app.add_middleware(_echo_request_id)
     return app
+
+
+def _echo_request_id(app: ASGIApp) -> ASGIApp:
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_echo(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(echo)
+            await send(message)
+
+        headers = Headers(scope=scope)
+        label_call(headers)
+        echo = echo_of(headers)
+        await app(scope, receive, send_with_echo if echo else send)
+
+    return serve
 
 
 def _refusal(request: Request, error: RequestError) -> Response:

@@ -6,27 +6,30 @@ log line and error handling from here.
 
 import asyncio
 import json
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, Generic, TypeVar
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from headway.common.errors import RequestError
 from headway.common.process import until_first
-from headway.common.rpc import PUBLIC_MESSAGE_BYTES, UPLOAD_SECONDS
+from headway.common.rpc import UPLOAD_SECONDS
 from headway.router.api.http_errors import ApiError
+from headway.router.api.upload import Upload, check_size
 from headway.router.core import Router
 from headway.router.memory import Account
-from headway.router.requests.call import Call
+from headway.router.requests.call import Call, drop_tracebacks
 
 T = TypeVar("T")
 
-MAX_BODY_BYTES = PUBLIC_MESSAGE_BYTES
 WRITE_BYTES = 64 << 10  # The most that is handed to a connection at once.
 MAX_UNSENT_BYTES = 4 << 20  # Of a JSON reply. A longer one is sent while it is being rendered.
+QUIET_SECONDS = 10  # A stream is never silent for longer, or a proxy might cut it.
 
 # Only ASCII: some clients split lines at U+2028 and the like.
 dumps = json.JSONEncoder(separators=(",", ":")).encode
@@ -42,6 +45,8 @@ class HttpWriter:
         self._unsent: deque[str] = deque()
         self._size = 0
         self._cut = False  # Whether what was last sent ends within an event.
+        self._flushing = False
+        self._sent_at = time.monotonic()
         self.headers: dict[str, str] = {}
         self.events = False  # Whether the body is server-sent events, or else JSON.
         self.begun = False
@@ -60,6 +65,7 @@ class HttpWriter:
             raise self._account.error
         if not self.begun:
             await self._begin(whole=last)
+        self._flushing = True
         while self._unsent:
             text = self._unsent.popleft()
             while self._unsent and len(text) < WRITE_BYTES:
@@ -70,6 +76,19 @@ class HttpWriter:
             self._account.release(len(text))
         if last:
             await self._write("", last=True)
+        self._flushing = last
+
+    async def keep_alive(self) -> None:
+        """Sends a comment whenever a stream has been quiet, until it is cancelled."""
+        while True:
+            await asyncio.sleep(self._sent_at + QUIET_SECONDS - time.monotonic())
+            if time.monotonic() < self._sent_at + QUIET_SECONDS:
+                continue
+            self._sent_at = time.monotonic()
+            if self.events and not self.begun:
+                await self._begin(whole=False)
+            if self.events and not (self._flushing or self._cut):
+                await self._write(": keep-alive\n\n")
 
     async def break_off(self, event: str) -> None:
         """Ends a body that has begun. JSON can only be left unfinished."""
@@ -85,12 +104,13 @@ class HttpWriter:
         elif whole:
             headers["content-length"] = str(self._size)
         raw = [(name.encode(), value.encode()) for name, value in (headers | self.headers).items()]
-        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
         self.begun = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
 
     async def _write(self, text: str, *, last: bool = False) -> None:
         message = {"type": "http.response.body", "body": text.encode(), "more_body": not last}
         await self._send(message)
+        self._sent_at = time.monotonic()
         self._cut = not text.endswith("\n\n")
 
 
@@ -121,8 +141,10 @@ class HttpCall(Response, Generic[T]):
             async with self._router.call(request.headers) as call:
                 writer = HttpWriter(send, call.account)
                 parsed = await self._read(request, call.account)
-                await until_first(self._answer(parsed, call, writer), client_leaves())
+                answer = self._answer(parsed, call, writer)
+                await until_first(answer, client_leaves(), writer.keep_alive())
         except RequestError as error:
+            drop_tracebacks(error)
             if writer is not None and writer.begun:
                 await writer.break_off(self.error_event(error, parsed))
             else:
@@ -130,34 +152,24 @@ class HttpCall(Response, Generic[T]):
 
     async def _read(self, request: Request, account: Account) -> T:
         """FastAPI's own reading has no limit on size, depth or time."""
-        _check_size(int(request.headers.get("content-length", 0)))
-        data = bytearray()
+        check_size(int(request.headers.get("content-length", 0)))
+        upload: Upload = request.state.upload
         try:
             async with asyncio.timeout(UPLOAD_SECONDS):
-                async for chunk in request.stream():
-                    _check_size(len(data) + len(chunk))
-                    account.admit(len(chunk), upload=True)
-                    data += chunk
+                while (message := await request.receive()).get("more_body"):
+                    upload.check()
         except TimeoutError:
             raise ApiError(408, f"the body did not arrive within {UPLOAD_SECONDS} s") from None
-        except ClientDisconnect:
-            raise ApiError(408, "the client left before its body had arrived") from None
-        else:
-            parsed = await self._router.thread_pools.run(
-                len(data), lambda: self._parse(bytes(data))
-            )
-            account.release(len(data))
-            return parsed
-        finally:
-            data.clear()
+        if message["type"] == "http.disconnect":
+            raise ApiError(408, "the client left before its body had arrived")
+        data = upload.take()
+        account.admit(len(data), upload=True)
+        parsed = await self._router.thread_pools.run(len(data), partial(self._parse, data))
+        account.release(len(data))
+        return parsed
 
     def error_response(self, error: RequestError) -> Response:
         return ApiError.of(error).response()
 
     def error_event(self, error: RequestError, parsed: T) -> str:
         return f"data: {dumps(ApiError.of(error).body)}\n\n"
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES} bytes", "body_too_large")

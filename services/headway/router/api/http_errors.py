@@ -12,6 +12,8 @@ RETRY_SECONDS = 1
 
 _STATUSES = {
     StatusCode.INVALID_ARGUMENT: (400, None),
+    StatusCode.UNAUTHENTICATED: (401, "invalid_api_key"),
+    StatusCode.PERMISSION_DENIED: (403, "permission_denied"),
     StatusCode.ABORTED: (422, "request_aborted"),  # Not a 5xx, which clients would send again.
     StatusCode.RESOURCE_EXHAUSTED: (429, "rate_limit_exceeded"),
     StatusCode.UNAVAILABLE: (503, "service_unavailable"),

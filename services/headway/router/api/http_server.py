@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections import deque
 from collections.abc import Generator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
@@ -11,7 +12,10 @@ from grpc import StatusCode
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from headway.common.errors import RequestError, invalid
+from headway.common.reloading import Reloading
+from headway.common.tls import Identity
 from headway.router.api.connections import Connections
+from headway.router.api.upload import Upload
 from headway.router.memory import Account, MemoryBudget
 from headway.router.requests.call import log_failure
 
@@ -35,8 +39,10 @@ class HttpServer(uvicorn.Server):
         connections: Connections[socket.socket],
         budget: MemoryBudget,
         unread_seconds: float,
+        identity: Reloading[Identity] | None,
     ) -> None:
         super().__init__(config)
+        self._identity = identity
         self._listener = listener
         self.connections = connections
         self.budget = budget
@@ -95,8 +101,8 @@ class HttpServer(uvicorn.Server):
             await asyncio.get_running_loop().connect_accepted_socket(
                 lambda: HttpProtocol(self, link),
                 link,
-                ssl=self.config.ssl,
-                ssl_handshake_timeout=HEAD_SECONDS if self.config.ssl else None,
+                ssl=self._identity.current().context if self._identity else None,
+                ssl_handshake_timeout=HEAD_SECONDS if self._identity else None,
             )
         except OSError:
             self.connections.remove(link)
@@ -104,7 +110,7 @@ class HttpServer(uvicorn.Server):
 
 
 class HttpProtocol(HttpToolsProtocol):
-    """Bounds a request's line and headers, the wait for them, and the wait for a client to read."""
+    """Bounds a request's head and body, and the waits for a head and for a client to read."""
 
     def __init__(self, server: HttpServer, link: socket.socket) -> None:
         super().__init__(server.config, server.server_state, {})
@@ -113,6 +119,8 @@ class HttpProtocol(HttpToolsProtocol):
         self._head_bytes = 0  # Of the request's line and its whole headers.
         self._pending_bytes = 0  # Received since the parser last had a whole head or some body.
         self._pending: Account | None = None
+        self._uploads: deque[Upload] = deque()  # Of the requests that have yet to be answered.
+        self._keep_alive = True  # Whether the last request lets the connection stay open.
         self._refusal = ""
         self._idle_timer: asyncio.TimerHandle | None = None
         self._stall_timer: asyncio.TimerHandle | None = None
@@ -125,6 +133,8 @@ class HttpProtocol(HttpToolsProtocol):
         _cancel(self._idle_timer)
         _cancel(self._stall_timer)
         self._clear_pending()
+        for upload in self._uploads:
+            upload.close()
         self._server.connections.remove(self._link)
         super().connection_lost(exc)
 
@@ -160,18 +170,27 @@ class HttpProtocol(HttpToolsProtocol):
         _cancel(self._idle_timer)
         self._server.connections.set_busy(self._link)
         super().on_headers_complete()
+        upload = Upload(self._server.budget, self.cycle.message_event.set)
+        self.scope["state"]["upload"] = upload
+        self._uploads.append(upload)
+        # Closing in the middle of a body would reset the connection, and lose an early refusal.
+        self._keep_alive, self.cycle.keep_alive = self.cycle.keep_alive, True
 
     def on_body(self, body: bytes) -> None:
         self._clear_pending()
-        super().on_body(body)
+        if not self.cycle.response_complete:
+            self._uploads[-1].add(body)
 
     def on_message_complete(self) -> None:
         self._clear_pending()
+        self.cycle.keep_alive &= self._keep_alive
+        if self.cycle.response_complete and not self.cycle.keep_alive:
+            self.transport.close()
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
+        self._uploads.popleft().close()
         if self.cycle.response_complete and self in self.connections:
-            self.cycle.body = bytearray()  # What had come of a body that was refused unread.
             self._server.connections.set_idle(self._link, self.loop.time())
             self._idle_timer = self.loop.call_later(HEAD_SECONDS, self.transport.abort)
         super().on_response_complete()

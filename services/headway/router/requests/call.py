@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 import traceback
 from collections.abc import AsyncGenerator, Mapping
@@ -12,12 +13,14 @@ from pathlib import Path
 from grpc import StatusCode
 
 from headway.common.errors import RequestError, first_line
-from headway.common.logs import Fields, log_request
+from headway.common.logs import Fields, call_fields, log_request
 from headway.router.memory import Account, MemoryBudget
 from headway.router.metrics import RequestMetrics
+from headway.v1.inference_pb2 import Usage
 
 MAX_LOGGED_LENGTH = 400
 MAX_TRACEPARENT_LENGTH = 128
+MAX_LABEL_LENGTH = 128
 
 # Everything else is a fault, even if it is no Exception: a panic in a Rust library is not one.
 INTERRUPTIONS = (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
@@ -28,8 +31,21 @@ class Call:
     arrived: float  # By time.monotonic.
     traceparent: str
     account: Account
+    tenant: str = ""  # Set once its key has been checked.
     request_id: str = ""
     started: bool = False  # From then on, each of its completions counts its own outcome.
+
+
+def echo_of(headers: Mapping[str, str | bytes]) -> dict[str, str]:
+    """The client's own x-request-id, as a header for the reply."""
+    label = re.sub("[^ -~]", "?", str(headers.get("x-request-id", ""))[:MAX_LABEL_LENGTH]).strip()
+    return {"x-request-id": label} if label else {}
+
+
+def label_call(headers: Mapping[str, str | bytes]) -> None:
+    """Puts that id in each log line of the call."""
+    label = echo_of(headers).get("x-request-id")
+    call_fields.set({"x_request_id": label} if label else {})
 
 
 @asynccontextmanager
@@ -55,16 +71,18 @@ async def open_call(
         error = call.account.error or as_request_error(caught, call.request_id)
         if not call.started:
             metrics.ended(error.code.name.lower())
+            metrics.used(call.tenant, error.code.name.lower(), Usage())
         log_failure(error, call.request_id, started=call.started)
-        _drop_tracebacks(caught)
+        drop_tracebacks(caught)
         raise error.with_traceback(None) from None
     finally:
         call.account.close()
 
 
-def _drop_tracebacks(error: BaseException | None) -> None:
+def drop_tracebacks(error: BaseException | None) -> None:
     """Their frames hold the request, often in a cycle that would outlast the account by far."""
     while error is not None:
+        traceback.clear_frames(error.__traceback__)  # A task keeps the traceback apart.
         error.__traceback__ = None
         error = error.__context__
 
@@ -80,6 +98,12 @@ def as_request_error(error: BaseException, request_id: str) -> RequestError:
     log_request("the router failed on a request", fields, logging.ERROR)
     message = f"the router failed on this request with {kind}: {first_line(error)}"
     return RequestError(StatusCode.INTERNAL, message)
+
+
+def count_refusal(metrics: RequestMetrics, error: RequestError) -> None:
+    """For a call that is turned away before it is opened."""
+    metrics.ended(error.code.name.lower())
+    log_failure(error)
 
 
 def log_failure(error: RequestError, request_id: str = "", *, started: bool = False) -> None:

@@ -19,6 +19,7 @@ _DELTAS = {  # For each kind of block: the type of its deltas, and their field.
 }
 _ERRORS = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

@@ -27,7 +27,7 @@ class VllmService(VllmEngineServicer):
         self._router = router
         self._started = time.monotonic()
         self._last_call = 0.0
-        self._aborts: dict[str, set[asyncio.Event]] = defaultdict(set)  # By request id.
+        self._aborts: dict[tuple[str, str], set[asyncio.Event]] = defaultdict(set)
 
     async def Generate(self, request: Any, context: Context) -> None:
         async with grpc_call(self._router, context) as call:
@@ -57,7 +57,8 @@ class VllmService(VllmEngineServicer):
             await aborted.wait()
             await outbox.acquire()
 
-        self._aborts[request.request_id].add(aborted)
+        name = call.tenant, request.request_id  # No tenant can abort another's request.
+        self._aborts[name].add(aborted)
         try:
             await until_first(relay(), wait_for_abort())
             for index in range(min(n, MAX_COMPLETIONS)):
@@ -65,14 +66,15 @@ class VllmService(VllmEngineServicer):
                 if not choice.ended:
                     await writer.write(choice.complete("abort"))
         finally:
-            self._aborts[request.request_id].remove(aborted)
-            if not self._aborts[request.request_id]:
-                del self._aborts[request.request_id]
+            self._aborts[name].remove(aborted)
+            if not self._aborts[name]:
+                del self._aborts[name]
 
     async def Abort(self, request: Any, context: Context) -> Any:
-        for request_id in request.request_ids:
-            for aborted in self._aborts.get(request_id, ()):
-                aborted.set()
+        async with grpc_call(self._router, context) as call:
+            for request_id in request.request_ids:
+                for aborted in self._aborts.get((call.tenant, request_id), ()):
+                    aborted.set()
         return vllm.AbortResponse()
 
     async def HealthCheck(self, request: Any, context: Context) -> Any:
