@@ -33,6 +33,11 @@ class Child:
         self._process: asyncio.subprocess.Process | None = None
         self._started = False
         self._has_answered = False  # From then on, it handles signals.
+        self.reports: dict[str, dict[str, Any]] = {}  # The last event of each kind.
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.returncode is None
 
     async def run(self) -> str:
         """Runs the service until it ends, and returns the cause. Cancelling this kills it."""
@@ -102,6 +107,7 @@ class Child:
                 self._has_answered = True
                 self._unanswered = 0
             else:
+                self.reports[event["event"]] = event
                 self._on_event(self.service, event)
 
     async def _relay(self, stream: asyncio.StreamReader) -> None:

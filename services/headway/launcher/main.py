@@ -13,6 +13,7 @@ from headway.launcher.host import survey
 from headway.launcher.layout import check_shape, plan_layout
 from headway.launcher.picks import explain
 from headway.launcher.plan import Ports, Service, Settings, plan_services, share_host
+from headway.launcher.served_model import ServedModel
 from headway.launcher.settings import Shape
 from headway.launcher.supervisor import Supervisor
 from headway.models.loading.source import ModelConfig, ModelSource
@@ -54,7 +55,7 @@ def serve(model: str, shape: Shape, settings: Settings) -> None:
     presenting = dataclasses.replace(settings.presenting, served_model_name=names)
     settings = settings._replace(listening=listening, presenting=presenting, compute=compute)
     services = plan_services(folder, layout.groups, settings, ports)
-    supervisor = Supervisor(shape.max_restarts, display.say)
+    supervisor = Supervisor(shape.max_restarts, display.say, ServedModel(folder, compute))
 
     def on_event(service: Service, event: dict[str, Any]) -> None:
         if supervisor.has_served:

@@ -9,6 +9,7 @@ from headway.common.errors import HeadwayError
 from headway.common.process import until_first
 from headway.common.reloading import reload_on_sighup
 from headway.launcher.child import Child
+from headway.launcher.served_model import ServedModel
 
 FIRST_BACK_OFF_SECONDS = 0.1
 LONGEST_BACK_OFF_SECONDS = 10.0
@@ -16,9 +17,12 @@ STEADY_SECONDS = 120.0  # A child that has run this long has its restarts counte
 DISMISSAL_SECONDS = 5.0  # For the router to tell its clients why the mesh stops.
 MAX_CAUSE_LENGTH = 1000  # What clients are told must fit in gRPC's trailers.
 
+_NOT_SERVING = "cannot serve without the lost worker's experts"
+
 
 class Supervisor:
-    def __init__(self, max_restarts: int, say: Callable[[str], None]) -> None:
+    def __init__(self, max_restarts: int, say: Callable[[str], None], model: ServedModel) -> None:
+        self._model = model
         self._max_restarts = max_restarts
         self._say = say
         self._draining = False
@@ -29,6 +33,8 @@ class Supervisor:
     async def run(self, router: Child, ranks: list[Child]) -> None:
         """SIGTERM drains the router, and with it the mesh. SIGINT, or a second signal, does not."""
         loop = asyncio.get_running_loop()
+        self._router = router
+        self._workers = [child for child in ranks if child.service.arguments[0] == "worker"]
 
         def drain() -> None:
             loop.add_signal_handler(signal.SIGTERM, self._stop.set)
@@ -46,9 +52,15 @@ class Supervisor:
             self._dismiss_on_stop(router),
             self._keep(router, is_router=True),
             *(self._keep(child, is_router=False) for child in ranks),
+            self._remember_model(),
         )
         if self._failure:
             raise HeadwayError(self._failure)
+
+    async def _remember_model(self) -> None:
+        """While the children start, which takes longer."""
+        await asyncio.to_thread(self._model.remember)
+        await asyncio.Future()
 
     async def _dismiss_on_stop(self, router: Child) -> None:
         """The router's exit ends the run sooner than this does."""
@@ -79,7 +91,39 @@ class Supervisor:
             if restarts >= self._max_restarts:
                 limit = f"gave up after {restarts} restarts (--max-restarts)"
                 await self._give_up(f"{stopped}; {limit}")
-            pause = min(FIRST_BACK_OFF_SECONDS * 2 ** min(restarts, 16), LONGEST_BACK_OFF_SECONDS)
+            if child in self._workers:
+                await self._wait_for_served_model(stopped)
+            pause = _back_off(restarts)
             restarts += 1
             self._say(f"headway: {stopped}; starting it again in {pause:g} s")
             await asyncio.sleep(pause)
+
+    async def _wait_for_served_model(self, stopped: str) -> None:
+        """Holds a worker back while it would load another model than the survivors have.
+
+        A look at the files counts as a restart, but only while nothing is served."""
+        looks, idle_looks, said = 0, 0, ""
+        while change := await asyncio.to_thread(self._model.change):
+            if not any(worker.is_running for worker in self._workers):
+                self._say(f"headway: {change}; no worker has the old model, so the new one loads")
+                await asyncio.to_thread(self._model.remember)
+                return
+            # Never so soon that the router has yet to hear of the loss.
+            await asyncio.sleep(max(1.0, _back_off(looks)))
+            looks += 1
+            serving = self._router.reports.get("ranks", {}).get("ready", 0)
+            idle_looks = 0 if serving else idle_looks + 1
+            state = (
+                f"{change}. The surviving workers still have the old model in memory, and "
+                + (f"serve it (ready ranks: {serving})" if serving else _NOT_SERVING)
+                + ". Put the old files back, or restart `headway serve` to serve the new ones"
+            )
+            if idle_looks > self._max_restarts:
+                await self._give_up(f"{stopped}; gave up waiting (--max-restarts): {change}")
+            if state != said:
+                self._say(f"headway: {stopped}; it is held back, because {state}")
+            said = state
+
+
+def _back_off(restarts: int) -> float:
+    return float(min(FIRST_BACK_OFF_SECONDS * 2 ** min(restarts, 16), LONGEST_BACK_OFF_SECONDS))
