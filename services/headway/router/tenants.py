@@ -111,7 +111,7 @@ def read_tenants(path: str) -> Owners:
                 raise fault(f"{field} of {name} must be {rule}", spelt, field)
         for key in table["keys"]:
             if type(key) is not str or not _is_key(key.strip()):
-                raise fault(f"a key of {name} must be {_KEY_RULE}", spelt, "keys", str(key))
+                raise fault(f"a key of {name} must be {_KEY_RULE}", spelt, "keys", str(key) or '""')
             if (owner := owners.setdefault(_digest(key.strip()), name)) != name:
                 raise fault(f"{name} has a key that {owner} has too", spelt, "keys", key)
     if unused := sorted({field for table in tables.values() for field in table} - {"keys"}):

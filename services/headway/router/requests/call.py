@@ -114,8 +114,8 @@ def log_failure(error: RequestError, request_id: str = "", *, started: bool = Fa
 
 def _cause(error: RequestError) -> str:
     """After a colon may come the words of a template, a compiler or a library, which can quote the
-    request. A front end's own errors quote only names."""
+    request. A front end's own errors, and those with a reason, quote only names."""
     quoting = (StatusCode.INVALID_ARGUMENT, StatusCode.INTERNAL)
-    if type(error) is RequestError and error.code in quoting:
+    if type(error) is RequestError and error.code in quoting and not error.reason:
         return error.message.partition(": ")[0]
     return error.message
