@@ -40,4 +40,5 @@ ENV PATH=/opt/headway/.venv/bin:$PATH HF_HOME=/models
 USER 10001
 EXPOSE 8000 50051
 ENTRYPOINT ["headway"]
+# It stops at once without a key: pass -e HEADWAY_API_KEY=..., or else -e HEADWAY_NO_API_KEY=1.
 CMD ["serve", "--host", "0.0.0.0"]

@@ -69,3 +69,10 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Requests have lost their rank and been replayed. The routers' logs name the rank.
+      - alert: HeadwayCertificateExpiring
+        expr: headway_certificate_expiry_time_seconds - time() < 7 * 86400 # Lower it for short-lived ones.
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The {{ $labels.certificate }} certificate of {{ $labels.instance }} expires within a week, or has expired.
+          description: Renew its files. If they are renewed already, the log says why they were refused.

@@ -75,3 +75,13 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical }
             exp_annotations: { summary: No router has a ready rank. }
+  - name: certificates with 30 days and 2 days left, and one that is renewed
+    interval: 1m
+    input_series:
+      - { series: 'headway_certificate_expiry_time_seconds{instance="a"}', values: 2592000x30 }
+      - { series: 'headway_certificate_expiry_time_seconds{instance="b"}', values: 172800x30 }
+      - { series: 'headway_certificate_expiry_time_seconds{instance="c"}', values: 172800x15 2592000x15 }
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="HeadwayCertificateExpiring",alertstate="firing"})
+        eval_time: 25m
+        exp_samples: [{ labels: '{instance="b"}', value: 1 }]

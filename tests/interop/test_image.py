@@ -53,6 +53,12 @@ def test_it_has_an_installed_wheel_and_no_compiler_or_source(new_container):
     assert buildah(*run, "headway", "doctor").endswith("All is well.")
 
 
+def test_it_does_not_serve_without_a_key(new_container):
+    command = [program("buildah"), *new_container(), "headway", "serve", "--host", "0.0.0.0"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    assert done.returncode and "--no-api-key" in done.stderr
+
+
 @pytest.mark.parametrize("overlay", ["cpu", "cpu-host"])
 def test_the_manifests_commands_serve_from_it(new_container, cluster, model, reference, overlay):
     def launch(name, command, env):
@@ -60,4 +66,4 @@ def test_the_manifests_commands_serve_from_it(new_container, cluster, model, ref
         run = new_container(*flags, f"--volume={model}:{model}:ro")
         return cluster.run(name, program("buildah"), *run, *command)
 
-    serve_and_check(overlay, model, reference, launch)
+    serve_and_check(overlay, model, reference, launch, Path(model))

@@ -114,6 +114,20 @@ def test_an_overlay_is_accepted(kubectl, overlay):
 
 
 @pytest.mark.parametrize("overlay", NAMES)
+def test_no_pod_starts_without_its_secrets_or_gets_those_of_others(overlay):
+    for pod in pods(render(OVERLAYS / overlay)):
+        mounted = [volume["secret"] for volume in pod["spec"]["volumes"] if "secret" in volume]
+        assert not any(secret.get("optional") for secret in mounted)
+        for container in pod["spec"]["containers"]:
+            assert all("secretRef" not in source for source in container["envFrom"])
+            env = {entry["name"]: entry for entry in container["env"]}
+            is_public = container["name"] in ("router", "mesh")
+            assert ("HEADWAY_API_KEY_FILE" in env) == bool(mounted) == is_public
+            source = env["HEADWAY_MESH_SECRET"]["valueFrom"]["secretKeyRef"]
+            assert source.get("optional", False) == (container["name"] == "mesh")
+
+
+@pytest.mark.parametrize("overlay", NAMES)
 def test_the_components_are_accepted(kubectl, tmp_path, overlay):
     root = os.path.relpath(DEPLOY / "kubernetes", tmp_path)
     names = ["mesh-tls", "kv-store", *["monitoring"] * (overlay != "leaderworkerset")]

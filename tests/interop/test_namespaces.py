@@ -73,9 +73,12 @@ class Lab:
             raise error
 
 
-def test_groups_join_and_leave_by_dns_and_a_cut_link_heals(tiny_model, reference, tmp_path):
+def test_groups_join_and_leave_by_dns_and_a_cut_link_heals(
+    tiny_model, reference, tmp_path, monkeypatch
+):
     assert shutil.which("ip") and os.geteuid() == 0, "this test needs root and iproute2"
     expected = reference.client.complete("hello", **LONG)
+    monkeypatch.setenv("HEADWAY_MESH_SECRET", "between the hosts")
     with ExitStack() as stack:
         lab = Lab(stack, tmp_path / "hosts")
         lab.publish("a0")
@@ -87,6 +90,7 @@ def test_groups_join_and_leave_by_dns_and_a_cut_link_heals(tiny_model, reference
             workers[name] = cluster.start("worker", tiny_model, *flags, *QUICK, **lab.on(name))
             cluster.start("scheduler", "--rank", rank, "--group", group, *QUICK, **lab.on(name))
         flags = ("--schedulers", "schedulers:50100", "--grpc-port", 50051, "--http-port", 8000)
+        flags += ("--no-api-key",)
         router = cluster.start("router", tiny_model, *flags, *QUICK, **lab.on("router"))
 
         def scenario():

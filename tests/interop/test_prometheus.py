@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.support.certificates import issue
 from tests.support.cluster import HTTP, wait_until
 from tests.support.manifests import DEPLOY, program
 
@@ -51,9 +52,10 @@ def decoding_rank(front):
 def test_it_counts_every_request_once_and_every_query_runs(cluster, tiny_model, tmp_path):
     import yaml  # Only `make test-interop` installs it.
 
-    flags = ("--prefill-ranks", 1, "--decode-ranks", 2, "--kv-blocks", 4096)
+    tls = issue(tmp_path / "mesh", "headway").mesh
+    flags = ("--prefill-ranks", 1, "--decode-ranks", 2, "--kv-blocks", 4096, *tls)
     one = cluster.serve(tiny_model, *flags).wait_ready(3)
-    two = cluster.router(tiny_model, one.schedulers).wait_ready(3)
+    two = cluster.router(tiny_model, one.schedulers, *tls).wait_ready(3)
     addresses = [front.url.removeprefix("http://") for front in (one, two)]
     config = (DEPLOY / "prometheus/prometheus.yml").read_text()
     config = config.replace('["127.0.0.1:8000"]', json.dumps(addresses))
@@ -77,6 +79,7 @@ def test_it_counts_every_request_once_and_every_query_runs(cluster, tiny_model, 
             return None
 
     wait_until(lambda: value("sum(up)") == 2 + 6, "both routers, and each scheduler and worker")
+    assert value("count(headway_certificate_expiry_time_seconds > time())") == 2 + 6
     with ThreadPoolExecutor(4) as pool:
         requests = list(pool.map(timed, [one, two] * (REQUESTS // 2), range(REQUESTS - 1)))
     two.wait_idle()

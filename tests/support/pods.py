@@ -4,13 +4,16 @@ import os
 import re
 from types import SimpleNamespace
 
+import grpc
 import httpx
 
 from headway import Client
+from headway.v1.scheduler_pb2_grpc import SchedulerStub
 from tests.support.cluster import HTTP, bits, wait_until
 from tests.support.manifests import OVERLAYS, pod_template, render
 
 LWS = "leaderworkerset.sigs.k8s.io"
+SECRET = {"HEADWAY_API_KEY": "old-key\nnew-key\n", "HEADWAY_MESH_SECRET": "between the pods"}
 
 
 def create_pods(objects):
@@ -57,13 +60,30 @@ def dns(objects, pods):
     return names
 
 
-def start(launch, container, pod, config, names):
-    env = dict(config)
+def mount_secret(container, pod, secret, folder):
+    """Writes the files of its Secret's volume. Returns where each lies here, by its path there."""
+    volumes = {volume["name"]: volume.get("secret") for volume in pod.spec["volumes"]}
+    files = {}
+    for mount in container.get("volumeMounts", ()):
+        if volume := volumes.get(mount["name"]):
+            assert volume["secretName"] == "headway-secrets" and "subPath" not in mount
+            for item in volume["items"]:
+                (folder / item["path"]).write_text(secret[item["key"]])
+                files[f"{mount['mountPath']}/{item['path']}"] = str(folder / item["path"])
+    return files
+
+
+def start(launch, container, pod, config, names, secret, folder):
+    env, files = dict(config), mount_secret(container, pod, secret, folder)
     for entry in container.get("env", ()):
         if field := entry.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath"):
             kind, key = re.fullmatch(r"metadata\.(\w+)\['(.+)'\]", field).groups()
             entry = {"name": entry["name"], "value": getattr(pod, kind)[key]}
-        env[entry["name"]] = entry["value"]
+        elif source := entry.get("valueFrom", {}).get("secretKeyRef"):
+            if source.get("optional") and source["key"] not in secret:
+                continue
+            entry = {"name": entry["name"], "value": secret[source["key"]]}
+        env[entry["name"]] = files.get(entry["value"], entry["value"])
     assert env["HEADWAY_HOST"] == "0.0.0.0"
     env["HEADWAY_HOST"] = pod.ip
     names = names | {"127.0.0.1": [pod.ip]}
@@ -87,15 +107,18 @@ def passes(probe, container, pod):
         return False
 
 
-def serve_and_check(overlay, model, reference, launch):
-    """`launch(name, command, env)` starts a container. Returns them once they have served."""
+def serve_and_check(overlay, model, reference, launch, folder):
+    """`launch(name, command, env)` starts a container, which must be able to read `folder`.
+    Returns them once they have served."""
     objects = render(OVERLAYS / overlay)
     [config] = [
         o["data"] | {"HEADWAY_MODEL": str(model)} for o in objects if o["kind"] == "ConfigMap"
     ]
     pods = create_pods(objects)
     containers = [(container, pod) for pod in pods for container in pod.spec["containers"]]
-    services = [start(launch, *both, config, dns(objects, pods)) for both in containers]
+    secret = {"HEADWAY_API_KEY": SECRET["HEADWAY_API_KEY"]} if overlay.endswith("-host") else SECRET
+    names = dns(objects, pods)
+    services = [start(launch, *both, config, names, secret, folder) for both in containers]
 
     def all_pass(kind):
         assert not [service.output for service in services if service.process.poll() is not None]
@@ -111,10 +134,15 @@ def serve_and_check(overlay, model, reference, launch):
             return HTTP.get(f"http://{ip}:8000/metrics").text
 
         wait_until(lambda: len(re.findall(r"rank_ready{.*} 1", metrics())) == ranks)
-        with Client(f"{router.ip}:50051") as client:
+        assert HTTP.get(f"http://{router.ip}:8000/v1/models").status_code == 401
+        with Client(f"{router.ip}:50051", api_key="new-key") as client:
             assert bits(client.complete("hello", **options)) == bits(
                 reference.client.complete("hello", **options)
             )
         moved = re.search(r'kv_transfer_bytes_total{group="decode".*} [1-9]', metrics())
         assert bool(moved) == (overlay == "disaggregated")
+    for container, pod in containers:
+        if container["name"] == "scheduler":
+            with grpc.insecure_channel(f"{pod.ip}:50100") as channel:
+                assert SchedulerStub(channel).Serve(iter(())).code().name == "UNAUTHENTICATED"
     return services

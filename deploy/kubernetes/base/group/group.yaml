@@ -53,9 +53,12 @@ spec:
             - "9200"
           envFrom:
             - configMapRef: { name: headway }
-            - secretRef: { name: headway-secrets, optional: true }
           env:
             - { name: HEADWAY_RANKS, value: "2" }
+            - name: HEADWAY_MESH_SECRET
+              valueFrom: { secretKeyRef: { name: headway-secrets, key: HEADWAY_MESH_SECRET } }
+            - name: HF_TOKEN
+              valueFrom: { secretKeyRef: { name: headway-secrets, key: HF_TOKEN, optional: true } }
             - name: HEADWAY_GROUP
               valueFrom: { fieldRef: { fieldPath: "metadata.labels['headway/group']" } }
             - name: HEADWAY_ROLE
@@ -92,6 +95,8 @@ spec:
             - configMapRef: { name: headway }
           env:
             - { name: NVIDIA_VISIBLE_DEVICES, value: void } # Only the worker needs a GPU.
+            - name: HEADWAY_MESH_SECRET
+              valueFrom: { secretKeyRef: { name: headway-secrets, key: HEADWAY_MESH_SECRET } }
             - name: HEADWAY_GROUP
               valueFrom: { fieldRef: { fieldPath: "metadata.labels['headway/group']" } }
             - name: HEADWAY_ROLE

@@ -26,9 +26,13 @@ spec:
           args: [--schedulers, "headway-schedulers:50100"]
           envFrom:
             - configMapRef: { name: headway }
-            - secretRef: { name: headway-secrets, optional: true } # HEADWAY_API_KEY and HF_TOKEN
-          env: # NVIDIA's images would otherwise claim every GPU of the node.
-            - { name: NVIDIA_VISIBLE_DEVICES, value: void }
+          env:
+            - { name: NVIDIA_VISIBLE_DEVICES, value: void } # Or NVIDIA's images claim every GPU.
+            - name: HEADWAY_MESH_SECRET
+              valueFrom: { secretKeyRef: { name: headway-secrets, key: HEADWAY_MESH_SECRET } }
+            - name: HF_TOKEN
+              valueFrom: { secretKeyRef: { name: headway-secrets, key: HF_TOKEN, optional: true } }
+            - { name: HEADWAY_API_KEY_FILE, value: /secrets/api-key } # A file follows its Secret.
           ports:
             - { name: grpc, containerPort: 50051 }
             - { name: http, containerPort: 8000 }
@@ -56,6 +60,9 @@ spec:
           volumeMounts:
             - { name: models, mountPath: /models }
             - { name: tmp, mountPath: /tmp }
+            - { name: secrets, mountPath: /secrets, readOnly: true }
       volumes:
         - { name: models, emptyDir: { sizeLimit: 1Gi } } # The tokenizer; no weights.
         - { name: tmp, emptyDir: { sizeLimit: 1Gi } }
+        - name: secrets
+          secret: { secretName: headway-secrets, items: [{ key: HEADWAY_API_KEY, path: api-key }] }

@@ -17,7 +17,7 @@ spec:
         - namespaceSelector: { matchLabels: { kubernetes.io/metadata.name: monitoring } }
       ports: [{ port: 8000 }]
 ---
-# Ranks have no API key, so only the mesh may call them.
+# Only the mesh may call the ranks: the mesh secret covers neither their metrics nor NCCL.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -1,5 +1,5 @@
 # Mutual TLS between the services, from the Secret headway-mesh-tls: ca.crt, and a tls.crt and
-# tls.key for the DNS name "headway", good for servers and clients.
+# tls.key for the DNS name "headway", good for servers and clients. A renewed one needs no restart.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 configMapGenerator:

@@ -11,7 +11,11 @@ patches:
       - { op: replace, path: /spec/template/spec/containers/0/name, value: mesh }
       - { op: replace, path: /spec/template/spec/containers/0/command, value: [headway, serve] }
       - { op: replace, path: /spec/template/spec/containers/0/args, value: [--ranks, "2"] }
-      - { op: remove, path: /spec/template/spec/containers/0/env }
+      - { op: test, path: /spec/template/spec/containers/0/env/0/name, value: NVIDIA_VISIBLE_DEVICES }
+      - { op: remove, path: /spec/template/spec/containers/0/env/0 }
+      - op: add # The mesh secret, since the ranks listen only on the pod's loopback.
+        path: /spec/template/spec/containers/0/env/0/valueFrom/secretKeyRef/optional
+        value: true
       - op: replace # Both ranks, each with room for the other's experts, and the other services.
         path: /spec/template/spec/containers/0/resources
         value: { limits: { cpu: "8", memory: 14Gi } }
