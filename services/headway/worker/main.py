@@ -72,6 +72,7 @@ def run(
         exchange=compute.exchange,
         redundant_experts=compute.redundant_experts,
         planner=code_digest(["worker/group"], PLUMBING - PLANNER, with_common=False),
+        max_step_tokens=info.max_step_tokens,
     )
     ending = SimpleQueue[Exception | None]()  # Another thread's failure, or None for SIGTERM.
     group = Group(hello.rank, hello.ranks, compute.redundant_experts)
