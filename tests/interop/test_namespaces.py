@@ -4,7 +4,9 @@ import ctypes
 import json
 import os
 import shutil
+import socket
 import subprocess
+import sys
 import threading
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,7 +14,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.cluster import PATIENCE, Cluster, Front
+from tests.support.cluster import PATIENCE, Cluster, Front, wait_until
 
 pytestmark = pytest.mark.interop
 
@@ -140,3 +142,30 @@ def test_groups_join_and_leave_by_dns_and_a_cut_link_heals(
 
         lab.watch_from("router", scenario)
         assert [worker.output.count("loaded") for worker in workers.values()] == [1, 1, 1]
+
+
+STORES = """
+import time
+from paddle.base import core
+from headway.worker.exchange.communicator import keep_to_loopback
+stores = [core.TCPStore("127.0.0.1", port, is_master=True, world_size=0) for port in (7000, 7001)]
+keep_to_loopback(7001)
+core.TCPStore("127.0.0.1", 7001, is_master=False, world_size=0)
+print("both are open", flush=True)
+time.sleep(600)
+"""
+
+
+def test_another_host_cannot_reach_the_store_of_a_group_on_loopback(tmp_path):
+    def connect():
+        socket.create_connection((HOSTS["a0"], 7000), PATIENCE).close()
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection((HOSTS["a0"], 7001), PATIENCE)
+
+    with ExitStack() as stack:
+        lab = Lab(stack, tmp_path / "hosts")
+        lab.publish()
+        cluster = stack.enter_context(Cluster(tmp_path))
+        stores = cluster.run("stores", sys.executable, "-c", STORES, **lab.on("a0"))
+        wait_until(lambda: "both are open" in stores.output or stores.process.poll())
+        lab.watch_from("a1", connect)

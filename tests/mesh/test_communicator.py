@@ -1,11 +1,14 @@
 """How a communicator leaves a call that will never return. Paddle's collectives are stand-ins."""
 
+import os
+import socket
 import threading
 from queue import SimpleQueue
 from types import SimpleNamespace
 
 import numpy as np
 import paddle
+import psutil
 import pytest
 
 from headway.common.errors import HeadwayError
@@ -139,3 +142,19 @@ def test_forming_has_a_limit(monkeypatch, channels):
 def test_ipv6_peers_are_refused_by_name(channels):
     with pytest.raises(HeadwayError, match=r"needs IPv4, and cannot reach \[::1\]"):
         Gloo(0, ["[::1]:1", "[::1]:2"]).begin(channels)
+
+
+def test_a_group_on_loopback_ties_its_store_to_loopback(monkeypatch):
+    devices = []
+
+    def look(self, host, port, group_id):
+        sockets = psutil.Process().net_connections("tcp")
+        [fd] = [one.fd for one in sockets if one.laddr.port == port and not one.raddr]
+        with socket.socket(fileno=os.dup(fd)) as store:
+            devices.append(store.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16))
+
+    monkeypatch.setattr(Gloo, "_join", look)
+    channels = PeerChannels(1, {1: SimpleQueue()})
+    Gloo(0, ADDRESSES).begin(channels)
+    channels.close("the test is over")
+    assert devices == [b"lo\0"]

@@ -18,7 +18,7 @@ patches:
               - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
             containers:
               - name: mesh
-                args: [--device, gpu, --exchange, collective] # One rank for each GPU.
+                args: [--device, gpu, --exchange, collective] # The exchange is used if the model needs both GPUs.
                 resources:
                   limits: { nvidia.com/gpu: 2, memory: 32Gi }
                 volumeMounts:
