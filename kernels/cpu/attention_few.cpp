@@ -28,8 +28,7 @@ void attend_tile(const Queries<T>& queries) {
   // An odd number of spans spreads the rows over the cache's sets. Vector stores may run two spans
   // past the length.
   const int64_t stride = ((ceil_div(length, kSpan) + 2) | 1) * kSpan, width = round_up(size, kSpan);
-  thread_local Scratch scratch;
-  float* scores = scratch.floats(Rows * (stride + 2 * width));  // [Rows, stride]
+  float* scores = attention_scratch().floats(Rows * (stride + 2 * width));  // [Rows, stride]
   float* gathered = scores + Rows * stride;  // [size, Rows]
   float* outputs = gathered + Rows * width;  // [width / kSpan, Rows, kSpan]
   for (int r = 0; r < Rows; ++r) {

@@ -59,10 +59,9 @@ class ManyQueries {
   explicit ManyQueries(const Queries<T>& queries)
       : queries_(queries), size_(queries.head_size()), width_(round_up(size_, std::max(kTileWidth, kSpan))),
         length_(queries.length()) {
-    thread_local Scratch scratch;
     const int count = queries.count();
     const int64_t scores = count * round_up(length_, kWidened);
-    scores_ = scratch.floats(scores + 2 * count * width_ + width_ * kKeyStride);
+    scores_ = attention_scratch().floats(scores + 2 * count * width_ + width_ * kKeyStride);
     gathered_ = scores_ + scores;
     outputs_ = gathered_ + count * width_;
     widened_ = outputs_ + count * width_;

@@ -88,6 +88,12 @@ inline void prefetch_run(const T* run, int64_t elements) {
   asm volatile("");  // Or GCC would delete the calls to a function that only calls this one.
 }
 
+// It grows with the context, so a thread keeps one for tiles of every shape.
+inline Scratch& attention_scratch() {
+  thread_local Scratch scratch;
+  return scratch;
+}
+
 // Two ways to the same bits. A score is one chain of multiply-adds along the head, and an output
 // one along the positions.
 constexpr int kFewQueries = std::min(kTileRows, kAccumulators / kSpanVecs);

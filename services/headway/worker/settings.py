@@ -69,7 +69,8 @@ class Compute:
     )
     memory_mib: int | None = option(
         None,
-        "Memory of the host or the GPU for each worker, in MiB. Default: a share of what is free.",
+        "Memory of the host or the GPU for each worker, in MiB. It also bounds the tokens of a "
+        "step. Default: a share of what is free.",
         min=1,
     )
     kv_blocks: int | None = option(

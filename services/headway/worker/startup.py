@@ -47,6 +47,7 @@ PLUMBING = PLANNER | frozenset(
         "channels",
         "communicator",
         "compatibility",
+        "cpu_memory",
         "cuda_driver",
         "devices",
         "disk",
@@ -124,7 +125,7 @@ class Startup:
             context_length=spec.context_length,
             vocab_size=spec.vocab_size,
             checks_drafts=True,
-            max_step_tokens=gpu_memory.step_tokens(spec, len(addresses), compute) if gpu else 0,
+            max_step_tokens=self._memory.step_tokens,
         )
 
     def load(
@@ -173,7 +174,8 @@ class Startup:
             group.connect_each_epoch(transport.connect, fail)
         runner = Runner(decoder, transport, kv, compute, metrics, watchdog, load)
         log.info(
-            "loaded %s%s in %.1f s; formats: %s; %s; KV pool: %d blocks%s%s (%s)",
+            "loaded %s%s in %.1f s; formats: %s; %s; KV pool: %d blocks%s%s (%s); "
+            "steps of up to %d tokens",
             format_bytes(weight_bytes(spec, len(experts), compute)),
             f" with experts {experts[0]} to {experts[-1]}" if experts else "",
             time.monotonic() - started,
@@ -183,6 +185,7 @@ class Startup:
             f" and {window_count} window blocks" if window_count else "",
             f" and {state_count} state slots" if state_count else "",
             format_bytes(pool_bytes(spec, kv_blocks, compute)),
+            self.info.max_step_tokens,
         )
         metrics.holdings = Holdings(len(spec.sparse_layers), spec.experts, experts, share.slots)
         if moves_experts:

@@ -43,7 +43,8 @@ def test_two_ranks_give_the_bits_of_one(tmp_path, on_gpu, monkeypatch):
         expected = alone(one.wait_ready().client, requests)
         assert together([two.wait_ready(2).client], requests) == expected
         assert all(two.series("prefill_tokens_total"))
-        blocks, _ = plan_memory(ModelConfig(model).spec, 2, Compute(memory_mib=1100), 4 << 30)
+        spec = ModelConfig(model).spec
+        blocks = plan_memory(spec, 2, Compute(memory_mib=1100), 4 << 30).kv_blocks
         assert re.search(rf"GPU 0: .*; KV pool: {blocks} blocks", workers[0].output)
         if builds.emulated():
             assert "Paddle is set to gpu:1" in workers[1].output
