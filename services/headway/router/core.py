@@ -5,6 +5,7 @@ import secrets
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import ExitStack, aclosing, asynccontextmanager, closing, suppress
 from copy import deepcopy
+from functools import partial
 
 from grpc import StatusCode
 
@@ -29,6 +30,7 @@ from headway.router.requests.validation import Prepared, extended, prepare
 from headway.router.settings import Routing
 from headway.router.system_fingerprint import SystemFingerprint
 from headway.router.tenants import Tenants
+from headway.router.text.constraints.grammar import build_grammar
 from headway.router.text.constraints.grammar_check import GrammarChecker
 from headway.router.text.vocabulary import Vocabulary
 from headway.v1.common_pb2 import FinishReason
@@ -192,8 +194,12 @@ class Router:
     async def _with_grammar_checked(self, prepared: Prepared) -> Prepared:
         if not prepared.submission.grammar:
             return prepared
-        size = await self._grammars.check(prepared.submission.grammar, prepared.submission.tenant)
-        return prepared._replace(submission=extended(prepared.submission, grammar_bytes=size))
+        request, tools, thinking = prepared.request, prepared.tools, prepared.thinking
+        submission = prepared.submission
+        simpler = partial(build_grammar, request, tools, thinking, self.vocabulary, outline=True)
+        grammar, size = await self._grammars.usable(submission.grammar, simpler, submission.tenant)
+        submission = extended(submission, grammar=grammar, grammar_bytes=size)
+        return prepared._replace(submission=submission)
 
     def _least_score_bytes(self, prepared: Prepared) -> int:
         """Bytes of scores that a completion is bound to have. Most end long before max_tokens."""
