@@ -97,6 +97,7 @@ VALUES = [
     ({"anyOf": [SHORT, {"type": "integer", "minimum": 10, "maximum": 99}]}, ["a", 10], [7]),
     ({"oneOf": [SHORT, {"type": "array", "items": {"const": 1}, "maxItems": 2}]}, [[1]], [[2]]),
     ({"anyOf": [LINK, {"type": "null"}]}, [{"next": {}}, None], [{"last": {}}]),
+    ({"allOf": [LINK, {"properties": {"next": {}}, "required": ["next"]}]}, [{"next": {}}], [{}]),
 ]
 
 
@@ -117,8 +118,19 @@ def test_a_value_without_quotes_is_held_to_its_schema(models, variant, schema, f
         assert jsonschema_rs.is_valid(json.loads(tools[0].parameters), arguments)
 
 
-def test_arguments_that_tags_cannot_hold_to_a_strict_schema_are_json(models):
-    model, schema = models["qwen"], {"patternProperties": {"^a": SHORT}}
+def test_arguments_may_be_declared_in_parts(models):
+    parts = [{"properties": {key: schema}, "required": [key]} for key, schema in LAMP.items()]
+    tools = [Tool(name="lamp", parameters=json.dumps({"allOf": parts}), strict=True)]
+    assert read(models["glm"], spelt(models["glm"], HALL), tools=tools) == ("", "", [HALL])
+    assert read(models["glm"], spelt(models["glm"], ROOM), tools=tools) is None
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"patternProperties": {"^a": SHORT}}, {"properties": {"a": SHORT | {"maxLength": 10_000}}}],
+)
+def test_arguments_that_tags_cannot_hold_to_a_strict_schema_are_json(models, schema):
+    model = models["qwen"]
     tools = [Tool(name="f", parameters=json.dumps(schema), strict=True)]
     call = "<tool_call>\n<function=f>\n%s\n</function>\n</tool_call>"
     assert read(model, call % '{"a": "x"}', tools=tools) == ("", "", [("f", {"a": "x"})])
@@ -168,6 +180,7 @@ ROOM = ("lamp", {"room": "hall"})
         ("glm", f"<tool_call>{GLM}<tool_call>door", "", [ROOM, DOOR]),
         ("glm", f"A <tool_call> then: <tool_call>{GLM}", "A <tool_call> then:", [ROOM]),
         ("hermes", '<tool_call>{"name": "door", "arguments": {}\n</tool_call>', "", [DOOR]),
+        ("qwen", "<tool_call>\n<function=lamp>\n<parameter=room>\nha", None, []),
         ("qwen", "You would write <function=lamp>", None, []),
         ("qwen", "<function=lamp> is the tag.", None, []),
         ("qwen", "After <tool_call><function=lamp><parameter=room> comes a room.", None, []),

@@ -94,7 +94,7 @@ class ToolCallParser:
         """Whether the markup that begins with this opener was all calls."""
         reader, calls, count = self._reader, self._calls, self.count
         begins_line = not self._last or "\n" in self._space
-        calls.stands_apart = begins_line and not self._backticks % 2
+        calls.stands_apart = begins_line and not self._backticks % 2 and not self._in_thought
         calls.end = 0
         if not (yield from self._is_meant(opener)):
             self._add_text(reader.take())
@@ -121,7 +121,7 @@ class ToolCallParser:
         if _NAME_PART.match(opener) and not self._space and _NAME_PART.match(self._last):
             return False  # The end of a longer name.
         is_json = is_inner and format.read is None  # Only a closer tells it from an answer.
-        if self._calls.stands_apart and not is_json and not self._in_thought:
+        if self._calls.stands_apart and not is_json:
             return True
         trial = Calls(reader, self._tools.callable)
         trial.stands_apart = self._calls.stands_apart

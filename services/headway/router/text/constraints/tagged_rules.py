@@ -101,7 +101,12 @@ class TaggedRules:
 
     def _value(self, root: Schema, schema: Any, source: str, lenient: bool) -> str:
         """With its end. Empty if there can be no value."""
-        options = branches(root, schema, lenient=lenient)
+        try:
+            options = branches(root, schema, lenient=lenient)
+        except Unwritable as error:
+            if error.may_be_text:
+                raise
+            return self._json_value(standalone(root, schema), source, lenient)
         if {} in options:
             return self._text_value("UNQUOTED")
         typed = [(kind, one) for one in options for kind in _types(one)]

@@ -18,7 +18,7 @@ from headway.router.text.schema_walk import (
 )
 
 MAX_BRANCHES = 1024  # Of one value, with those that only lead to others.
-MAX_COUNTED_LENGTH = 1 << 20  # No output is longer.
+MAX_COUNTED_LENGTH = 1024  # To count while it watches for tags, the lexer needs a state for each.
 
 _DATE = (
     r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
@@ -47,6 +47,14 @@ _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^]])*\]|.", re.DOTALL)
 class Unwritable(Exception):
     """Tags cannot hold a value to this schema."""
 
+    def __init__(self, so_far: Schema | None = None) -> None:
+        self.may_be_text = (so_far or {}).get("type") not in (
+            "object",
+            "array",
+            "integer",
+            "number",
+        )
+
 
 def branches(root: Schema, schema: Any, *, lenient: bool) -> list[Schema]:
     """The alternatives that a schema allows, with no `$ref` or combination at their top."""
@@ -69,9 +77,7 @@ def branches(root: Schema, schema: Any, *, lenient: bool) -> list[Schema]:
         if not isinstance(part, dict):
             raise Unwritable
         own = {k: v for k, v in part.items() if k not in ANNOTATIONS and k not in _COMBINING}
-        clashes = any(merged.get(key, value) != value for key, value in own.items())
-        if clashes or (own.keys() & _OF_OBJECTS and merged.keys() & _OF_OBJECTS):
-            raise Unwritable
+        merged = _both(merged, own)
         rest += [resolve(root, part["$ref"])] if "$ref" in part else []
         rest += listed(part.get("allOf"))
         if "oneOf" in part and "anyOf" in part:
@@ -79,8 +85,26 @@ def branches(root: Schema, schema: Any, *, lenient: bool) -> list[Schema]:
         is_exclusive |= "oneOf" in part
         options = part.get("anyOf", part.get("oneOf"))
         ways = [rest] if options is None else [[option, *rest] for option in listed(options)]
-        waiting += [(merged | own, way) for way in reversed(ways)]
+        waiting += [(merged, way) for way in reversed(ways)]
     raise Unwritable
+
+
+def _both(first: Schema, second: Schema) -> Schema:
+    """One schema in place of two that must both hold, if their keywords can stand side by side."""
+    both = first | second
+    if "required" in both:
+        both["required"] = [*listed(first.get("required")), *listed(second.get("required"))]
+    clashes = {key for key in first.keys() & second.keys() if first[key] != second[key]}
+    if first.keys() & _OF_OBJECTS and second.keys() & _OF_OBJECTS:
+        earlier, later = first.get("properties"), second.get("properties")
+        if not (isinstance(earlier, dict) and isinstance(later, dict)):
+            raise Unwritable(both)
+        if "additionalProperties" in both or earlier.keys() & later.keys():
+            raise Unwritable(both)
+        both["properties"] = earlier | later
+    if clashes - {"required", "properties"}:
+        raise Unwritable(both)
+    return both
 
 
 def _tags(found: list[Schema]) -> list[str]:
@@ -92,11 +116,11 @@ def _tags(found: list[Schema]) -> list[str]:
 
 def string_patterns(schema: Schema, *, lenient: bool) -> Iterator[str]:
     """Lark's regular expressions, which a string must all match."""
-    least, most = schema.get("minLength", 0), schema.get("maxLength", MAX_COUNTED_LENGTH)
-    if type(least) is not int or type(most) is not int or not 0 <= least <= most:
-        raise Unwritable
-    if least or most < MAX_COUNTED_LENGTH:
-        yield f"/(?s:.{{{least},{most if most < MAX_COUNTED_LENGTH else ''}}})/"
+    for keyword, counts in (("minLength", "{%d,}"), ("maxLength", "{0,%d}")):
+        if type(length := schema.get(keyword)) is int and 0 <= length <= MAX_COUNTED_LENGTH:
+            yield f"/(?s:.{counts % length})/"
+        elif keyword in schema and not lenient:
+            raise Unwritable
     patterns = [_FORMATS.get(str(schema["format"]))] if "format" in schema else []
     patterns += [_whole(schema["pattern"])] if "pattern" in schema else []
     for pattern in patterns:

@@ -104,7 +104,8 @@ class TaggedArguments:
         ends = (*closers, *(gap + tag for gap in ("", "\n", "\n\n") for tag in others), "\n")
         while (end := (yield from reader.stream_until(ends, sink))) not in closers:
             if not end.strip() and (yield from reader.is_at_end()):
-                if reader.is_cut or not self._calls.stands_apart:
+                # Only its padding shows that the value is whole.
+                if not (end and tags.padding) or reader.is_cut or not self._calls.stands_apart:
                     raise BrokenMarkup
                 return
             after = reader.position
