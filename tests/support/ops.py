@@ -66,7 +66,7 @@ def one_pass(model, exchange, tokens, wanted, kv_dtype="float32"):
     return model.logits(hidden).numpy()
 
 
-def logits(folder, ops=None, tokens=range(100, 120), wanted=(3, 19)):
+def logits(folder, ops=None, tokens=range(100, 120), wanted=(3, 19), kv_dtype="float32"):
     """One pass, on one rank."""
     model, exchange = lone_rank(ModelSource(folder), ops or CpuOps(1), len(tokens))
-    return one_pass(model, exchange, tokens, wanted)
+    return one_pass(model, exchange, tokens, wanted, kv_dtype)

@@ -15,7 +15,8 @@ from tests.cuda.mesh.environment import TENSORS
 
 __version__ = "stand-in"
 
-float32, int32, int64, bfloat16 = "float32", "int32", "int64", "bfloat16"
+float32, float16, bfloat16 = "float32", "float16", "bfloat16"
+int32, int64 = "int32", "int64"
 
 _memory = None  # Of the GPU, once that is the device.
 
