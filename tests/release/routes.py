@@ -6,6 +6,7 @@ import signal
 from tests.release import facts
 from tests.release.meshes import API_KEY, MODEL_NAME
 from tests.support.cluster import HTTP
+from tests.support.hogs import Hogs
 
 # Programs branch on the values of these.
 CONSTANTS = {"object", "role", "type", "finish_reason", "code", "param", "owned_by"}
@@ -67,8 +68,7 @@ def routes(meshes):
         for path in ("/health", "/started", "/ready", "/metrics"):
             _call(found, rank_url, f"GET {path}", service)
 
-    _call(found, meshes.narrow().url, "POST /v1/completions", "full queue", ENDLESS)
-    meshes.narrow().wait_idle()
+    _add_full_queue(found, meshes.narrow())
 
     locked = meshes.locked().url
     key = {"authorization": f"Bearer {API_KEY}"}
@@ -126,6 +126,15 @@ def _call(found, url, route, case, body=None, headers=None):
         _add_body(found, name, response.text)
     elif media_type == "text/event-stream":
         _add_events(found, name, response.iter_lines())
+
+
+def _add_full_queue(found, narrow):
+    with Hogs(narrow) as hogs:
+        for gauge in ("rank_requests_running", "rank_requests_waiting"):
+            hogs.callback(hogs.unread_grpc(prompt="Hi", max_tokens=8000, ignore_eos=True).cancel)
+            narrow.wait_for(gauge, [1])
+        _call(found, narrow.url, "POST /v1/completions", "full queue", TEXT)
+    narrow.wait_idle()
 
 
 def _add_broken_stream(found, router):
