@@ -131,7 +131,9 @@ ADVICE = {
     ),
     "--enable-force-include-usage": "Send `stream_options.include_usage` in each request",
     "--max-logprobs": "No flag is needed for up to 20 alternatives, which is the limit",
-    "--api-key": "Set `HEADWAY_API_KEY`, or use `--api-key-file`",
+    "--api-key": (
+        "Set `HEADWAY_API_KEY`, or use `--api-key-file`. For several keys, use `--tenants`"
+    ),
     "--ssl-certfile --ssl-keyfile": "Use `--tls-cert` and `--tls-key`",
     "--enable-ssl-refresh": "No flag is needed: a certificate is read again when its file changes",
     "--allowed-methods --allowed-headers --allow-credentials": "Use `--allowed-origins` alone",

@@ -16,7 +16,7 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 @dataclass(frozen=True)
 class TokenFiles:
-    """Malformed files raise AttributeError, KeyError, TypeError or ValueError."""
+    """Malformed files raise built-in errors, such as KeyError and TypeError."""
 
     config: Json  # tokenizer_config.json
     special_map: Json  # special_tokens_map.json

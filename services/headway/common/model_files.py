@@ -212,7 +212,7 @@ def _token_files(folder: Path) -> Iterator[TokenFiles]:
     special_map, added = [read_json(folder / name, optional=True) for name in old] or [{}, {}]
     try:
         yield TokenFiles(config, special_map, added)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         names = ["tokenizer.json", "tokenizer_config.json", *old]
         suspects = " or ".join(name for name in names if (folder / name).exists())
         raise HeadwayError(

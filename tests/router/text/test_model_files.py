@@ -66,6 +66,7 @@ def test_an_end_token_that_only_a_config_has_ends_a_turn(tmp_path, name):
         decoder({"x": token("<|x|>")}),
         decoder({X: token(7)}),
         {"added_tokens.json": {"<|x|>": None}},
+        {"added_tokens.json": {"<|x|>": float("inf")}},
         {MAP: {"additional_special_tokens": [7]}},
     ],
 )
@@ -170,6 +171,13 @@ def test_a_template_may_be_given_in_json(tmp_path, tiny_model, saved):
     assert chat(tiny_model, chat_template=str(path)) == HI
 
 
+def test_a_json_file_is_never_taken_for_jinja(tmp_path, tiny_model):
+    path = tmp_path / "chat_template.json"
+    path.write_text("// Ours.\n" + json.dumps({"chat_template": tiny.TEMPLATE}))
+    with pytest.raises(HeadwayError, match="not valid JSON"):
+        chat(tiny_model, chat_template=str(path))
+
+
 def test_a_folders_chat_template_json_is_the_last_resort(tmp_path):
     cases.write(tmp_path, {"chat_template.json": {"chat_template": "{{ 'a' }}"}})
     assert chat(tmp_path) == HI
@@ -184,7 +192,7 @@ def test_a_folders_chat_template_json_is_the_last_resort(tmp_path):
         ("<|user|>{prompt}<|assistant|>", "only the text"),
         ('{"chat_template": "chatml"}', "only the text 'chatml'"),
         ('{"eos_token": "{{ a }}"}', "JSON without a default chat_template"),
-        ('{"chat_template": "{{ messages }}",}', "begins as JSON"),
+        ('{"chat_template": "{{ messages }}",}', "not valid JSON"),
     ],
 )
 def test_a_file_that_is_no_template_is_refused(tmp_path, tiny_model, text, cause):

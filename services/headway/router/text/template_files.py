@@ -47,11 +47,12 @@ def _given(override: str) -> dict[str, str]:
     if not _is_jinja(override):
         source = Path(override).read_text("utf-8-sig")
     named = {"default": source}
-    if _JSON_START.match(source):  # chat_template.json, tokenizer_config.json, or a field of one.
+    # Such as chat_template.json, tokenizer_config.json, or a field of one.
+    if override.endswith(".json") or _JSON_START.match(source):
         try:
             value = json.loads(source)
         except (ValueError, RecursionError) as error:
-            raise jinja2.TemplateError(f"it begins as JSON does, but: {error}") from None
+            raise jinja2.TemplateError(f"it is not valid JSON: {error}") from None
         named = _named(value if isinstance(value, dict) else {"chat_template": value})
     if "default" not in named:
         raise jinja2.TemplateError("it is JSON without a default chat_template")
