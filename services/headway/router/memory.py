@@ -25,7 +25,7 @@ _M_MMAP_THRESHOLD = -3
 def return_large_buffers() -> None:
     """By default glibc keeps freed buffers for the thread that made them, so a burst would take
     the budget once for reading and again for parsing."""
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 10)
 
 
 def parsed_bytes(serialised_bytes: int) -> int:

@@ -12,7 +12,7 @@ class Upload:
     """The connection fills it, since a thousand may each be read before any of their calls runs."""
 
     def __init__(self, budget: MemoryBudget, wake_call: Callable[[], None]) -> None:
-        self._chunks: list[bytes] = []
+        self._data = bytearray()
         self._account = Account(budget, self._drop)
         self._wake_call = wake_call
 
@@ -21,9 +21,9 @@ class Upload:
         if not self._account.open:
             return
         try:
-            check_size(self._account.held + len(chunk))
+            check_size(len(self._data) + len(chunk))
             self._account.admit(len(chunk), upload=True)
-            self._chunks.append(chunk)
+            self._data += chunk
         except RequestError as error:
             self._account.end(error.with_traceback(None))  # Its frames would keep the chunk.
 
@@ -34,16 +34,16 @@ class Upload:
     def take(self) -> bytes:
         """The caller pays for it from here on."""
         self.check()
-        body = b"".join(self._chunks)
+        body = bytes(self._data)
         self.close()
         return body
 
     def close(self) -> None:
-        self._chunks.clear()
+        self._data.clear()
         self._account.close()
 
     def _drop(self) -> None:
-        self._chunks.clear()
+        self._data.clear()
         self._wake_call()
 
 
