@@ -42,7 +42,7 @@ def read(folder, data, flag="tenants"):
     return Tenants(Listening(**{flag: str(path)}))
 
 
-spaces = st.sampled_from(["", " ", "\t", "   "])
+spaces = st.sampled_from(["", " ", "\t", "   ", "\N{NO-BREAK SPACE}"])
 
 
 @given(

@@ -78,7 +78,7 @@ class Tenants:
 def read_tenants(path: str) -> Owners:
     """An error quotes nothing but a tenant's name, since any other word could be a key."""
     source = f"--tenants {path}"
-    text = _read_text(source, path)
+    text = re.sub(r"[^\S\n]", " ", _read_text(source, path))  # TOML has no no-break spaces.
 
     def fault(rule: str, *words: str) -> HeadwayError:
         return HeadwayError(f"{source}, line {_line_of(text, words)}: {rule}")
