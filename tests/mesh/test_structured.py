@@ -93,3 +93,10 @@ def test_a_required_or_named_tool_is_called_over_grpc_and_http(
     ]
     assert pieces[0]["name"] == "weather"
     assert "".join(piece["arguments"] for piece in pieces) == call["function"]["arguments"]
+
+
+def test_a_schema_that_does_not_compile_is_held_to_its_outline_if_it_is_lenient(reference):
+    chain = {"type": "object", "properties": {"next": {"$ref": "#", "required": []}}}
+    schema = chain | {"additionalProperties": False}
+    response = reference.client.complete("x", json_schema=schema, lenient_schema=True, seed=1)
+    assert re.fullmatch(r'(\{"next": )*\{\}\}*', response.text)
