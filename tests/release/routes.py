@@ -133,7 +133,7 @@ def _add_full_queue(found, narrow):
         for gauge in ("rank_requests_running", "rank_requests_waiting"):
             hogs.callback(hogs.unread_grpc(prompt="Hi", max_tokens=8000, ignore_eos=True).cancel)
             narrow.wait_for(gauge, [1])
-        _call(found, narrow.url, "POST /v1/completions", "full queue", TEXT)
+        _call(found, narrow.url, "POST /v1/completions", "full queue", {"prompt": "Hi"})
     narrow.wait_idle()
 
 
