@@ -33,6 +33,7 @@ from headway.v1.tokenizer_pb2_grpc import TokenizerStub
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 _CHANNEL = [("grpc.max_receive_message_length", 64 << 20)]
+_SAID = ("content", "tool_calls", "reasoning")
 _Response = TypeVar("_Response")
 
 # Text, token ids, or chat messages such as {"role": "user", "content": "Hello"}.
@@ -275,6 +276,11 @@ def _request(prompt: Prompt, options: Options) -> GenerateRequest:
         fields["prompt"] = prompt
     elif len(prompt) and isinstance(prompt[0], Mapping):
         fields["messages"] = prompt
+        for index, message in enumerate(prompt):  # gRPC cannot tell an unset string from "".
+            if isinstance(message, Mapping) and not any(
+                message.get(one) is not None for one in _SAID
+            ):
+                raise ValueError(f"messages[{index}] has no content")
     else:
         fields["prompt_token_ids"] = prompt
     return GenerateRequest(**fields)  # type: ignore[arg-type]

@@ -393,6 +393,12 @@ def test_a_missing_or_misspelt_field_is_named(front, path, body, field):
     assert reply.status_code == 400 and reply.json()["error"]["message"].startswith(field)
 
 
+@pytest.mark.parametrize("message", [{"role": "user"}, {"role": "user", "text": "Hi"}])
+def test_the_python_client_names_a_missing_content(front, message):
+    with pytest.raises(ValueError, match=r"messages\[0\] has no content"):
+        front.client.complete([message], max_tokens=1)
+
+
 def test_offsets_and_tokens_with_a_tokenizer_that_adds_a_space(cluster, tmp_path):
     template = {"chat_template.jinja": "{% for m in messages %}Q: {{ m.content }}{% endfor %} A:"}
     model = cases.write(tmp_path, sentencepiece.changes() | template)
