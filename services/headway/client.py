@@ -33,7 +33,6 @@ from headway.v1.tokenizer_pb2_grpc import TokenizerStub
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 _CHANNEL = [("grpc.max_receive_message_length", 64 << 20)]
-_SAID = ("content", "tool_calls", "reasoning")
 _Response = TypeVar("_Response")
 
 # Text, token ids, or chat messages such as {"role": "user", "content": "Hello"}.
@@ -276,11 +275,15 @@ def _request(prompt: Prompt, options: Options) -> GenerateRequest:
         fields["prompt"] = prompt
     elif len(prompt) and isinstance(prompt[0], Mapping):
         fields["messages"] = prompt
-        for index, message in enumerate(prompt):  # gRPC cannot tell an unset string from "".
-            if isinstance(message, Mapping) and not any(
-                message.get(one) is not None for one in _SAID
-            ):
-                raise ValueError(f"messages[{index}] has no content")
+        _check_content(prompt)
     else:
         fields["prompt_token_ids"] = prompt
     return GenerateRequest(**fields)  # type: ignore[arg-type]
+
+
+def _check_content(messages: Sequence[Any]) -> None:
+    """The router cannot, since protobuf sends a missing string as an empty one."""
+    for index, message in enumerate(messages):
+        lacks_content = isinstance(message, Mapping) and message.get("content") is None
+        if lacks_content and message.get("role") in ("system", "user", "tool"):
+            raise ValueError(f"messages[{index}] has no content")

@@ -313,7 +313,7 @@ def named_tool(mesh):
 
 @feature
 def required_tool(mesh):
-    bias = {mesh.checkpoint.ids["]"]: 100}
+    bias = dict.fromkeys([mesh.checkpoint.ids["]"], *mesh.checkpoint.end_ids], 100)
     return _called(mesh, ["go", "fly"], tool_choice="required", logit_bias=bias)
 
 
