@@ -22,6 +22,7 @@ from headway.ops import bfloat16
 from headway.ops.draws import Floats
 
 _SINGLE = "model.safetensors"
+_ROUNDED_AT_ONCE = 1 << 18  # Values. Rounding takes ten times their memory.
 _DTYPES = {"BF16": "<i2", "F16": "<f2", "F32": "<f4", "U8": "u1", "F8_E4M3": "u1"}
 
 
@@ -70,8 +71,16 @@ class Checkpoint:
                 raise HeadwayError(f"{name} is {entry.dtype}; supported: {', '.join(dtypes)}")
 
     def matrix(self, name: str, rows: range | None = None) -> bfloat16.Bits:
-        values = self._read(name, rows)
-        return values if self.entries[name].dtype == "BF16" else bfloat16.narrow(values)
+        entry = self.entries[name]
+        if entry.dtype == "BF16":
+            return self._read(name, rows)
+        rows = range(entry.shape[0]) if rows is None else rows
+        bits = np.empty((len(rows), *entry.shape[1:]), np.int16)
+        count = max(1, _ROUNDED_AT_ONCE // math.prod(entry.shape[1:]))
+        for first in range(0, len(rows), count):
+            part = slice(first, first + count)
+            bits[part] = bfloat16.narrow(self._read(name, rows[part]))
+        return bits
 
     def floats(self, name: str, rows: range | None = None) -> Floats:
         values = self._read(name, rows)
