@@ -117,7 +117,7 @@ def test_each_method_needs_the_key(front, method, arguments):
         ("detokenize", [1] * (MIB + 1), "INVALID_ARGUMENT.*the limit is 1048576"),
         ("tokenize", [{"role": "a b"}], r"INVALID_ARGUMENT.*messages\[0\].role"),
         ("tokenize", "a" * 5 * MIB, "4194304"),
-        ("tokenize", "a" * (MIB // 2), "RESOURCE_EXHAUSTED.*--request-memory-mib"),
+        ("tokenize", "a" * (MIB // 2), "INVALID_ARGUMENT.*--request-memory-mib"),
     ],
     ids=["id", "count", "role", "size", "memory"],
 )
@@ -128,9 +128,9 @@ def test_bad_input_is_named(client, method, argument, cause):
 
 def test_a_small_request_for_a_large_text_is_held_to_the_budget(front, client):
     ids = [LONG] * (8 * MIB // LONG_BYTES)
-    with pytest.raises(RequestError, match=r"RESOURCE_EXHAUSTED.*needs over 8 MiB"):
+    with pytest.raises(RequestError, match=r"INVALID_ARGUMENT.*needs over 8 MiB"):
         client.detokenize(ids)
-    with pytest.raises(RequestError, match=r"RESOURCE_EXHAUSTED.*needs over 8 MiB"):
+    with pytest.raises(RequestError, match=r"INVALID_ARGUMENT.*needs over 8 MiB"):
         client.tokenize(ids, return_token_strs=True)
     data = json.dumps({"tokens": ids})
     assert front.post("/detokenize", None, content=data, headers=KEY).status_code == 413

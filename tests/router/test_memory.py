@@ -69,7 +69,8 @@ def test_the_books_balance_and_only_the_largest_backlogs_are_ended(steps):
 
         gone = {victim: books.pop(victim) for victim in ended}
         for victim in ended:
-            assert accounts[victim].error.code.name == "RESOURCE_EXHAUSTED"
+            error = accounts[victim].error  # Only a call that could fit another time may retry.
+            assert error.code.name == ("INVALID_ARGUMENT" if error.reason else "RESOURCE_EXHAUSTED")
             rest = [books[other] for other in books.keys() - {name}]
             others = [one["backlog"] for one in rest if one["upload"] == gone[victim]["upload"]]
             assert not possible or gone[victim]["backlog"] >= max(others, default=0)
