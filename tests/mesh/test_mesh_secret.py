@@ -36,8 +36,9 @@ def outcome(channel, method, **options):
     return call.code(), call.details()
 
 
-@pytest.mark.parametrize("command", [["scheduler"], ["worker", "no-such/model"]])
+@pytest.mark.parametrize("command", [["scheduler", "--worker"], ["worker", "no/model", "--peers"]])
 def test_an_open_port_is_refused_before_any_download(cluster, command):
+    command = [*command, cluster.address(), "--grpc-port", cluster.address().rpartition(":")[2]]
     with socket.create_server(("127.0.0.1", 0)) as hub:
         env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
         service = cluster.start(*command, "--host", "0.0.0.0", env=env)
