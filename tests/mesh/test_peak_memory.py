@@ -1,5 +1,6 @@
 """A CPU worker's peak resident memory, in bursts of prompts, against its --memory-mib."""
 
+import json
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +27,13 @@ slow = pytest.mark.slow
 
 def write(folder, shape):
     family, changes = SHAPES[shape]
-    return families.write(folder / "model", family, max_position_embeddings=2048, **changes)
+    folder = families.write(folder / "model", family, max_position_embeddings=2048, **changes)
+    if size := changes.get("vocab_size"):  # A tokenizer of that size takes memory too.
+        tokenizer = json.loads((folder / "tokenizer.json").read_text())
+        words = [*tiny.SPECIAL, *(f"{number * 7919:x}." for number in range(tiny.VOCAB, size))]
+        tokenizer["model"]["vocab"] |= {word: 256 + at for at, word in enumerate(words)}
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
 
 
 def peak_mib(process):
@@ -62,9 +69,9 @@ def largest_batch_is_at_most(front, tokens):
         pytest.param("mixture", 2, "auto", 640, 24, marks=slow),
         pytest.param("mixture", 3, "grpc", 1000, 12, marks=slow),
         pytest.param("mixture", 3, "collective", 1000, 6, marks=slow),
-        pytest.param("wide experts", 2, "grpc", 700, 8, marks=slow),
+        pytest.param("wide experts", 2, "grpc", 600, 16, marks=slow),
         pytest.param("wide mlp", 1, "auto", 700, 8, marks=slow),
-        pytest.param("vocabulary", 1, "auto", 700, 1, marks=slow),
+        pytest.param("vocabulary", 1, "auto", 1000, 1, marks=slow),
         pytest.param("latents", 1, "auto", 560, 8, marks=slow),
     ],
 )

@@ -7,7 +7,8 @@ from headway.models.spec import ModelSpec
 from headway.worker.settings import LOGIT_ROWS, Compute
 
 MIN_STEP_TOKENS = 32
-LIBRARY_BYTES = 416 << 20  # Python, Paddle and gRPC, which start at about 335 MiB.
+LIBRARY_BYTES = 400 << 20  # Python, Paddle and gRPC, which start at about 335 MiB.
+VOCABULARY_BYTES = 1700  # For each token of it: llguidance's tokenizer, as it is built.
 OBJECT_BYTES = 2048  # For each token: its part of the batch, and its log-probabilities.
 SMALL_BUCKET_ROWS = 512  # Of the batch sizes that keep their own memory in a Workspace, together.
 # As in kernels/cpu: a thread's input rows of a product, and the scores of its attention.
@@ -26,7 +27,8 @@ def runtime_bytes(
         step += _exchange_bytes(spec, ranks, compute, tokens) if ranks > 1 else 0
     rotation = FLOAT * spec.context_length * spec.rotary_size
     scratch = _threads(ranks, compute) * _thread_bytes(spec) + _latent_bytes(spec)
-    return LIBRARY_BYTES + rotation + max(step + scratch, _loading_bytes(spec, ranks) + rotation)
+    fixed = LIBRARY_BYTES + VOCABULARY_BYTES * spec.vocab_size + rotation
+    return fixed + max(step + scratch, _loading_bytes(spec, ranks) + rotation)
 
 
 def activation_width(spec: ModelSpec) -> int:
