@@ -1,8 +1,12 @@
 """What a router with no flags lets in, and how its refusals can be told apart."""
 
 import json
+import os
 import re
+import signal
 import socket
+import subprocess
+import sys
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -46,7 +50,12 @@ def test_a_web_page_cannot_use_a_server_that_has_no_key(front):
             response = front.post(path, body, headers=headers)
             assert response.status_code == 403 and flag in response.json()["error"]["message"]
     assert outcomes(front, "permission_denied") == 10
-    for path, code in (("/v1/models", 403), ("/health", 200), ("/metrics", 200)):
+    for path, code in (
+        ("/v1/models", 403),
+        ("/health", 200),
+        ("/metrics", 403),
+        ("/metrics/targets", 403),
+    ):
         assert HTTP.get(front.url + path, headers={"host": "evil"}).status_code == code
 
 
@@ -169,3 +178,20 @@ def test_a_stream_that_waits_gets_comments_and_a_quick_refusal_its_status(cluste
     assert firsts == [(200, ": keep-alive")] * len(BODIES)
     ends = ("[DONE]", "[DONE]", "response.incomplete", "message_stop")
     assert all(end in one.result()[-1] for end, one in zip(ends, streams, strict=True))
+
+
+def test_a_service_ends_with_its_terminal_but_not_for_any_other_sighup():
+    code = (
+        "import os, time; from headway.common.reloading import reload_on_sighup as install; "
+        "os.close(os.open(os.ttyname(0), os.O_RDWR)); "  # That makes it the session's terminal.
+        "install(lambda: print('reloaded', flush=True)); print(flush=True); time.sleep(100)"
+    )
+    master, terminal = os.openpty()
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
+    with subprocess.Popen([sys.executable, "-c", code], stdin=terminal, **options) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGHUP)
+        assert process.stdout.readline() == b"reloaded\n"
+        os.close(terminal)
+        os.close(master)
+        assert process.wait(PATIENCE) == 128 + signal.SIGHUP

@@ -106,7 +106,8 @@ def test_a_file_of_keys_has_one_on_each_line(tmp_path):
     tenants = read(tmp_path, "\ufeff old \r\n\r\n#revoked\r\nnew\r\n", "api_key_file")
     owners = [owner(tenants, key) for key in ("old", "new", "#revoked", "revoked", "")]
     assert owners == ["default", "default", None, None, None]
-    assert owner(read(tmp_path, "#alone\n", "api_key_file"), "#alone") == "default"
+    (tmp_path / "keys").write_text("#new\n")
+    assert [owner(tenants, key) for key in ("new", "#new", "")] == [None] * 3
     with pytest.raises(HeadwayError, match="line 2: it must hold one word"):
         read(tmp_path, "one\ntwo words\n", "api_key_file")
 

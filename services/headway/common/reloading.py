@@ -15,7 +15,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_STDERR = 2
 _all: "WeakSet[Reloading[Any]]" = WeakSet()
 
 
@@ -73,11 +72,20 @@ def reload_all() -> None:
 
 def reload_on_sighup(reload: Callable[[], None] = reload_all) -> None:
     """A SIGHUP still ends the process if it means that the terminal has closed."""
-    had_terminal = os.isatty(_STDERR)
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    ends_with_terminal = _has_terminal() and not is_under_nohup
 
     def handle(number: int, frame: object) -> None:
-        if had_terminal and not os.isatty(_STDERR):
+        if ends_with_terminal and not _has_terminal():
             os._exit(128 + number)
         threading.Thread(target=reload, daemon=True).start()  # This thread may hold a lock.
 
     signal.signal(signal.SIGHUP, handle)
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True

@@ -17,6 +17,7 @@ STEADY_SECONDS = 120.0  # A child that has run this long has its restarts counte
 DISMISSAL_SECONDS = 5.0  # For the router to tell its clients why the mesh stops.
 MAX_CAUSE_LENGTH = 1000  # What clients are told must fit in gRPC's trailers.
 
+_ADVICE = "restart `headway serve` to serve the new files"
 _NOT_SERVING = "cannot serve without the lost worker's experts"
 
 
@@ -93,6 +94,8 @@ class Supervisor:
                 await self._give_up(f"{stopped}; {limit}")
             if child in self._workers:
                 await self._wait_for_served_model(stopped)
+            elif is_router and (change := await asyncio.to_thread(self._model.change)):
+                await self._give_up(f"{stopped}; {change}: {_ADVICE}")
             pause = _back_off(restarts)
             restarts += 1
             self._say(f"headway: {stopped}; starting it again in {pause:g} s")
@@ -105,9 +108,7 @@ class Supervisor:
         looks, idle_looks, said = 0, 0, ""
         while change := await asyncio.to_thread(self._model.change):
             if not any(worker.is_running for worker in self._workers):
-                self._say(f"headway: {change}; no worker has the old model, so the new one loads")
-                await asyncio.to_thread(self._model.remember)
-                return
+                await self._give_up(f"{stopped}; {change}: {_ADVICE}")
             # Never so soon that the router has yet to hear of the loss.
             await asyncio.sleep(max(1.0, _back_off(looks)))
             looks += 1
@@ -116,7 +117,7 @@ class Supervisor:
             state = (
                 f"{change}. The surviving workers still have the old model in memory, and "
                 + (f"serve it (ready ranks: {serving})" if serving else _NOT_SERVING)
-                + ". Put the old files back, or restart `headway serve` to serve the new ones"
+                + f". Put the old files back, or {_ADVICE}"
             )
             if idle_looks > self._max_restarts:
                 await self._give_up(f"{stopped}; gave up waiting (--max-restarts): {change}")

@@ -173,9 +173,10 @@ class Router:
         context = self.context
         size = sum(map(footprint.of_request, requests))
         call.account.admit(size)
-        for request in requests:
+        salts = [self.tenants.cache_salt(call.tenant, one.user, one.cache_salt) for one in requests]
+        for request, salt in zip(requests, salts, strict=True):
             if request.WhichOneof("constraint") == "grammar":
-                request.grammar = await self._grammars.as_lark(request.grammar, call.tenant)
+                request.grammar = await self._grammars.as_lark(request.grammar, salt)
 
         def work() -> list[Prepared]:
             return [prepare(request, self.vocabulary, context) for request in requests]
@@ -184,11 +185,9 @@ class Router:
         batch = await self.thread_pools.run(size, work, inline=not constrained)
         if constrained:  # Schemas are kept parsed, and the wait for a check can be long.
             call.account.admit(sum(map(footprint.of_constraint, batch)))
-        for request, submission, *_ in batch:
-            submission.tenant = call.tenant
-            submission.cache_salt = self.tenants.cache_salt(
-                call.tenant, request.user, submission.cache_salt
-            )
+        for prepared, salt in zip(batch, salts, strict=True):
+            prepared.submission.tenant = call.tenant
+            prepared.submission.cache_salt = salt
         return [await self._with_grammar_checked(prepared) for prepared in batch]
 
     async def _with_grammar_checked(self, prepared: Prepared) -> Prepared:
@@ -197,7 +196,9 @@ class Router:
         request, tools, thinking = prepared.request, prepared.tools, prepared.thinking
         submission = prepared.submission
         simpler = partial(build_grammar, request, tools, thinking, self.vocabulary, outline=True)
-        grammar, size = await self._grammars.usable(submission.grammar, simpler, submission.tenant)
+        grammar, size = await self._grammars.usable(
+            submission.grammar, simpler, submission.cache_salt
+        )
         submission = extended(submission, grammar=grammar, grammar_bytes=size)
         return prepared._replace(submission=submission)
 

@@ -48,7 +48,7 @@ class Tenants:
         elif (path := listening.api_key_file) is not None:
             self._owners = Reloading([path], partial(_read_key_file, path))
         elif API_KEY in os.environ:
-            self._owners = Reloading([], partial(_lone_tenant, API_KEY, os.environ[API_KEY]))
+            self._owners = Reloading([], partial(_lone_key, API_KEY, os.environ[API_KEY].strip()))
 
     @property
     def have_keys(self) -> bool:
@@ -131,20 +131,24 @@ def _line_of(text: str, words: tuple[str, ...]) -> int:
 
 
 def _read_key_file(path: str) -> Owners:
+    """A key on each line. Comments alone admit nobody, so that the last key can be revoked."""
     source = f"--api-key-file {path}"
-    return _lone_tenant(source, _read_text(source, path))
+    lines = _read_text(source, path).split("\n")
+    filled = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()}
+    owners: Owners = {}
+    for number, line in (filled or {1: ""}).items():
+        if not line.startswith("#"):
+            owners |= _lone_key(f"{source}, line {number}", line)
+    if not owners:
+        log.warning("%s has only comments, so every call is refused", source)
+    return owners
 
 
-def _lone_tenant(source: str, text: str) -> Owners:
-    """A key on each line. None at all is most likely a secret that failed to arrive."""
-    lines = {number: line.strip() for number, line in enumerate(text.split("\n"), 1)}
-    keys = {number: line for number, line in lines.items() if line}
-    if len(keys) > 1:  # A lone key may begin with anything.
-        keys = {number: line for number, line in keys.items() if not line.startswith("#")}
-    for number, key in (keys or {1: ""}).items():
-        if not _is_key(key):
-            raise HeadwayError(f"{source}, line {number}: it must hold {_KEY_RULE}")
-    return {_digest(key): DEFAULT_TENANT for key in keys.values()}
+def _lone_key(source: str, key: str) -> Owners:
+    """An empty one is most likely a secret that failed to arrive, and must not open the door."""
+    if not _is_key(key):
+        raise HeadwayError(f"{source}: it must hold {_KEY_RULE}")
+    return {_digest(key): DEFAULT_TENANT}
 
 
 def _read_text(source: str, path: str) -> str:

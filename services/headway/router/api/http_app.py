@@ -57,14 +57,16 @@ def make_app(router: Router, security: Security, crowding: Callable[[], str]) ->
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics(request: Request) -> Response:
         """Prometheus series: all, or those in `name[]` parameters."""
+        security.refuse_web_pages(request.headers)
         registry = router.metrics.registry
         names = request.query_params.getlist("name[]")
         page = generate_latest(registry.restricted_registry(names) if names else registry)
         return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/metrics/targets")
-    async def targets() -> list[dict[str, Any]]:
+    async def targets(request: Request) -> list[dict[str, Any]]:
         """Where Prometheus finds the schedulers' and workers' own metrics."""
+        security.refuse_web_pages(request.headers)
         return scrape_targets(router.mesh)
 
     @guarded.get("/openapi.json", include_in_schema=False)

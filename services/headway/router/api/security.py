@@ -29,10 +29,14 @@ class Security:
             )
 
     def admit(self, headers: Mapping[str, str]) -> None:
-        """For HTTP. Without a key, any web page could call: from its own origin, or from one
-        whose name it has pointed at this address. Raises RequestError."""
+        """For HTTP. Raises RequestError."""
+        self.refuse_web_pages(headers)
+        self.tenants.identify(headers)
+
+    def refuse_web_pages(self, headers: Mapping[str, str]) -> None:
+        """Without a key, any page could call: from its own origin, or from one whose name it has
+        pointed at this address."""
         if self.tenants.have_keys:
-            self.tenants.identify(headers)
             return
         host = headers.get("host", "").lower()
         if host and not self._answers_to(host):

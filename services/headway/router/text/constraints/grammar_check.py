@@ -111,33 +111,33 @@ class GrammarChecker:
         self._checks: dict[bytes, _Check] = {}
         self._verdicts: dict[Job, OrderedDict[bytes, Verdict]] = defaultdict(OrderedDict)
 
-    async def check(self, grammar: str, tenant: str = "") -> int:
+    async def check(self, grammar: str, salt: str = "") -> int:
         """The bytes that it takes once compiled. Raises RequestError."""
-        return (await self._passed("compile", grammar, tenant, MAX_VERDICTS)).size
+        return (await self._passed("compile", grammar, salt, MAX_VERDICTS)).size
 
     async def usable(
-        self, grammar: str, simpler: Callable[[], str], tenant: str = ""
+        self, grammar: str, simpler: Callable[[], str], salt: str = ""
     ) -> tuple[str, int]:
         """The grammar, or else the simpler one, with its bytes. Raises RequestError."""
         try:
-            return grammar, await self.check(grammar, tenant)
+            return grammar, await self.check(grammar, salt)
         except RequestError as error:
             if error.code is not StatusCode.INVALID_ARGUMENT:
                 raise
         grammar = await asyncio.to_thread(simpler)
-        return grammar, await self.check(grammar, tenant)
+        return grammar, await self.check(grammar, salt)
 
-    async def as_lark(self, grammar: str, tenant: str = "") -> str:
+    async def as_lark(self, grammar: str, salt: str = "") -> str:
         """A client's grammar, which is in Lark or in GBNF. Raises RequestError."""
         check_size([grammar])
         if _IS_LARK.search(grammar):
             return grammar
-        return (await self._passed("convert", grammar, tenant, MAX_CONVERSIONS)).lark
+        return (await self._passed("convert", grammar, salt, MAX_CONVERSIONS)).lark
 
-    async def _passed(self, job: Job, grammar: str, tenant: str, kept: int) -> Verdict:
+    async def _passed(self, job: Job, grammar: str, salt: str, kept: int) -> Verdict:
         """Only a fault of the grammar itself is remembered, and not a failure to check it.
-        Tenants share no verdict, or a quick answer would show what another has sent."""
-        key = hashlib.sha256(f"{job} {tenant}\n{grammar}".encode()).digest()
+        A quick answer shows that somebody sent it, so a verdict is shared as a cached prefix is."""
+        key = hashlib.sha256(f"{job} {salt}\n{grammar}".encode()).digest()
         verdicts = self._verdicts[job]
         if (verdict := verdicts.get(key)) is None:
             verdict = await self._join(key, job, grammar)
