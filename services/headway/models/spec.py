@@ -7,9 +7,19 @@ from headway.common.errors import HeadwayError
 from headway.models.rope import Rope
 from headway.ops.delta import DeltaShape
 from headway.ops.interface import Clamp
-from headway.ops.weights import FP8_BLOCK, FP8_BYTES, MXFP4_BLOCK, MXFP4_BYTES
+from headway.ops.precision import Precision
+from headway.ops.weights import (
+    FP8_BLOCK,
+    FP8_BYTES,
+    INT4_BYTES,
+    INT8_BYTES,
+    MXFP4_BLOCK,
+    MXFP4_BYTES,
+)
 
 _ITEM_BYTES = {"auto": 2, "float16": 2, "bfloat16": 2, "float32": 4}  # By `--kv-dtype`.
+_QUANTISED_BYTES = {"int8": INT8_BYTES, "int4": INT4_BYTES}
+_DEEP = 12  # Layers with experts. Among fewer, two at 8 bits would take too much of the memory.
 
 
 class Routing(NamedTuple):
@@ -262,6 +272,19 @@ class ModelSpec:
         return round(
             bytes_per_weight * (tables + gates) + per_common * common + per_routed * routed
         )
+
+    @property
+    def sensitive_layers(self) -> frozenset[int]:
+        """Where rounding the experts costs most: the first and the last that have any."""
+        layers = self.sparse_layers
+        return frozenset({min(layers), max(layers)} if len(layers) >= _DEEP else ())
+
+    def quantised_bytes(self, experts: int, precision: Precision) -> int:
+        """As `weight_bytes`, with `--quantize`."""
+        usual = _QUANTISED_BYTES[precision.expert_format]
+        extra = _QUANTISED_BYTES[precision.sensitive_expert_format] - usual
+        share = len(self.sensitive_layers) / max(1, len(self.sparse_layers))
+        return self.weight_bytes(experts, INT8_BYTES, usual + share * extra)
 
     def kv_bytes_per_token(self, dtype: str, *, windowed: bool = False) -> int:
         """In the layers that keep every position, or else in those that keep a window."""

@@ -73,6 +73,7 @@ class Ops(Protocol):
     copies: Copies
     weight_format: WeightFormat  # What it makes of 16-bit weights.
     expert_format: WeightFormat  # And of those of routed experts.
+    sensitive_expert_format: WeightFormat  # And of those in a model's `sensitive_layers`.
 
     def pack(
         self,

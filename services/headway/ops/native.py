@@ -61,6 +61,7 @@ class NativeOps:
         self.precision = device.precision
         self.weight_format = device.precision.weight_format
         self.expert_format = device.precision.expert_format
+        self.sensitive_expert_format = device.precision.sensitive_expert_format
         self.device = device
         self._kernels = device.kernels
         self._of = device.buffer_of

@@ -60,6 +60,7 @@ class Oracle:
 
     weight_format: WeightFormat = "bfloat16"
     expert_format: WeightFormat = "bfloat16"
+    sensitive_expert_format: WeightFormat = "bfloat16"
 
     def __init__(self, library: Library = NUMPY) -> None:
         self._library = library

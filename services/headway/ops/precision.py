@@ -22,6 +22,11 @@ class Precision(NamedTuple):
         return self.quantize or "bfloat16"
 
     @property
+    def sensitive_expert_format(self) -> WeightFormat:
+        """In the layers where rounding costs most. Beside rounded activations, they keep 8 bits."""
+        return self.weight_format if self.activations else self.expert_format
+
+    @property
     def fitting_activations(self) -> Literal["bfloat16", "int8"]:
         """The one way to round activations that goes with these weights."""
         return "int8" if self.quantize else "bfloat16"

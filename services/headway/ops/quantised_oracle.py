@@ -25,6 +25,7 @@ class QuantisedOracle(Oracle):
         super().__init__(library)
         self.weight_format = precision.weight_format
         self.expert_format = precision.expert_format
+        self.sensitive_expert_format = precision.sensitive_expert_format
 
     def _values(self, bits: Bits, format: WeightFormat) -> Tensor:
         if format not in ("int8", "int4"):

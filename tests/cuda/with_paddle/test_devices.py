@@ -136,4 +136,4 @@ def test_the_pool_takes_most_of_what_is_free_on_the_gpu(model):
 
     assert plan(1).kv_blocks == plan(1, memory_mib=9999).kv_blocks == 900
     assert plan(1, memory_mib=2 + (runtime_bytes(spec, 1, Compute()) >> 20)).kv_blocks < 900
-    assert plan(4, redundant_experts=96) == (900, 32)
+    assert plan(4, redundant_experts=96)[:2] == (900, 32)
