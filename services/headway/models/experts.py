@@ -27,8 +27,9 @@ def is_small_step(spec: ModelSpec, tokens: int) -> bool:
 class ExpertSlots:
     """Room for some experts of one layer. On a CPU, a slot takes memory only once it is filled."""
 
-    def __init__(self, spec: ModelSpec, ops: Ops, slots: int) -> None:
-        stored_as: WeightFormat = "fp8" if spec.fp8 else spec.expert_format or ops.expert_format
+    def __init__(self, spec: ModelSpec, ops: Ops, slots: int, sensitive: bool = False) -> None:
+        rounded_to = ops.sensitive_expert_format if sensitive else ops.expert_format
+        stored_as: WeightFormat = "fp8" if spec.fp8 else spec.expert_format or rounded_to
         new_stack = partial(ops.new_stack, format=stored_as, biased=spec.expert_bias)
         self.gate_up = new_stack(slots, 2 * spec.expert_size, spec.hidden_size, gated=True)
         self.down = new_stack(slots, spec.hidden_size, spec.expert_size)

@@ -11,7 +11,6 @@ from headway.common.state_slots import SLOTS_PER_REQUEST
 from headway.common.step_limits import BUDGET_CEILING, MAX_STEP_TOKENS
 from headway.models.spec import ModelSpec
 from headway.ops import cuda_driver
-from headway.ops.weights import INT4_BYTES, INT8_BYTES
 from headway.worker import cpu_memory, devices, gpu_memory
 from headway.worker.settings import MAX_RANKS, Compute
 
@@ -106,9 +105,7 @@ def weight_bytes(spec: ModelSpec, experts: int, compute: Compute) -> int:
         return unpacked.weight_bytes(experts, 4 if spec.fp8 else 2)
     if compute.quantize is None:
         return spec.weight_bytes(experts)
-    return spec.weight_bytes(
-        experts, INT8_BYTES, INT4_BYTES if compute.quantize == "int4" else None
-    )
+    return spec.quantised_bytes(experts, compute.precision)
 
 
 def pool_bytes(spec: ModelSpec, blocks: int, compute: Compute) -> int:
