@@ -94,7 +94,7 @@ class Decoder(nn.Layer):
             attention = _load_mixer(source, ops, layer)
             mlp: Mixture | Mlp
             if layer in spec.sparse_layers:
-                slots = ExpertSlots(spec, ops, share.slots)
+                slots = ExpertSlots(spec, ops, share.slots, layer in spec.sensitive_layers)
                 for slot, expert in enumerate(share.experts):
                     slots.fill(ops, slot, read.expert(layer, expert))
                 self.expert_slots[layer] = slots
