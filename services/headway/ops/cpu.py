@@ -18,7 +18,7 @@ class CpuOps(NativeOps):
         self, threads: int, isa: str | None = None, precision: Precision = UNROUNDED
     ) -> None:
         self.isa = cpu_modules.resolve(isa)
-        precision.check()
+        cpu_modules.check_precision(precision)
         self._threads = threads
         module = cpu_modules.load(self.isa)
         arithmetic = "fused" if module.FUSED else "unfused"

@@ -2,7 +2,6 @@
 
 from typing import Literal, NamedTuple
 
-from headway.common.errors import HeadwayError
 from headway.ops.weights import WeightFormat
 
 
@@ -30,13 +29,6 @@ class Precision(NamedTuple):
     def fitting_activations(self) -> Literal["bfloat16", "int8"]:
         """The one way to round activations that goes with these weights."""
         return "int8" if self.quantize else "bfloat16"
-
-    def check(self) -> None:
-        if self.activations not in (None, self.fitting_activations):
-            raise HeadwayError(
-                f"--activations {self.activations} cannot go with {self.expert_format} weights: "
-                "bfloat16 is for 16-bit weights, and int8 needs --quantize"
-            )
 
     def __str__(self) -> str:
         weights = f"{self.expert_format} weights"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from headway.common.errors import HeadwayError, first_line
 from headway.models.spec import ModelSpec
-from headway.ops import cuda_driver
+from headway.ops import cpu_modules, cuda_driver
 from headway.worker import compatibility
 from headway.worker.compatibility import OLDEST_CAPABILITY
 from headway.worker.settings import Compute
@@ -93,7 +93,7 @@ def resolve(compute: Compute) -> Compute:
 
 
 def _check_activations(compute: Compute) -> None:
-    compute.precision.check()
+    cpu_modules.check_precision(compute.precision)
     flag = f"--activations {compute.activations}"
     if compute.kernels == "native":
         if compute.activations == "float32":
