@@ -53,7 +53,9 @@ def explain(
     activations: str = picked.activations
     if (kept := _kept_format(spec)) and activations != "float32" and not host.gpus:
         activations += f" (float32 for {kept} weights)"
-    cause = "dot-product instructions take that type" if rounded else "Paddle rounds none"
+    cause = "dot-product instructions are faster with it, and CPUs without them give the same bits"
+    if host.gpus or not rounded:
+        cause = "the GPU kernels take no other" if rounded else "Paddle rounds none"
     yield f"Activations: {activations}, {why('activations', cause)}"
     cause = "it is the more accurate 16-bit type"
     if picked.kv_dtype != "float16":
@@ -83,6 +85,9 @@ def _groups(layout: Layout) -> str:
 
 def _weights(spec: ModelSpec, compute: Compute) -> str:
     rest = {None: "bfloat16", "int8": "int8", "int4": "int8 with int4 experts"}[compute.quantize]
+    precision = compute.precision
+    if spec.sensitive_layers and precision.sensitive_expert_format != precision.expert_format:
+        rest += " in all but two layers"
     kept = _kept_format(spec)
     return f"the checkpoint's {kept}, and otherwise {rest}" if kept else rest
 
