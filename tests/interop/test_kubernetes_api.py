@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.certificates import issue
 from tests.support.cluster import wait_until
-from tests.support.manifests import DEPLOY, OVERLAYS, pod_template, program, render
+from tests.support.manifests import OVERLAYS, compose, pod_template, program, render
 
 pytestmark = [pytest.mark.interop, pytest.mark.conda]
 
@@ -129,11 +129,8 @@ def test_no_pod_starts_without_its_secrets_or_gets_those_of_others(overlay):
 
 @pytest.mark.parametrize("overlay", NAMES)
 def test_the_components_are_accepted(kubectl, tmp_path, overlay):
-    root = os.path.relpath(DEPLOY / "kubernetes", tmp_path)
-    names = ["mesh-tls", "kv-store", *["monitoring"] * (overlay != "leaderworkerset")]
-    components = [f"{root}/components/{name}" for name in names]
-    own = {"resources": [f"{root}/overlays/{overlay}"], "components": components}
-    (tmp_path / "kustomization.yaml").write_text(json.dumps(own))
+    names = ["mesh-tls", "kv-store", "tenants", *["monitoring"] * (overlay != "leaderworkerset")]
+    compose(tmp_path, overlay, names)
     objects = [resource for resource in render(tmp_path) if resource["kind"] not in CUSTOM]
     made = list(pods(objects))
     assert complaints(kubectl, objects + made) == ""

@@ -17,14 +17,20 @@ from tests.support.pods import serve_and_check
 pytestmark = [pytest.mark.interop, pytest.mark.conda]
 
 
-@pytest.mark.parametrize("overlay", ["cpu", "cpu-host", "disaggregated", "leaderworkerset"])
+@pytest.mark.parametrize(
+    ("overlay", "tenants"),
+    [
+        *((name, False) for name in ("cpu", "cpu-host", "disaggregated", "leaderworkerset")),
+        *((name, True) for name in ("cpu", "cpu-host")),
+    ],
+)
 def test_the_containers_start_pass_their_probes_generate_and_drain(
-    cluster, tiny_model, reference, overlay, tmp_path
+    cluster, tiny_model, reference, overlay, tenants, tmp_path
 ):
     def launch(name, command, env):
         return cluster.run(name, *command, env=env | {"PATH": str(Path(sys.executable).parent)})
 
-    services = serve_and_check(overlay, tiny_model, reference, launch, tmp_path)
+    services = serve_and_check(overlay, tiny_model, reference, launch, tmp_path, tenants=tenants)
     if overlay == "cpu-host":
         assert all("exchange uses shm" in service.output for service in services)
     for service in services:

@@ -1,5 +1,7 @@
 """Renders the Kubernetes overlays."""
 
+import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -21,6 +23,15 @@ def render(folder):
     return list(
         yaml.safe_load_all(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     )
+
+
+def compose(folder, overlay, components):
+    """Writes a user's own overlay."""
+    root = os.path.relpath(DEPLOY / "kubernetes", folder)
+    paths = [f"{root}/components/{name}" for name in components]
+    own = {"resources": [f"{root}/overlays/{overlay}"], "components": paths}
+    (folder / "kustomization.yaml").write_text(json.dumps(own))
+    return folder
 
 
 def pod_template(resource):

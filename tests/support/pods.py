@@ -10,10 +10,12 @@ import httpx
 from headway import Client
 from headway.v1.scheduler_pb2_grpc import SchedulerStub
 from tests.support.cluster import HTTP, bits, wait_until
-from tests.support.manifests import OVERLAYS, pod_template, render
+from tests.support.manifests import compose, pod_template, render
 
 LWS = "leaderworkerset.sigs.k8s.io"
-SECRET = {"HEADWAY_API_KEY": "old-key\nnew-key\n", "HEADWAY_MESH_SECRET": "between the pods"}
+KEYS = {"HEADWAY_API_KEY": "old-key\nnew-key\n"}
+TENANTS = {"tenants.toml": '[tenants.search]\nkeys = ["new-key"]\n'}
+MESH_SECRET = {"HEADWAY_MESH_SECRET": "between the pods"}
 
 
 def create_pods(objects):
@@ -107,16 +109,16 @@ def passes(probe, container, pod):
         return False
 
 
-def serve_and_check(overlay, model, reference, launch, folder):
+def serve_and_check(overlay, model, reference, launch, folder, *, tenants=False):
     """`launch(name, command, env)` starts a container, which must be able to read `folder`.
     Returns them once they have served."""
-    objects = render(OVERLAYS / overlay)
+    objects = render(compose(folder, overlay, ["tenants"] * tenants))
     [config] = [
         o["data"] | {"HEADWAY_MODEL": str(model)} for o in objects if o["kind"] == "ConfigMap"
     ]
     pods = create_pods(objects)
     containers = [(container, pod) for pod in pods for container in pod.spec["containers"]]
-    secret = {"HEADWAY_API_KEY": SECRET["HEADWAY_API_KEY"]} if overlay.endswith("-host") else SECRET
+    secret = (TENANTS if tenants else KEYS) | ({} if overlay.endswith("-host") else MESH_SECRET)
     names = dns(objects, pods)
     services = [start(launch, *both, config, names, secret, folder) for both in containers]
 

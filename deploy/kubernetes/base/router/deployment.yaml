@@ -27,12 +27,12 @@ spec:
           envFrom:
             - configMapRef: { name: headway }
           env:
+            - { name: HEADWAY_API_KEY_FILE, value: /secrets/api-key } # A file follows its Secret.
             - { name: NVIDIA_VISIBLE_DEVICES, value: void } # Or NVIDIA's images claim every GPU.
             - name: HEADWAY_MESH_SECRET
               valueFrom: { secretKeyRef: { name: headway-secrets, key: HEADWAY_MESH_SECRET } }
             - name: HF_TOKEN
               valueFrom: { secretKeyRef: { name: headway-secrets, key: HF_TOKEN, optional: true } }
-            - { name: HEADWAY_API_KEY_FILE, value: /secrets/api-key } # A file follows its Secret.
           ports:
             - { name: grpc, containerPort: 50051 }
             - { name: http, containerPort: 8000 }

@@ -11,10 +11,10 @@ patches:
       - { op: replace, path: /spec/template/spec/containers/0/name, value: mesh }
       - { op: replace, path: /spec/template/spec/containers/0/command, value: [headway, serve] }
       - { op: replace, path: /spec/template/spec/containers/0/args, value: [--ranks, "2"] }
-      - { op: test, path: /spec/template/spec/containers/0/env/0/name, value: NVIDIA_VISIBLE_DEVICES }
-      - { op: remove, path: /spec/template/spec/containers/0/env/0 }
+      - { op: test, path: /spec/template/spec/containers/0/env/1/name, value: NVIDIA_VISIBLE_DEVICES }
+      - { op: remove, path: /spec/template/spec/containers/0/env/1 }
       - op: add # The mesh secret, since the ranks listen only on the pod's loopback.
-        path: /spec/template/spec/containers/0/env/0/valueFrom/secretKeyRef/optional
+        path: /spec/template/spec/containers/0/env/1/valueFrom/secretKeyRef/optional
         value: true
       - op: replace # Both ranks, each with room for the other's experts, and the other services.
         path: /spec/template/spec/containers/0/resources
