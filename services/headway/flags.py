@@ -68,6 +68,8 @@ class Command(TyperCommand):
         addresses = [f"{name}: {options[name].help}" for name in _ADDRESSES if name in options]
         if addresses and flag in (*_ADDRESSES, "--base-url", "--host", "--port"):
             advice = "Use " + " Or ".join(addresses).rstrip(".")
+        elif flag == "--port" and "--grpc-port" in options:
+            advice = "Use --grpc-port, or --http-port for probes and metrics"
         elif owners := [name for name in kin if flag in _options(commands[name], ctx)]:
             advice = "It is for " + " and ".join(f"headway {name}" for name in owners)
         elif self.name in SERVICES and (known := vllm_flags.advice(flag)):

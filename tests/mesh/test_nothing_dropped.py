@@ -339,7 +339,7 @@ def blocks(**block):
     [
         (CHAT, chat(role="user", text="Hi"), "messages[0].content"),
         ("/tokenize", chat(role="user", text="Hi"), "messages[0].content"),
-        (CHAT, chat(role="assistant", content=None), "messages[0].content"),
+        (CHAT, chat(role="assistant", text="Hi"), "messages[0].content"),
         (CHAT, blocks(type="text", content="Hi"), "messages[0].content[0].text"),
         (
             CHAT,

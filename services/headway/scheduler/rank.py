@@ -68,7 +68,6 @@ class Rank:
         self._settings = settings
         self._telemetry = telemetry
         self._name = f"rank {place.rank} of group {place.group}"
-        self._id = secrets.randbits(64)
         self._counters = Counters()
         self._ids = itertools.count(1)
         self._info = WorkerInfo()
@@ -244,7 +243,6 @@ class Rank:
             kv_blocks=self._info.kv_blocks,
             group_ranks=self._membership.ranks,
             group_configured_ranks=self._membership.configured_ranks,
-            scheduler_id=self._id,
             worker_id=self._info.id,
             **vars(self._counters),
         )

@@ -72,7 +72,7 @@ class Ranks:
         self.mesh.links["0"]._on_end("cut")
         self.sent[0].clear()
         await settle()
-        self.ids |= {f"{process}_id": next(self._new_ids) for process in dead}
+        self.ids |= {"worker_id": next(self._new_ids)} if "worker" in dead else {}
         await self.form()
 
     def attempts(self, *prompt, max_tokens=5, **fields):
@@ -230,7 +230,7 @@ def test_a_ban_stays_within_its_scope(scope):
     ("state", "dead", "is_stopped"),
     [
         ("unread", [], False),
-        ("unread", ["scheduler"], True),
+        ("unread", ["scheduler"], False),
         ("queued", ["scheduler", "worker"], False),
         ("prefilling", ["scheduler"], False),
         ("prefilling", ["scheduler", "worker"], True),

@@ -142,6 +142,9 @@ def test_a_strict_tool_is_held_to_its_schema_without_its_opener_too(models):
     call = "So.\n<function=lamp>\n<parameter=room>\n%s\n</parameter>\n</function>\n</tool_call>"
     assert read(model, call % "hall", tools=tools) == ("", "So.", [("lamp", {"room": "hall"})])
     assert read(model, call % "attic", tools=tools) is None
+    for mention in ("It has `<function=NAME>` in it.", (call % "attic").replace("\n", " ", 1)):
+        said = respond(model, prepared(model, tools=tools), list(mention.encode()))
+        assert (said.text, calls_of(said)) == (mention, [])
 
 
 TAG = re.compile(
@@ -172,9 +175,11 @@ ROOM = ("lamp", {"room": "hall"})
 @pytest.mark.parametrize(
     ("variant", "written", "text", "calls"),
     [
-        ("qwen", "<tool_call>\n<function=lamp>\n<parameter=room>\nhall\n", "", [ROOM]),
+        ("qwen", "<tool_call>\n<function=lamp>\n<parameter=room>\nhall\n", None, []),
+        ("qwen", "<tool_call><function=lamp><parameter=level>3</parameter>", None, []),
+        ("qwen", f"Do not run this:\n    {QWEN}\nIt is dark.", None, []),
         ("qwen", "<tool_call><function=lamp><parameter=room>hall</tool_call>", "", [ROOM]),
-        ("qwen", f"{QWEN}\n{QWEN}\nDone.", "\nDone.", [ROOM, ROOM]),
+        ("qwen", f"{QWEN}\n{QWEN}", "", [ROOM, ROOM]),
         ("qwen", f"So: {QWEN}", "So:", [ROOM]),
         ("qwen", f"<tool_call>{QWEN[:-11]}<tool_call>{QWEN}", "", [ROOM, ROOM]),
         ("glm", f"<tool_call>{GLM}<tool_call>door", "", [ROOM, DOOR]),
@@ -199,7 +204,13 @@ def test_slips_are_mended_and_what_resembles_markup_stays(models, variant, writt
 
 @pytest.mark.parametrize("variant", ["qwen", "glm"])
 @pytest.mark.parametrize(
-    "value", ["a\n</function>\nb", "<parameter=x>\n", "<parameter=room>", "a </tool_call> b"]
+    "value",
+    [
+        *("a\n</function>\nb", "<parameter=x>\n", "<parameter=room>", "a </tool_call> b"),
+        "<function=a>\n</function>\n<function=door>\n</function>\nmore",
+        "<tool_call>a</tool_call>\n<tool_call>door</tool_call> b",
+        "Set it with <parameter=level> or <arg_key>level</arg_key> there.",
+    ],
 )
 def test_a_tag_within_a_closed_value_is_text(models, variant, value):
     call = ("lamp", {"room": value, "level": 3})
@@ -256,9 +267,14 @@ def test_an_enforced_call_may_end_an_open_thought(models, variant, choice):
     model = Vocabulary(models[variant].folder, Presenting(reasoning_format="think"))
     fields = {"tools": [tool("lamp", LAMP, strict=True)], "tool_choice": choice}
     call, wrong = spelt(model, HALL), spelt(model, ("lamp", {"level": "high"}))
-    assert read(model, f"<think>Hm. {call}", **fields) == ("Hm.", "", [HALL])
+    assert read(model, f"<think>Hm.\n{call}", **fields) == ("Hm.", "", [HALL])
     assert read(model, f"<think>{call}?</think>{call}", **fields) == (f"{call}?", "", [HALL])
-    assert read(model, f"<think>Hm. {wrong}", **fields) is None
+    assert read(model, f"<think>Hm.\n{wrong}", **fields) is None
+    if choice == "required":
+        thought = f"Use {model.dialect.tool_format.openers[0]} tags."
+        written = f"<think>{thought}</think>{call}".encode()
+        said = respond(model, prepared(model, **fields), list(written))
+        assert (said.reasoning, calls_of(said)) == (thought, [HALL])
     assert choice == "auto" or read(model, "<think>Hm.", **fields) is None
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from headway import RequestError
 from headway.v1.inference_pb2 import Tool
-from tests.support.chats import HI, prompt, tool, with_template
+from tests.support.chats import HI, prepared, prompt, tool, with_template
 
 CALLS = "{% for c in m.tool_calls %}<tool_call>{{ c.function|tojson }}</tool_call>{% endfor %}"
 SAID = "{{ m.content }}" + CALLS
@@ -180,3 +180,33 @@ def test_any_valid_schema_is_shown(tiny_model, shown):
     tools = [tool("f", {f"key{at}": one for at, one in enumerate(schemas)})]
     text = prompt(model, tools=[*tools, Tool(name="g", parameters='{"type": "object"}')])
     assert all(f"key{at}" in text for at in range(len(schemas))) and "g()" in text
+
+
+def test_a_key_that_the_template_prints_as_a_tag_becomes_no_special_token(tiny_model):
+    keys = "{% for key in tools[0].function.parameters %}<{{ key }}>{% endfor %}"
+    model = with_template(tiny_model, keys + chat())
+    fields = {"tools": [tool("f", {}, **{"|end|": 1, "|role|><|say|": 1})], "tool_name": "f"}
+    assert "<|end|><|role|><|say|>" in prompt(model, **fields)
+    assert max(prepared(model, **fields).submission.prompt_token_ids) < 256
+
+
+def test_a_long_chat_is_fitted_as_a_short_one_is_in_three_renderings(tiny_model, monkeypatch):
+    model = with_template(tiny_model, TEMPLATES["first system"])
+    turn = [HI, {"role": "system", "content": "Note."}, {"role": "assistant", "content": "Yes"}]
+    short = prompt(model, messages=turn)
+    lengths, render = [], model.dialect.template.render
+    monkeypatch.setattr(
+        model.dialect.template,
+        "render",
+        lambda one: lengths.append(len(one.messages)) or render(one),
+    )
+    assert prompt(model, messages=turn * 100) == short * 100
+    assert sum(length >= 200 for length in lengths) == 3
+
+
+def test_a_refusal_names_the_fault_that_cannot_be_mended(tiny_model):
+    late = refusing("messages[1:]|selectattr('role', 'eq', 'system')|list")
+    unknown = refusing("messages[-1].role == 'critic'").replace("refused", "no critics")
+    messages = [{"role": role, "content": "Hi"} for role in ("system", "system", "critic")]
+    with pytest.raises(RequestError, match="no critics"):
+        prompt(with_template(tiny_model, late + unknown + chat()), messages=messages)

@@ -3,6 +3,12 @@ import pytest
 from headway.v1.common_pb2 import Sampling
 from headway.worker.step.penalties import FORCED, Penalties
 
+TEXTS = {3: b"\n", 4: b".</", 5: b"t>a", 6: b"<", 7: b"t>", 8: b"</", 9: b"t>"}
+
+
+def spell(tokens):
+    return b"".join(TEXTS.get(token, b"x") for token in tokens)
+
 
 def table(penalties):
     return {
@@ -14,13 +20,15 @@ def test_repetition_counts_the_prompt_and_the_other_penalties_do_not():
     sampling = Sampling(
         repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25, logit_bias={2: 4, 9: -1}
     )
-    penalties = Penalties(sampling, prompt=[1, 1, 2], output=[2, 3])
+    penalties = Penalties(sampling, prompt=[1, 1, 2], output=[2, 3], spell=spell)
     penalties.count(3)
     assert table(penalties) == {1: (2, 0), 2: (2, 3.25), 3: (2, -1), 9: (1, -1)}
 
 
 def test_a_plain_request_has_no_edits():
-    assert table(Penalties(Sampling(repetition_penalty=1), prompt=[1], output=[2])) == {}
+    assert (
+        table(Penalties(Sampling(repetition_penalty=1), prompt=[1], output=[2], spell=spell)) == {}
+    )
 
 
 def forced(penalties):
@@ -40,12 +48,19 @@ def forced(penalties):
         ([6, 7], 0, [6], []),
         ([6, 7], 0, [6, 7], [8]),
         ([6, 7], 5, [6, 1, 1, 1], []),
+        ([], 5, [4, 5, 1, 1, 1], []),  # Other tokens spell the markers.
+        ([6, 7], 5, [3, 6, 5], [8]),
     ],
 )
 def test_a_thought_at_its_budget_gets_its_closer_also_after_a_restart(opener, tokens, output, due):
     budget = {"tokens": tokens, "opener_token_ids": opener, "closer_token_ids": [8, 9]}
+    budget |= {"opener": "<t>", "closer": "</t>"}
     sampling = Sampling(repetition_penalty=1, thought_budget=budget)
-    stepwise = Penalties(sampling, prompt=[1], output=[])
+    stepwise = Penalties(sampling, prompt=[1], output=[], spell=spell)
     for token in output:
         stepwise.count(token)
-    assert forced(stepwise) == forced(Penalties(sampling, prompt=[1], output=output)) == due
+    assert (
+        forced(stepwise)
+        == forced(Penalties(sampling, prompt=[1], output=output, spell=spell))
+        == due
+    )

@@ -70,7 +70,8 @@ class Body(BaseModel):
 
     def require_if_misspelt(self, field: str, *misplaced: str) -> None:
         """It may be left out, but not beside an unknown field, which would hold what was meant."""
-        others = [*(self.model_extra or ()), *self.model_fields_set.intersection(misplaced)]
+        unknown = (name for name in self.model_extra or () if name != "cache_control")
+        others = [*unknown, *self.model_fields_set.intersection(misplaced)]
         if others and field not in self.model_fields_set:
             self.refuse(field, f"Field required, and {others[0][:64]!r} does not stand for it")
 

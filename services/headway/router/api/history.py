@@ -94,12 +94,13 @@ class History:
 
 
 def add_guidance(messages: list[ChatMessage], verbosity: Verbosity, about_format: str) -> None:
-    """Templates have no place for these two, so they join the system message."""
+    """Templates have no place for these two, so they join the first message. A system message of
+    their own would take the place of the template's default one."""
     lines = [_VERBOSITIES[verbosity]] if verbosity in _VERBOSITIES else []
     lines += [f"The JSON that you answer with: {about_format}"] if about_format else []
     if not lines or not messages:
         return
-    if messages[0].role != "system":
+    if messages[0].role not in ("system", "developer", "user"):
         messages.insert(0, ChatMessage(role="system"))
     messages[0].content = "\n".join(filter(None, [messages[0].content, *lines]))
 

@@ -50,8 +50,8 @@ def with_context(ranks: list[RankLink], tokens: int) -> list[RankLink]:
 
 
 def with_tokenizer(ranks: list[RankLink], digest: str) -> list[RankLink]:
-    """A worker follows a constraint with its own tokenizer. An older one reports none."""
-    return [rank for rank in ranks if rank.status.fingerprint.tokenizer in (digest, "")]
+    """A worker follows a constraint with its own tokenizer."""
+    return [rank for rank in ranks if rank.status.fingerprint.tokenizer == digest]
 
 
 def with_role(ranks: list[RankLink], *roles: str) -> list[RankLink]:

@@ -31,7 +31,7 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 @dataclass
 class Strike:
     """Says that a request may have brought its rank down. From afar, a cut link looks like a
-    death, so the strike is withdrawn if the process that seemed to die answers again."""
+    death, so the strike is withdrawn if the worker that seemed to die answers again."""
 
     withdrawn: bool = False
 
@@ -89,7 +89,6 @@ class RankLink(RankView):
         self.cause = "it has not answered yet"  # Empty while the rank is ready.
         self.last_epoch = 0  # The latest that the rank has been in.
         self.attempts: dict[int, Attempt] = {}
-        self._last_read = 0  # The last attempt that the scheduler is known to have read.
         self._prefilling: set[int] = set()  # Attempts, as it last reported them.
         self._doubts: dict[int, Strike] = {}  # By victim, until the rank is ready again.
         self._coalescer = Coalescer()
@@ -141,21 +140,18 @@ class RankLink(RankView):
         was decoding: if it is the cause, it will be again while its replay is prefilled."""
         if self.status.draining:
             return None
-        if attempt.id > self._last_read:
-            return self._strike(self.status.scheduler_id)
         if attempt.id in self._prefilling:  # Its worker may have taken the scheduler with it.
             return self._strike(self.status.worker_id)
         return None
 
     def _strike(self, victim: int) -> Strike:
-        """`victim` is the id of the scheduler or worker that seems to have died, if one does."""
+        """`victim` is the id of the worker that seems to have died, if one does."""
         return self._doubts.setdefault(victim, Strike()) if victim else Strike()
 
     def _on_response(self, response: ServeResponse) -> None:
         self.update(response)
         status = self.status
         self.last_epoch = status.epoch or self.last_epoch
-        self._last_read = response.last_submission
         self._prefilling = {*response.prefilling}
         if status.ready and status.fingerprint.model_config != self._config_digest:
             status.ready = False
@@ -173,7 +169,7 @@ class RankLink(RankView):
             self._coalescer.wait_for_more()
         while status.ready and self._doubts:
             victim, strike = self._doubts.popitem()
-            strike.withdrawn = victim in (status.scheduler_id, status.worker_id)
+            strike.withdrawn = victim == status.worker_id
 
     def _on_output(self, attempt: Attempt, output: Output) -> None:
         if output.HasField("failure"):

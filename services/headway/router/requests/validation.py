@@ -138,7 +138,11 @@ def _thought_budget(
     )
     check_ids("the end of a thought", closer, vocabulary)
     return ThoughtBudget(
-        tokens=tokens, opener_token_ids=() if thinking.is_open else opener, closer_token_ids=closer
+        tokens=tokens,
+        opener_token_ids=() if thinking.is_open else opener,
+        closer_token_ids=closer,
+        opener=thinking.format.opener,
+        closer=thinking.format.closer,
     )
 
 

@@ -26,6 +26,8 @@ from headway.router.text.tool_history import (
 
 Rewrite = Callable[[list[Json]], Iterable[Json]]
 
+SAMPLED_MESSAGES = 32
+
 _MARK = f"m{secrets.randbits(64)}x"  # In digits, which no change of case alters.
 _MARKED = re.compile(rf"{_MARK}(\d+)x", re.IGNORECASE)
 
@@ -55,7 +57,11 @@ class Fitter:
         lost = self._lost(marked, parts) if self._shows_messages else []
         chosen: list[Rewrite] = []
         if lost is None:
-            chosen, lost = self._past_refusal(marked, parts)
+            chosen, lost = self._past_refusal(chat, marked, parts)
+        elif lost and len(chat.messages) > 2 * SAMPLED_MESSAGES:
+            guess = self._guess(chat)
+            if guess and self._lost(_rewrite(marked, guess), parts) == []:
+                return guess
         for kind, options in self._options(chat).items():
             for option in options:
                 if not any(part.kind == kind for part in lost):
@@ -68,15 +74,25 @@ class Fitter:
             raise invalid(f"the model's chat template has no place for {lost[0].name}")
         return chosen
 
-    def _past_refusal(self, marked: Chat, parts: list[Part]) -> tuple[list[Rewrite], list[Part]]:
-        """A refusal does not say which part is at fault. If these do not help, it stands."""
+    def _guess(self, chat: Chat) -> list[Rewrite]:
+        """From the start of a long chat, since a template's time may grow with its square."""
+        try:
+            return self._rewrites(replace(chat, messages=chat.messages[:SAMPLED_MESSAGES]))
+        except RequestError:
+            return []
+
+    def _past_refusal(
+        self, chat: Chat, marked: Chat, parts: list[Part]
+    ) -> tuple[list[Rewrite], list[Part]]:
+        """A refusal does not say which part is at fault. If these do not help, it stands, and
+        is given for the fault that they leave."""
         options = self._options(marked)
         for roles in ([], *options["instruction"]):
             for arguments in ([], *options["malformed"]):
                 chosen = [*roles, *arguments]
                 if chosen and (lost := self._lost(_rewrite(marked, chosen), parts)) is not None:
                     return chosen, lost
-        return [], []
+        return (chosen if self._template.try_render(chat) is None else []), []
 
     def _options(self, chat: Chat) -> dict[str, list[list[Rewrite]]]:
         """By the kind of part that is lost, with the least change first."""

@@ -22,12 +22,18 @@ def _first_instructions_joined(messages: list[Json]) -> list[Json]:
     return [first[0] | {"content": _joined(*first)}, *messages[len(first) :]] if first else messages
 
 
+def _instructions_joined(messages: list[Json]) -> Iterator[Json]:
+    for role, run in groupby(messages, lambda message: message["role"]):
+        alike = list(run)
+        yield from neighbours_joined(alike) if role == "system" else alike
+
+
 def _instructions_as_users(messages: list[Json]) -> list[Json]:
     """Each stays in its place, so that the cached prefix holds. Within a tool loop it joins a
     result: at a user's message there, Mistral's templates fail, and Qwen's drop the thoughts."""
     fitted: list[Json] = []
     waiting: list[Json] = []
-    for message in messages:
+    for message in _instructions_joined(messages):
         if message["role"] == "system":
             if fitted and fitted[-1]["role"] in ("user", "tool"):
                 fitted[-1] = fitted[-1] | {"content": _joined(fitted[-1], message)}

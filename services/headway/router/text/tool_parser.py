@@ -23,8 +23,8 @@ class ToolCallParser:
     """Markup that is broken or unfinished comes out as text. Space before a call is dropped, and
     so is space that ends the output after one.
 
-    Some markup may be a draft or a quotation: any in a thought, and any without its opener that
-    does not stand apart from the text. It is held back, and is a call only if it ends the turn.
+    Some markup may be a draft or a quotation: any in a thought, and any without its opener.
+    It is held back, and is a call only if it ends the turn.
     """
 
     def __init__(self, tools: ToolUse, *, in_thought: bool = False) -> None:
@@ -44,7 +44,6 @@ class ToolCallParser:
         self._text = ""
         self._space = ""  # Held, in case a call follows it.
         self._last = ""  # The last character of the text since a call, other than space.
-        self._backticks = 0
         self._reading = self._read()
         self.done = False  # Whether the request allows no more calls.
 
@@ -93,8 +92,7 @@ class ToolCallParser:
     def _take_calls(self, opener: str) -> Reading[bool]:
         """Whether the markup that begins with this opener was all calls."""
         reader, calls, count = self._reader, self._calls, self.count
-        begins_line = not self._last or "\n" in self._space
-        calls.stands_apart = begins_line and not self._backticks % 2 and not self._in_thought
+        calls.has_opener = opener not in self._inner_openers and not self._in_thought
         calls.end = 0
         if not (yield from self._is_meant(opener)):
             self._add_text(reader.take())
@@ -116,15 +114,16 @@ class ToolCallParser:
         """If not, the reader is left after what is text. Otherwise it is after the opener."""
         reader, format = self._reader, self._format
         is_inner = opener in self._inner_openers
-        if format is None or not (is_inner or self._in_thought):
+        if format is None or self._calls.has_opener:
             return True
         if _NAME_PART.match(opener) and not self._space and _NAME_PART.match(self._last):
             return False  # The end of a longer name.
         is_json = is_inner and format.read is None  # Only a closer tells it from an answer.
-        if self._calls.stands_apart and not is_json:
-            return True
-        trial = Calls(reader, self._tools.callable)
-        trial.stands_apart = self._calls.stands_apart
+        schemas = self._tools.callable
+        if (self._in_thought or format.shape.tags) and self._last and "\n" not in self._space:
+            # Within a line, no grammar has watched for it.
+            schemas = {name: schemas[name] for name in schemas.keys() - self._tools.enforced}
+        trial = Calls(reader, schemas)
         following = opener
         try:
             while following:
@@ -135,6 +134,7 @@ class ToolCallParser:
                     reader.position = len(opener)
                     return True
                 following = yield from reader.accept(*self._openers, *self._inner_openers)
+                trial.has_opener = following in self._openers and not self._in_thought
         except BrokenMarkup:
             self._go_back(trial, opener)
         return False
@@ -164,7 +164,6 @@ class ToolCallParser:
             self._text += self._space + kept
             self._space = ""
             self._last = kept[-1]
-            self._backticks += kept.count("`")
         self._space += text[len(kept) :]
 
 

@@ -152,9 +152,17 @@ class Vocabulary:
                 raise too_long(f"over {context} tokens", context)
             return f"{mark}{len(spelt) - 1}{mark}"
 
+        def hide_key(key: str) -> str:
+            """Some templates print a key as a tag, whose brackets could complete a token."""
+            if key.isidentifier() or not self._special.search(f"<{key}></{key}>"):
+                return str(hide(key))
+            spelt.append("")
+            fence = f"{mark}{len(spelt) - 1}{mark}"
+            return f"{fence}{hide(key)}{fence}"
+
         def hide(value: Any) -> Any:
             if isinstance(value, dict):
-                return {hide(key): hide(item) for key, item in value.items()}
+                return {hide_key(key): hide(item) for key, item in value.items()}
             if isinstance(value, list | tuple):
                 return [hide(item) for item in value]
             return self._special.sub(hide_one, value) if isinstance(value, str) else value

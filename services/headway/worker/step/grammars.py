@@ -100,6 +100,12 @@ class GrammarStates:
     def get(self, session: int, sequence_id: int) -> GrammarState | None:
         return self._states.get((session, sequence_id))
 
+    def spell(self, tokens: list[int]) -> bytes:
+        """Special tokens have made-up names, and so have all if there is no tokenizer."""
+        if isinstance(self._tokenizer, str):
+            return b"".join(b"<%d>" % token for token in tokens)
+        return self._tokenizer.decode_bytes(tokens)
+
     def on_command(self, command: CommandRequest) -> None:
         with self._lock:
             if command.HasField("drop_grammar"):

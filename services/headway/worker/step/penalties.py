@@ -4,7 +4,7 @@ from array import array
 from collections import Counter
 
 from headway.v1.common_pb2 import Sampling
-from headway.worker.step.thought_limit import ThoughtLimit
+from headway.worker.step.thought_limit import Spell, ThoughtLimit
 
 BANNED = -1e30  # Finite, so that a grammar which allows nothing else still gets a token.
 FORCED = -BANNED
@@ -17,7 +17,9 @@ class Penalties:
     a preemption gets the same bits.
     """
 
-    def __init__(self, sampling: Sampling, prompt: list[int], output: list[int]) -> None:
+    def __init__(
+        self, sampling: Sampling, prompt: list[int], output: list[int], spell: Spell
+    ) -> None:
         self.ids = array("i")
         self.factors = array("f")
         self.shifts = array("f")
@@ -31,7 +33,7 @@ class Penalties:
         self._counts: Counter[int] = Counter()
         self._bans = [(ban.token_id, list(ban.after_token_ids), ban.until) for ban in sampling.bans]
         self._banned: set[int] = set()
-        self._thought = ThoughtLimit(sampling.thought_budget)
+        self._thought = ThoughtLimit(sampling.thought_budget, spell)
         self._forced: int | None = None
         self._output: list[int] = []
         for token, bias in sampling.logit_bias.items():

@@ -121,7 +121,7 @@ class Runner:
             del self._sequences[sequence_id]
         for admission in batch.admitted:
             grammar = grammars.get(batch.epoch, admission.id)
-            self._sequences[admission.id] = Sequence(admission, grammar)
+            self._sequences[admission.id] = Sequence(admission, grammar, grammars.spell)
         for sequence_id, block in zip(batch.grown, batch.grown_block_ids, strict=True):
             self._sequences[sequence_id].blocks.append(block)
         for sequence_id, block in zip(

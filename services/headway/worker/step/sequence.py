@@ -7,12 +7,13 @@ from headway.ops.draws import FILTERS
 from headway.v1.worker_pb2 import Admission
 from headway.worker.step.grammars import GrammarState
 from headway.worker.step.penalties import Penalties
+from headway.worker.step.thought_limit import Spell
 
 
 class Sequence:
     """Its keys and values are in `blocks` for the first `computed` of `tokens`."""
 
-    def __init__(self, admission: Admission, grammar: GrammarState | None) -> None:
+    def __init__(self, admission: Admission, grammar: GrammarState | None, spell: Spell) -> None:
         self.id = admission.id
         self.grammar = grammar
         self.tokens = list(admission.token_ids)
@@ -23,7 +24,7 @@ class Sequence:
         self.window_blocks.extend(admission.window_block_ids)
         sampling = deepcopy(admission.sampling)  # A view would keep the whole batch alive.
         length = admission.prompt_length
-        self.penalties = Penalties(sampling, self.tokens[:length], self.tokens[length:])
+        self.penalties = Penalties(sampling, self.tokens[:length], self.tokens[length:], spell)
         self.filters = tuple(getattr(sampling, name) for name in FILTERS)
         self.seed = sampling.seed
         self.alternatives = sampling.logprobs if sampling.HasField("logprobs") else -1

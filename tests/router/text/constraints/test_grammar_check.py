@@ -123,3 +123,16 @@ def test_a_failed_check_is_not_held_against_the_grammar(monkeypatch, owner, name
         await checker.check(CHEAP)
 
     asyncio.run(run())
+
+
+def test_a_verdict_is_remembered_only_for_its_own_salt(monkeypatch):
+    checker, trials = GrammarChecker(), []
+    judge = checker._judge
+    monkeypatch.setattr(checker, "_judge", lambda *job: trials.append(job) or judge(*job))
+
+    async def run():
+        for salt, count in (("ann", 1), ("ann", 1), ("bob", 2)):
+            await checker.check(CHEAP, salt)
+            assert len(trials) == count
+
+    asyncio.run(run())

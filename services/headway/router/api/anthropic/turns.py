@@ -96,7 +96,7 @@ class Turn(Echoed):
 def texts(content: str | list[Part] | JsonObject) -> list[str]:
     if isinstance(content, list):
         return [part.said for part in content]
-    return [content if isinstance(content, str) else json.dumps(content)]
+    return [content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)]
 
 
 def add_turns(history: History, turns: list[Turn]) -> None:
@@ -117,7 +117,7 @@ def _add_block(history: History, role: str, block: ContentBlock) -> None:
     elif block.type == "thinking":
         history.add_thought(block.thinking or hidden_thought(block.signature))
     elif block.type in _CALLS:
-        history.add_call(block.id, block.name, json.dumps(block.input))
+        history.add_call(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
     elif block.type == "tool_result":
         history.add_result(
             block.tool_use_id,

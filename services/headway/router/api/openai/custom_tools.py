@@ -45,7 +45,7 @@ def custom_tool(name: str, description: str, format: InputFormat | None) -> Tool
 
 
 def as_arguments(text: str) -> str:
-    return json.dumps({"input": text})
+    return json.dumps({"input": text}, ensure_ascii=False)
 
 
 def as_input(arguments: str) -> str:

@@ -1,8 +1,8 @@
 """The bodies of OpenAI's requests. Ranges are checked on the request path, as for gRPC."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from headway.router.api.bodies import Body, Echoed, Int32, JsonObject, Texts, TokenIds
 from headway.router.api.extras import ExtrasBody
@@ -125,9 +125,20 @@ class Message(Echoed):
     function_call: None = None
     tools: None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_empty(cls, value: Any) -> Any:
+        """Clients send that for an empty reply, and for a tool that returned nothing."""
+        may_be_null = isinstance(value, dict) and value.get("role") in ("assistant", "tool")
+        return (
+            value | {"content": ""} if may_be_null and value.get("content", "") is None else value
+        )
+
     def check(self) -> None:
-        if not (self.tool_calls or self.refusal or self.reasoning or self.reasoning_content):
+        if self.role != "assistant":
             self.require("content")
+        elif not (self.tool_calls or self.refusal or self.reasoning or self.reasoning_content):
+            self.require_if_misspelt("content")
 
 
 class Function(Body):

@@ -223,5 +223,6 @@ def _function(name: str, tool: SingleTool) -> Tool:
         return make_tool(name, *_BUILT_IN[tool.type], strict=True)
     description = tool.description
     if tool.output_schema:
-        description += f"\nIts result follows this schema: {json.dumps(tool.output_schema)}"
+        schema = json.dumps(tool.output_schema, ensure_ascii=False)
+        description += f"\nIts result follows this schema: {schema}"
     return make_tool(name, description, tool.parameters, strict=tool.strict)

@@ -23,6 +23,8 @@ from headway.router.text.tools import ToolUse
 from headway.router.text.vocabulary import Vocabulary
 from headway.router.text.wrappers import Wrapper
 
+LINES = r"/((.|\n)*\n)?\s*/"  # Any text that leaves the next word first on its line.
+
 
 class CallRules:
     """Both methods give the rule `reply`. Harmony's call is a message of its own, so it is the
@@ -119,15 +121,19 @@ class CallRules:
         return following
 
     def _text_and_calls(self) -> list[str]:
-        """The rule of that name: any text up to an opener, and the calls after it."""
+        """The rules `text_and_calls` and `thought_and_calls`: any text up to an opener, and the
+        calls after it. A thought may mention an opener within a line, and so may any text a tag."""
         if (format := self._tools.format) is None or format.is_bare:
             return []
-        ways, rules = [], [f"TEXT: {ANY_TEXT}"]
+        ways: dict[str, list[str]] = {"text": [], "thought": []}
+        rules = [f"TEXT: {ANY_TEXT}", f"LINES: {LINES}"]
         for index, (opener, rest) in enumerate(self._following(format).items()):
             spelt, *tokens = spellings(opener, self._vocabulary)
-            rules.append(f"spelt{index}[lazy]: TEXT {spelt}")
-            ways += [f"spelt{index} {rest}", *(f"TEXT {token} {rest}" for token in tokens)]
-        return [f"text_and_calls: {' | '.join(ways)}", *rules]
+            is_tag = format.shape.tags and opener == format.inner_opener
+            for place, before in (("text", "LINES" if is_tag else "TEXT"), ("thought", "LINES")):
+                rules.append(f"{place}{index}[lazy]: {before} {spelt}")
+                ways[place] += [f"{place}{index} {rest}", *(f"{before} {t} {rest}" for t in tokens)]
+        return [*(f"{place}_and_calls: {' | '.join(ways[place])}" for place in ways), *rules]
 
     def _answer_or_bare_call(self, format: ToolFormat, answer: list[str]) -> list[str]:
         """The call is cut as JSON's own lexer would cut it, or it would shadow a JSON answer."""

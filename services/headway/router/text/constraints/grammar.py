@@ -61,7 +61,7 @@ def build_grammar(
     else:
         # A budget may close the thought anywhere, which a call would not allow.
         has_budget = request.HasField("thinking_token_budget")
-        may_call = not has_budget and any(rule.startswith("text_and_calls:") for rule in rules)
+        may_call = not has_budget and any(rule.startswith("thought_and_calls:") for rule in rules)
         rules += _thought_then_reply(thinking, vocabulary, may_call=may_call)
     if request.ignore_eos:
         raise invalid("ignore_eos cannot go with a constraint or with enforced tool calls")
@@ -109,7 +109,7 @@ def _thought_then_reply(thinking: Thinking, vocabulary: Vocabulary, *, may_call:
     opener = either([thinking.format.opener], vocabulary)
     rest = r"thought /\n\n?/? reply"
     if may_call:
-        rest = f"text_and_calls* ({rest} | text_and_calls)"
+        rest = f"thought_and_calls* ({rest} | thought_and_calls)"
     start = rest if thinking.is_open else f"reply | {opener} {rest}"
     return [f"start: {start}", *_thought(thinking.format.closer, vocabulary)]
 

@@ -46,7 +46,7 @@ class Calls:
         self._deltas: list[ToolCallDelta] = []
         self.count = 0
         self.end = 0  # The reader's position after the last whole call. Up to there is no text.
-        self.stands_apart = False  # The markup begins a line of the answer, outside backticks.
+        self.has_opener = False  # The markup began with its opener, outside a thought.
 
     @property
     def has_begun(self) -> bool:

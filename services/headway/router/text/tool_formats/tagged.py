@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from headway.router.text.reader import BrokenMarkup, Reader, Reading, Sink
+from headway.router.text.reader import BrokenMarkup, Reader, Reading, Sink, ignore
 from headway.router.text.schema_walk import listed, resolve
 from headway.router.text.tool_formats.calls import Calls, parse_json
 from headway.router.text.tool_formats.format import Tags, to_json
@@ -31,7 +31,7 @@ KINDS: dict[type, set[str]] = {
 
 class TaggedArguments:
     """Models leave tags out. A value that is not closed ends at the next argument of its tool, or
-    where the call ends. Other tags within it are text."""
+    at the call's closing tags. Other tags within it are text."""
 
     def __init__(
         self, reader: Reader, calls: Calls, tags: Tags, *, next_call: tuple[str, ...]
@@ -41,6 +41,7 @@ class TaggedArguments:
         self._tags = tags
         self._next_call = next_call
         self._given: set[str] = set()
+        self._padding = ""  # As the present value began with it.
         objects = list(_branches(calls.schema, [calls.schema]))
         self._declared = {
             key
@@ -48,7 +49,10 @@ class TaggedArguments:
             if isinstance(keys := one.get("properties"), dict)
             for key in keys
         }
-        self._needs_any = any(one.get("required") for one in objects)
+        self._required = {
+            key for one in objects for key in listed(one.get("required")) if isinstance(key, str)
+        }
+        self._closed_at = 0  # Up to this position of the reader, a value is known to go on.
 
     def read(self) -> Reading[None]:
         reader, calls = self._reader, self._calls
@@ -66,8 +70,8 @@ class TaggedArguments:
         reader = self._reader
         if (yield from reader.accept(self._tags.end)) or (yield from reader.peek(CLOSER)):
             return True
-        if not self._given and (self._needs_any or not self._calls.stands_apart):
-            return False
+        if self._required - self._given or not (self._given or self._calls.has_opener):
+            return False  # Without a closing tag, only a complete call is taken for one.
         return bool((yield from reader.peek(*self._next_call))) or (yield from reader.ends_turn())
 
     def _read_argument(self) -> Reading[None]:
@@ -83,7 +87,7 @@ class TaggedArguments:
             yield from reader.expect(tags.key_end)
         if tags.value and not (yield from reader.accept(tags.value)):
             yield from reader.accept("\n", after_space=False)
-        yield from reader.accept(tags.padding, after_space=False)
+        self._padding = yield from reader.accept(tags.padding, after_space=False)
         write(f"{', ' if self._given else ''}{to_json(key)}: ")
         self._given.add(key)
         types, texts = _types(self._calls.schema, key)
@@ -101,15 +105,12 @@ class TaggedArguments:
         reader, tags = self._reader, self._tags
         closers = (tags.padding + tags.value_end, tags.value_end)
         others = () if self._calls.is_enforced else (tags.key, tags.end, CLOSER)
-        ends = (*closers, *(gap + tag for gap in ("", "\n", "\n\n") for tag in others), "\n")
+        ends = (*closers, *(gap + tag for gap in ("", "\n", "\n\n") for tag in others))
         while (end := (yield from reader.stream_until(ends, sink))) not in closers:
-            if not end.strip() and (yield from reader.is_at_end()):
-                # Only its padding shows that the value is whole.
-                if not (end and tags.padding) or reader.is_cut or not self._calls.stands_apart:
-                    raise BrokenMarkup
-                return
+            if not end:
+                raise BrokenMarkup
             after = reader.position
-            is_end = end != "\n" and (yield from self._ends_value(end))
+            is_end = yield from self._ends_value(end)
             reader.position = after - len(end) if is_end else after
             if is_end:
                 return
@@ -118,12 +119,23 @@ class TaggedArguments:
     def _ends_value(self, tag: str) -> Reading[bool]:
         """Whether this tag, which has been read within a value, is markup."""
         reader, tags = self._reader, self._tags
-        if tag.lstrip() != tags.key:
-            follows = yield from reader.peek(CLOSER, *self._next_call)
-            return bool(follows) or (yield from reader.ends_turn())
-        key = yield from reader.name()
-        is_new = key not in self._given and (key in self._declared or not self._declared)
-        return is_new and bool((yield from reader.peek(tags.key_end)))
+        if tag.lstrip() == tags.key:
+            key = yield from reader.name()
+            is_new = key not in self._given and (key in self._declared or not self._declared)
+            if not (is_new and tag.startswith(self._padding)):
+                return False
+            return bool((yield from reader.accept(tags.key_end))) and (
+                not tags.value or bool((yield from reader.peek(tags.value)))
+            )
+        if reader.position < self._closed_at:
+            return False
+        if not (yield from reader.peek(CLOSER, *self._next_call)):
+            return (yield from reader.ends_turn())
+        # The value may quote calls. If so, its own closing tag comes before any other argument.
+        found = yield from reader.stream_until((tags.key, tags.value_end), ignore)
+        if found == tags.value_end:
+            self._closed_at = reader.position
+        return found != tags.value_end
 
 
 def _typed(text: str, types: set[str]) -> Any:
