@@ -99,5 +99,6 @@ def _template(traits):
     return (
         f"{{# {traits.opener} #}}"
         "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
+        "{% for document in documents or [] %}{{ document.text }} {% endfor %}"
         "{% for m in messages %}<|role|>{{ m.content }}{{ eos_token }}{% endfor %}<|role|>"
     )
