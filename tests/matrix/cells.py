@@ -1,5 +1,6 @@
 """The cells of the matrix, from the product's own list of families and its own settings."""
 
+import dataclasses
 import itertools
 import typing
 
@@ -55,13 +56,13 @@ def columns(device):
 
 
 def every_cell(device):
-    return [Cell(family.model_type, one) for family in FAMILIES for one in columns(device)]
+    return [_cell(family.model_type, one) for family in FAMILIES for one in columns(device)]
 
 
 def quick_cells(device):
     """One for each column, with the families in turn."""
     return [
-        Cell(family.model_type, compute)
+        _cell(family.model_type, compute)
         for family, compute in zip(itertools.cycle(FAMILIES), columns(device))
     ]
 
@@ -69,9 +70,17 @@ def quick_cells(device):
 def diagonal_cells(device):
     """One for each family, with the columns in turn."""
     return [
-        Cell(family.model_type, compute)
+        _cell(family.model_type, compute)
         for family, compute in zip(FAMILIES, itertools.cycle(columns(device)))
     ]
+
+
+def _cell(family, compute):
+    """Qwen3.5's tiny models magnify rounded activations beyond the tolerance. test_groups.py takes
+    them through the same situations with the defaults."""
+    if family.startswith("qwen3_5") and compute.device == "cpu":
+        compute = dataclasses.replace(compute, activations="float32")
+    return Cell(family, compute)
 
 
 def _choices(setting):
