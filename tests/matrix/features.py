@@ -321,3 +321,20 @@ def required_tool(mesh):
 def chosen_tool(mesh):
     bias = {mesh.checkpoint.opener_id: 100}
     return _called(mesh, ["go", "fly"], single_tool_call=True, logit_bias=bias)
+
+
+@feature
+def allowed_tool(mesh):
+    bias = {mesh.checkpoint.ids["g"]: 100}
+    options = {"tool_choice": "required", "single_tool_call": True, "logit_bias": bias}
+    return _called(mesh, ["fly"], allowed_tools=["fly"], user="ann", **options)
+
+
+@feature
+def thinking_budget(mesh):
+    options = FREE | {"max_tokens": 16, "logit_bias": {mesh.checkpoint.ids["x"]: 100}}
+    answer = mesh.ask(CHAT, reasoning_effort="high", thinking_token_budget=12, **options)
+    response = answer.response
+    assert set(response.reasoning) == {"x"}
+    assert (response.usage.reasoning_tokens, response.text) == (12, "xxxx")
+    return answer

@@ -14,6 +14,7 @@ from grpc import StatusCode
 
 from headway.common.errors import HeadwayError, RequestError, invalid
 from headway.common.process import DETAIL
+from headway.common.step_limits import MAX_STEP_TOKENS
 from headway.scheduler import limits
 from headway.scheduler.policy.blocks import BlockPool
 from headway.scheduler.policy.cache_feed import CacheFeed
@@ -24,7 +25,7 @@ from headway.scheduler.policy.grammars import Grammars
 from headway.scheduler.policy.prefixes import Sources
 from headway.scheduler.policy.request import Progress, Request
 from headway.scheduler.policy.windows import Windows
-from headway.scheduler.settings import MAX_STEP_TOKENS, SchedulerPlace, Scheduling
+from headway.scheduler.settings import SchedulerPlace, Scheduling
 from headway.scheduler.telemetry import Telemetry
 from headway.v1.common_pb2 import Lease
 from headway.v1.scheduler_pb2 import RankStatus, Submission

@@ -3,7 +3,7 @@ from typing import Literal
 
 from headway.common.net import LOOPBACK
 from headway.common.options import Role, option
-from headway.common.step_limits import MAX_STEP_TOKENS as MAX_STEP_TOKENS
+from headway.common.step_limits import MAX_STEP_TOKENS
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 from bisect import bisect_right
 
-from headway.scheduler.policy.budget import CEILING, FLOOR
+from headway.common.step_limits import BUDGET_CEILING
+from headway.scheduler.policy.budget import FLOOR
 from headway.scheduler.settings import Scheduling
 from headway.simulator.settings import Simulating
 
@@ -21,6 +22,6 @@ def capacity(simulating: Simulating, scheduling: Scheduling) -> float:
         return simulating.seconds([tokens] * ranks)
 
     longest = (scheduling.target_step_ms or scheduling.max_step_ms) / 1e3
-    in_time = bisect_right(range(1, CEILING + 1), longest, key=seconds)
+    in_time = bisect_right(range(1, BUDGET_CEILING + 1), longest, key=seconds)
     budget = scheduling.max_step_tokens or max(FLOOR, in_time)
     return simulating.groups * ranks * budget / seconds(budget)

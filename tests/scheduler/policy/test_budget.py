@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headway.common.step_limits import BUDGET_CEILING
 from headway.scheduler.policy.arrivals import Arrivals
-from headway.scheduler.policy.budget import CEILING, FLOOR, Work, make_budget
+from headway.scheduler.policy.budget import FLOOR, Work, make_budget
 from headway.scheduler.policy.step_times import StepTimes
 from headway.scheduler.settings import Scheduling
 from headway.v1.common_pb2 import Demand
@@ -50,7 +51,7 @@ def test_a_budget_has_a_floor_and_a_ceiling(settings):
             budget.tokens(LONG_PROMPT, 0)
             observe(budget, [tokens], seconds, arrivals=1, arrival_tokens=[100_000])
     assert slow.tokens(Work(200, 100_000), 1) == 200 + FLOOR
-    assert fast.tokens(LONG_PROMPT, 1) == CEILING
+    assert fast.tokens(LONG_PROMPT, 1) == BUDGET_CEILING
 
 
 def test_a_pinned_budget_outranks_the_target():
@@ -195,6 +196,6 @@ STEPS = st.tuples(
 def test_any_history_gives_a_budget_within_its_limits(steps):
     budget, now = make_budget(Scheduling()), 0.0
     for counts, seconds, arrivals, lengths, work in steps:
-        assert work.decoding + FLOOR <= budget.tokens(work, now) <= CEILING
+        assert work.decoding + FLOOR <= budget.tokens(work, now) <= BUDGET_CEILING
         observe(budget, counts, seconds, arrivals=arrivals, arrival_tokens=lengths)
         now += seconds

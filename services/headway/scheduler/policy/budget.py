@@ -12,7 +12,6 @@ from headway.v1.common_pb2 import Demand
 from headway.v1.worker_pb2 import ForwardComplete
 
 FLOOR = 32  # Prefill tokens that a batch may have, however slow steps are.
-CEILING = BUDGET_CEILING
 START = 64  # Before any step has been timed.
 GROWTH = 8  # A budget is at most this many times the largest batch that has been timed.
 NEWEST_GAP_WEIGHT = 0.125
@@ -93,14 +92,14 @@ class TimedBudget:
     def tokens(self, work: Work, now: float) -> int:
         self._peers.forget_if_idle(work)
         share = round(self._group_tokens / self._peers.sharers)
-        return max(min(share, CEILING), work.decoding + FLOOR)
+        return max(min(share, BUDGET_CEILING), work.decoding + FLOOR)
 
     def observe(self, result: ForwardComplete, own: Demand) -> None:
         total, seconds = sum(result.group_token_counts), result.seconds
         self._peers.observe(result, own)
         if total <= 0 or seconds <= 0:
             return
-        reach = min(total * self._target / seconds, CEILING * len(result.group_token_counts))
+        reach = min(total * self._target / seconds, BUDGET_CEILING * len(result.group_token_counts))
         # A small, quick step is mostly fixed cost: it can raise the estimate, but not lower it.
         if reach > self._group_tokens or 2 * total >= self._group_tokens or seconds > self._target:
             self._group_tokens += (reach - self._group_tokens) / 2
@@ -134,7 +133,7 @@ class FirstTokenBudget:
         if work.prefill_tokens and (self._plan is None or now >= self._plan.expires):
             self._plan = self._make_plan(now)
         chunk = START if self._plan is None else self._chunk(self._plan, work.prefill_tokens)
-        return max(min(work.decoding + chunk, CEILING), work.decoding + FLOOR)
+        return max(min(work.decoding + chunk, BUDGET_CEILING), work.decoding + FLOOR)
 
     def observe(self, result: ForwardComplete, own: Demand) -> None:
         group = result.group_demand
@@ -177,4 +176,4 @@ class FirstTokenBudget:
         return min(tokens // sharers, self._largest_batch())
 
     def _largest_batch(self) -> int:
-        return min(GROWTH * max(START, self._times.most_tokens), CEILING)
+        return min(GROWTH * max(START, self._times.most_tokens), BUDGET_CEILING)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+from headway.common.step_limits import MAX_STEP_TOKENS
 from headway.scheduler.policy import order
 from headway.scheduler.policy.block_manager import BlockManager
 from headway.scheduler.policy.budget import Work, make_budget
@@ -15,7 +16,7 @@ from headway.scheduler.policy.prefixes import Prefixes, Sources
 from headway.scheduler.policy.request import Jump, Progress, Request
 from headway.scheduler.policy.transfers import Transfers
 from headway.scheduler.policy.windows import Windows
-from headway.scheduler.settings import MAX_STEP_TOKENS, Scheduling
+from headway.scheduler.settings import Scheduling
 from headway.v1.common_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
