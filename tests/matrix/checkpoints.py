@@ -101,6 +101,6 @@ def _template(traits):
         "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
         "{% for document in documents or [] %}{{ document.text }} {% endfor %}"
         "{% for m in messages %}<|role|>{{ m.content }}{{ eos_token }}{% endfor %}<|role|>"
-        "{% if add_generation_prompt %}<think>"
-        "{% if reasoning_effort != 'high' %}</think>{% endif %}{% endif %}"
+        "{% if add_generation_prompt %}"
+        "{{ '<think>' if reasoning_effort == 'high' else '</think>' }}{% endif %}"
     )

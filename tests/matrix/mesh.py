@@ -10,8 +10,8 @@ from headway.v1.inference_pb2 import GenerateResponse
 from tests.matrix.features import FEATURES
 from tests.support.cluster import PATIENCE, bits, wait_until
 
-BLOCK_SIZE, KV_BLOCKS = 4, 48
-STATE_SLOTS = 120  # Enough for every feature to hold a lease at once.
+BLOCK_SIZE, KV_BLOCKS = 4, 64  # Enough for every feature to hold a lease at once.
+STATE_SLOTS = 120  # Likewise.
 DEFAULTS = {"seed": 1, "logprobs": 2, "max_tokens": 80}
 LIVENESS = ("--liveness-seconds", PATIENCE)  # A service that a test freezes is not lost.
 

@@ -319,7 +319,7 @@ def messages_call(front, tokens):
 @pytest.mark.parametrize("call", [chat_call, responses_call, messages_call])
 def test_arguments_stream_and_a_call_that_is_cut_short_is_text(front, call):
     assert call(front, 99) == ('{"room": "hall"}', ("", ""), 1)
-    start = '[{"name": "lamp", "arguments": {"room": "ha'  # A token is a byte.
+    start = '<tool_call>{"name": "lamp", "arguments": {"room": "ha'  # A token is a byte.
     # The last token ends the call's chances, so its character is only in the text.
     assert call(front, len(start)) == ('{"room": "h', (start, start), 0)
 

@@ -19,7 +19,6 @@ from headway.ops.cpu import CpuOps
 from headway.ops.paddle_backend import PaddleOps
 from headway.ops.precision import Precision
 from headway.ops.weights import Mxfp4
-from tests.figures.ceilings import Rates
 from tests.support import families, tiny
 from tests.support.families import DATA, EXPECTED, TOLERANCE, WITHOUT, tensors
 from tests.support.ops import logits, lone_rank
@@ -362,7 +361,7 @@ def test_a_full_size_config_gives_the_models_size(tmp_path, name, billions, acti
         )
         == billions
     )
-    assert round(1 / Rates(flops=2e9, bytes=0).prefill(config.spec), 1) == active
+    assert round(config.spec.layer_weights(config.spec.top_k) / 1e9, 1) == active
 
 
 def test_gpt_oss_20b_has_the_tensors_of_the_published_checkpoint(tmp_path):

@@ -35,7 +35,7 @@ if "worker" in sys.orig_argv:
         while not Path(os.environ[name]).exists():
             time.sleep(0.01)
 
-    def admit_with_faults(self, admission, grammar):
+    def admit_with_faults(self, admission, *rest):
         prompt = bytes(token % 256 for token in admission.token_ids[:6])
         if prompt == b"poison":
             os._exit(70)
@@ -47,7 +47,7 @@ if "worker" in sys.orig_argv:
             wait_for_gate()
         if prompt.startswith(b"stray"):
             admission.sampling.logit_bias[10**9] = 1
-        admit(self, admission, grammar)
+        admit(self, admission, *rest)
 
     class Panic(BaseException):
         """Like pyo3's PanicException."""
