@@ -208,6 +208,7 @@ def test_every_api_gives_the_same_text_for_a_seed(front):
 
     body = same | {"messages": HI, "system": system, "max_tokens": 20}
     assert post(front, MESSAGES, **body)["content"] == [{"type": "text", "text": expected}]
+    body |= NO_NEWLINE
     deltas = [event.get("delta", {}) for event in events(front, MESSAGES, **body)]
     assert "".join(delta.get("text", "") for delta in deltas) == expected
     count = post(front, f"{MESSAGES}/count_tokens", **body)
@@ -279,10 +280,13 @@ def test_each_turn_of_a_tool_loop_finds_the_last_ones_prompt_cached(front, take_
         last_prompt = prompt
 
 
+NO_NEWLINE = {"logit_bias": {"10": -100}}  # In a call's markup it is optional.
+
+
 def chat_call(front, tokens):
     tools = [{"type": "function", "function": LAMP_TOOL | {"parameters": LAMP}}]
     body = {"messages": HI, "tools": tools, "tool_choice": "required", "max_tokens": tokens}
-    body |= {"parallel_tool_calls": False, "reasoning_effort": "none"}
+    body |= {"parallel_tool_calls": False, "reasoning_effort": "none"} | NO_NEWLINE
     deltas = [chunk["choices"][0]["delta"] for chunk in events(front, CHAT, **body)]
     pieces = [one["function"]["arguments"] for d in deltas for one in d.get("tool_calls", [])]
     whole = post(front, CHAT, **body)["choices"][0]["message"]
@@ -293,6 +297,7 @@ def chat_call(front, tokens):
 def responses_call(front, tokens):
     body = {"input": HI, "tools": [LAMP_TOOL | {"type": "function", "parameters": LAMP}]}
     body |= {"tool_choice": {"type": "function", "name": "lamp"}, "reasoning": {"effort": "none"}}
+    body |= NO_NEWLINE
     streamed = events(front, RESPONSES, max_output_tokens=tokens, **body)
     said = {"function_call_arguments": "", "output_text": ""}
     for event in streamed:
