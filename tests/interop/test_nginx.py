@@ -3,6 +3,8 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
+import openai
 import pytest
 
 from tests.support.cluster import HTTP, wait_until
@@ -29,9 +31,6 @@ def start_nginx(cluster, folder, upstream):
 
 
 def test_streams_that_wait_longer_than_nginx_would_reach_each_sdk(cluster, tiny_model, tmp_path):
-    import anthropic  # Only `make test-interop` installs these.
-    import openai
-
     front = cluster.serve(tiny_model, "--served-model-name", "m", "--liveness-seconds", 600)
     url = start_nginx(cluster, tmp_path, front.wait_ready().url)
     access = {"api_key": "unused", "max_retries": 0}

@@ -25,7 +25,7 @@ ASK = {
 
 @pytest.fixture(scope="module")
 def openai():
-    import openai  # Only `make test-interop` installs it.
+    import openai
 
     return openai
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from headway.worker.settings import Compute
 from tests.matrix import cells, checkpoints
 from tests.matrix.mesh import Mesh
 from tests.matrix.suite import Suite
@@ -26,3 +27,20 @@ def mesh(request, tmp_path_factory):
 
 class TestCell(Suite):
     pass
+
+
+class MagnifyingCell(cells.Cell):
+    @property
+    def tolerance(self):
+        return 4 * super().tolerance
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_qwen3_5_stays_near_the_oracle_with_the_default_activations(
+    cluster, tmp_path, family, quantize
+):
+    """Its cells have float32 ones, for the sake of a tight tolerance."""
+    cell = MagnifyingCell(family, Compute(device="cpu", quantize=quantize))
+    Mesh(cluster, checkpoints.write(tmp_path, family), cell).alone("log_probabilities")
