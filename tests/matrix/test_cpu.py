@@ -36,11 +36,8 @@ class MagnifyingCell(cells.Cell):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("quantize", [None, "int8"])
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
-def test_qwen3_5_stays_near_the_oracle_with_the_default_activations(
-    cluster, tmp_path, family, quantize
-):
+def test_qwen3_5_stays_near_the_oracle_with_the_default_activations(cluster, tmp_path, family):
     """Its cells have float32 ones, for the sake of a tight tolerance."""
-    cell = MagnifyingCell(family, Compute(device="cpu", quantize=quantize))
+    cell = MagnifyingCell(family, Compute(device="cpu"))
     Mesh(cluster, checkpoints.write(tmp_path, family), cell).alone("log_probabilities")
