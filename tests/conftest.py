@@ -1,9 +1,9 @@
 import hypothesis
 import pytest
 
+from headway.engine import runtime
+from headway.engine.settings import Compute
 from headway.ops import cpu_modules
-from headway.worker import runtime
-from headway.worker.settings import Compute
 from tests.support import tiny
 from tests.support.cluster import Cluster
 from tests.support.workload import alone, random_requests

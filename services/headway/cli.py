@@ -14,21 +14,22 @@ import typer
 
 from headway.bench.settings import Reporting, Target, Traffic
 from headway.common.errors import HeadwayError
-from headway.common.logs import Fields, start_log
-from headway.common.model_files import DEFAULT_MODEL, choose_revision, choose_tokenizer
+from headway.common.model.model_files import DEFAULT_MODEL, choose_revision, choose_tokenizer
+from headway.common.network.reloading import reload_on_sighup
+from headway.common.network.settings import Fetching, Links, Observing
 from headway.common.options import PREFIX, flag, one_line, variable
-from headway.common.process import follow_launcher, importing, report
-from headway.common.reloading import reload_on_sighup
-from headway.common.settings import Fetching, Links, Observing
-from headway.common.step_cost import StepCost
-from headway.common.tracing import Tracer
+from headway.common.service.logs import Fields, start_log
+from headway.common.service.process import follow_launcher, importing, report
+from headway.common.service.tracing import Tracer
+from headway.common.steps.cost import StepCost
+from headway.engine.settings import Compute
 from headway.flags import Command, context_length
 from headway.launcher.settings import Shape
 from headway.router.settings import Discovery, Listening, Presenting, Routing
 from headway.scheduler.settings import SchedulerPlace, Scheduling
 from headway.simulator.settings import Simulating
 from headway.terminal.settings import Calling, Watching
-from headway.worker.settings import Compute, Storing, WorkerPlace
+from headway.worker.settings import Storing, WorkerPlace
 
 app = typer.Typer(
     add_completion=False,

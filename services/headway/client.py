@@ -13,8 +13,8 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack
 import grpc
 from google.protobuf.message import Message
 
-from headway.common import tls
 from headway.common.errors import RequestError
+from headway.common.network import tls
 from headway.common.options import API_KEY
 from headway.common.responses import join_responses
 from headway.common.sampling import SamplingOptions

@@ -10,7 +10,7 @@ from tests.support import cases, tiny
 from tests.support.cluster import wait_until
 from tests.support.hub import MODEL, Hub
 
-FETCH = f"from headway.common.model_files import fetch; fetch({MODEL!r}, weights=True)"
+FETCH = f"from headway.common.model.model_files import fetch; fetch({MODEL!r}, weights=True)"
 
 
 @pytest.fixture

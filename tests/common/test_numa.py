@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.common import numa
+from headway.common.host import numa
 
 EVERY_CPU = set(range(256))
 

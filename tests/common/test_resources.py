@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from headway.common.resources import available_memory, cpu_quota
+from headway.common.host.resources import available_memory, cpu_quota
 
 
 def host(root, cgroup, files):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from headway.common import model_files
 from headway.common.errors import HeadwayError
+from headway.common.model import model_files
 from headway.common.options import variable
 from headway.models.loading.source import ModelConfig
 from headway.models.spec import ModelSpec

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from headway.bench.settings import Traffic
 from headway.bench.summary import spread, token_gaps
-from headway.common.resources import cpu_quota
+from headway.common.host.resources import cpu_quota
 from headway.models.spec import ModelSpec
 from headway.scheduler.settings import Scheduling
 from headway.simulator import mesh

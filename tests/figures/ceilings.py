@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from headway.engine.memory import weight_bytes
+from headway.engine.settings import Compute
 from headway.models.spec import ModelSpec
 from headway.ops import cpu_modules
-from headway.worker.memory import weight_bytes
-from headway.worker.settings import Compute
 
 MEMORY_BYTES = 1 << 30  # Far more than any cache holds.
 

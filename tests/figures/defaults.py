@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from statistics import median
 
 from headway.bench.settings import Target
-from headway.common.resources import available_memory, cpu_quota
+from headway.common.host.resources import available_memory, cpu_quota
 from headway.models.spec import ModelSpec
 from tests.figures.report import AtLeast, Figure, Figures, ratios
 from tests.figures.served import Served, served

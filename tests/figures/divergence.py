@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headway.common import model_files
 from headway.common.errors import HeadwayError
-from headway.common.resources import cpu_quota
+from headway.common.host.resources import cpu_quota
+from headway.common.model import model_files
+from headway.engine import devices, runtime
+from headway.engine.settings import Compute
 from headway.models.spec import ModelSpec
 from headway.ops.precision import UNROUNDED, Precision
-from headway.worker import devices, runtime
-from headway.worker.settings import Compute
 from tests.figures.formats import FORMATS
 from tests.figures.report import AtMost, Figure, Figures
 

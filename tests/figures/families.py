@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from headway.common.model_files import text_config
+from headway.common.host.resources import cpu_quota
+from headway.common.model.model_files import text_config
 from headway.common.options import to_arguments
-from headway.common.resources import cpu_quota
+from headway.engine.settings import Compute
 from headway.models.loading.source import ModelConfig
 from headway.models.spec import ModelSpec
-from headway.worker.settings import Compute
 from tests.figures.ceilings import Machine, Rates
 from tests.figures.footprint import peak_bytes
 from tests.figures.report import AtLeast, AtMost, Figure, Figures

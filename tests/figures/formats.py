@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from headway.worker.settings import Compute
+from headway.engine.settings import Compute
 
 
 class Targets(NamedTuple):

@@ -3,12 +3,12 @@
 import numpy as np
 
 from headway.common.errors import HeadwayError
-from headway.common.resources import cpu_quota
+from headway.common.host.resources import cpu_quota
+from headway.engine import runtime
+from headway.engine.settings import Compute
 from headway.ops import cpu_modules
 from headway.ops.precision import PRECISIONS
 from headway.ops.quantised_oracle import QuantisedOracle
-from headway.worker import runtime
-from headway.worker.settings import Compute
 from tests.figures.layer import Layer, Model, Plan, checked_output, random_batch, random_weights
 from tests.figures.report import Figure, ratios
 

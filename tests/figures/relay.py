@@ -11,9 +11,9 @@ from functools import partial
 from itertools import pairwise
 
 from headway.client import AsyncClient
-from headway.common import model_files
 from headway.common.errors import HeadwayError
-from headway.common.net import LOOPBACK, join_address
+from headway.common.model import model_files
+from headway.common.network.addresses import LOOPBACK, join_address
 from headway.launcher.plan import Ports
 from headway.models.loading.source import ModelConfig
 from headway.models.spec import ModelSpec

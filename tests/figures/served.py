@@ -14,7 +14,7 @@ import psutil
 
 from headway.client import Client
 from headway.common.errors import HeadwayError
-from headway.common.net import LOOPBACK, join_address
+from headway.common.network.addresses import LOOPBACK, join_address
 from headway.launcher.plan import Ports
 from headway.terminal.scrape import Scraper
 from headway.v1.scheduler_pb2 import RankStatus, ServeRequest

@@ -11,8 +11,8 @@ from typing import Any
 
 import grpc
 
-from headway.common.net import LOOPBACK, join_address
-from headway.common.process import until_first
+from headway.common.network.addresses import LOOPBACK, join_address
+from headway.common.service.process import until_first
 from headway.v1.common_pb2 import FINISH_REASON_LENGTH
 from headway.v1.scheduler_pb2 import RankStatus, ServeRequest, ServeResponse, Submission
 from headway.v1.scheduler_pb2_grpc import SchedulerServicer, add_SchedulerServicer_to_server

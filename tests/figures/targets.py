@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from statistics import fmean, median
 
 from headway.bench.settings import Target, Traffic
-from headway.common.resources import cpu_quota
+from headway.common.host.resources import cpu_quota
+from headway.engine.memory import weight_bytes
 from headway.models.spec import ModelSpec
-from headway.worker.memory import weight_bytes
 from tests.figures.ceilings import Machine
 from tests.figures.formats import FORMATS, Format
 from tests.figures.loads import keep, latencies

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from headway.common.model_files import DEFAULT_MODEL, fetch
+from headway.common.model.model_files import DEFAULT_MODEL, fetch
+from headway.engine.memory import losses_outlived, plan_memory
+from headway.engine.settings import Compute
 from headway.models.loading.source import ModelConfig
-from headway.worker.memory import losses_outlived, plan_memory
-from headway.worker.settings import Compute
 from tests.support.manifests import DEPLOY, OVERLAYS, pod_template, render
 from tests.support.pods import serve_and_check
 

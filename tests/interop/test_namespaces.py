@@ -147,7 +147,7 @@ def test_groups_join_and_leave_by_dns_and_a_cut_link_heals(
 STORES = """
 import time
 from paddle.base import core
-from headway.worker.exchange.communicator import keep_to_loopback
+from headway.engine.exchange.communicator import keep_to_loopback
 stores = [core.TCPStore("127.0.0.1", port, is_master=True, world_size=0) for port in (7000, 7001)]
 keep_to_loopback(7001)
 core.TCPStore("127.0.0.1", 7001, is_master=False, world_size=0)

@@ -9,7 +9,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from headway.common.model_files import DEFAULT_MODEL
+from headway.common.model.model_files import DEFAULT_MODEL
 from tests.support.cluster import wait_until
 
 pytestmark = [pytest.mark.interop, pytest.mark.timeout(900)]

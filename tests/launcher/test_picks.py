@@ -2,15 +2,15 @@
 
 import pytest
 
-from headway.common.resources import cpu_quota
+from headway.common.host.resources import cpu_quota
+from headway.engine import devices
+from headway.engine.settings import Compute
 from headway.launcher import main
 from headway.launcher.plan import Settings
 from headway.launcher.settings import Shape
 from headway.ops import cpu_modules
 from headway.router.settings import Listening
 from headway.scheduler.settings import Scheduling
-from headway.worker import devices
-from headway.worker.settings import Compute
 from tests.support.cluster import wait_until
 
 

@@ -5,12 +5,12 @@ import itertools
 import typing
 
 from headway.common.errors import HeadwayError
+from headway.engine import devices
+from headway.engine.settings import Compute
 from headway.models.families import FAMILIES
 from headway.ops.paddle_backend import PADDLE, PaddleOps
 from headway.ops.quantised_oracle import QuantisedOracle
 from headway.ops.workspace import HOST_COPIES
-from headway.worker import devices
-from headway.worker.settings import Compute
 
 
 class QuantisedPaddleOps(QuantisedOracle):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headway.worker.settings import Compute
+from headway.engine.settings import Compute
 from tests.matrix import cells, checkpoints
 from tests.matrix.mesh import Mesh
 from tests.matrix.suite import Suite

@@ -12,10 +12,10 @@ import psutil
 import pytest
 
 from headway.common.errors import HeadwayError
-from headway.worker.exchange import communicator
-from headway.worker.exchange.communicator import Gloo, Nccl
-from headway.worker.group.channels import GroupBrokenError, PeerChannels
-from headway.worker.group.lockstep import ProtocolError
+from headway.engine.exchange import communicator
+from headway.engine.exchange.channels import GroupBrokenError, PeerChannels
+from headway.engine.exchange.communicator import Gloo, Nccl
+from headway.engine.step import ProtocolError
 
 ADDRESSES = ["127.0.0.1:1", "127.0.0.1:2"]  # Nothing is sent to them.
 JOIN = communicator.Communicator._join

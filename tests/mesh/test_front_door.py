@@ -182,7 +182,8 @@ def test_a_stream_that_waits_gets_comments_and_a_quick_refusal_its_status(cluste
 
 def test_a_service_ends_with_its_terminal_but_not_for_any_other_sighup():
     code = (
-        "import os, time; from headway.common.reloading import reload_on_sighup as install; "
+        "import os, time; "
+        "from headway.common.network.reloading import reload_on_sighup as install; "
         "os.close(os.open(os.ttyname(0), os.O_RDWR)); "  # That makes it the session's terminal.
         "install(lambda: print('reloaded', flush=True)); print(flush=True); time.sleep(100)"
     )

@@ -15,8 +15,8 @@ from smg_grpc_proto import vllm_engine_pb2_grpc
 
 from headway import RequestError
 from headway.common.errors import HeadwayError
-from headway.common.probes import MAX_CONNECTIONS, Probes
-from headway.common.rpc import READ_MESSAGE_BYTES
+from headway.common.network.rpc import READ_MESSAGE_BYTES
+from headway.common.service.probes import MAX_CONNECTIONS, Probes
 from headway.router.settings import Presenting
 from headway.v1.inference_pb2 import GenerateRequest
 from tests.support import faulty_router

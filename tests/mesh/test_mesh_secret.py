@@ -10,8 +10,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from headway.common.errors import HeadwayError
-from headway.common.rpc import Network
-from headway.common.settings import Links
+from headway.common.network.rpc import Network
+from headway.common.network.settings import Links
 from headway.v1 import exchange_pb2, scheduler_pb2, transfer_pb2, worker_pb2
 from tests.support.certificates import issue
 from tests.support.cluster import HTTP, bits, wait_until

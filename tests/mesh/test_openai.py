@@ -6,7 +6,7 @@ import socket
 import httpx
 import pytest
 
-from headway.common.rpc import PUBLIC_MESSAGE_BYTES
+from headway.common.network.rpc import PUBLIC_MESSAGE_BYTES
 from headway.router.api.http_server import MAX_HEAD_BYTES
 from tests.support import tiny
 from tests.support.cluster import PATIENCE

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headway.common.fingerprint import differences
+from headway.common.model.fingerprint import differences
 from headway.v1.common_pb2 import Fingerprint
 from tests.support import tiny
 from tests.support.cluster import bits, wait_until
@@ -60,6 +60,6 @@ def test_no_new_process_runs_beside_one_that_has_the_old_model(cluster, tmp_path
 
 
 def test_workers_that_read_a_folder_give_advice_for_a_folder(monkeypatch):
-    monkeypatch.setattr("headway.common.model_files._commits", {})
+    monkeypatch.setattr("headway.common.model.model_files._commits", {})
     cause = differences(Fingerprint(model_weights="a"), Fingerprint(model_weights="b"))
     assert "overwritten" in cause and "--revision" not in cause

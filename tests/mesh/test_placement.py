@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 
 from headway import RequestError
+from headway.engine.cpu_memory import runtime_bytes
+from headway.engine.settings import Compute
 from headway.models.loading.source import ModelConfig
-from headway.worker.cpu_memory import runtime_bytes
-from headway.worker.settings import Compute
 from tests.support import tiny
 from tests.support.cluster import bits, wait_until
 from tests.support.group import LONG, Group

@@ -12,8 +12,8 @@ import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from headway.common import rpc
-from headway.common.settings import Links
+from headway.common.network import rpc
+from headway.common.network.settings import Links
 from tests.support.cluster import HTTP, wait_until
 
 SHORT_SECONDS = 20

@@ -14,8 +14,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from headway import Client, RequestError
 from headway.common.errors import HeadwayError
-from headway.common.rpc import Network
-from headway.common.settings import Links
+from headway.common.network.rpc import Network
+from headway.common.network.settings import Links
 from headway.router.api.security import Security
 from headway.router.settings import Listening
 from tests.support.certificates import issue

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from headway.common.resources import cpu_quota
+from headway.common.host.resources import cpu_quota
 from tests.support import tiny
 from tests.support.cluster import is_gone, wait_until
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from headway.engine.memory import weight_bytes
+from headway.engine.settings import Compute
 from headway.models.loading.source import ModelSource
 from headway.ops.cpu import CpuOps
-from headway.worker.memory import weight_bytes
-from headway.worker.settings import Compute
 from tests.support import tiny
 from tests.support.ops import lone_rank
 

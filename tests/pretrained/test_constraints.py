@@ -6,7 +6,7 @@ import re
 import pytest
 
 from headway import RequestError
-from headway.common.model_files import DEFAULT_MODEL
+from headway.common.model.model_files import DEFAULT_MODEL
 from headway.v1.common_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
 from tests.support.tools import TOOLS
 

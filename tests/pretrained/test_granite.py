@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
-from headway.common.grammars import load_tokenizer
-from headway.common.model_files import DEFAULT_MODEL, fetch
+from headway.common.model.grammars import load_tokenizer
+from headway.common.model.model_files import DEFAULT_MODEL, fetch
+from headway.engine.sampling.grammars import GrammarState
+from headway.engine.sampling.job_pool import JobPool
 from headway.models.loading.source import ModelConfig
 from headway.router.text.chat_template import Chat
 from headway.router.text.vocabulary import Vocabulary
 from headway.v1.worker_pb2 import Compile
-from headway.worker.step.grammars import GrammarState
-from headway.worker.step.job_pool import JobPool
 from tests.figures.footprint import peak_bytes
 from tests.support.cluster import Cluster
 from tests.support.workload import alone, random_requests, together

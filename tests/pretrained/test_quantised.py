@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from headway.common.model_files import DEFAULT_MODEL, fetch
+from headway.common.model.model_files import DEFAULT_MODEL, fetch
+from headway.engine import devices
+from headway.engine.settings import Compute
 from headway.ops.cpu import CpuOps
 from headway.router.text.vocabulary import Vocabulary
-from headway.worker import devices
-from headway.worker.settings import Compute
 from tests.support.ops import logits
 
 TEXT = (Path(__file__).parents[1] / "data/ordinary-text.txt").read_text()

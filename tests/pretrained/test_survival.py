@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from headway.common.model_files import DEFAULT_MODEL
+from headway.common.model.model_files import DEFAULT_MODEL
 from headway.common.responses import join_responses
 from tests.support.cluster import bits, wait_until
 

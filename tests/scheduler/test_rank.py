@@ -2,7 +2,7 @@
 
 import pytest
 
-from headway.common.tracing import Tracer
+from headway.common.service.tracing import Tracer
 from headway.scheduler.rank import Rank, WorkerLink
 from headway.scheduler.service import RouterStream
 from headway.scheduler.settings import SchedulerPlace, Scheduling

@@ -4,8 +4,8 @@ A KV slot holds the whole prefix that produced it, and every step reads all of a
 So a block that is shared wrongly, freed early or published before it is full fails at once.
 """
 
+from headway.scheduler.policy.cache.windows import Windows
 from headway.scheduler.policy.request import Request
-from headway.scheduler.policy.windows import Windows
 from headway.v1.common_pb2 import Sampling
 from headway.v1.scheduler_pb2 import Submission
 from headway.v1.worker_pb2 import ForwardComplete

@@ -6,7 +6,7 @@ import json
 import numpy as np
 from llguidance import LLMatcher
 
-from headway.common.grammars import LIMITS
+from headway.common.model.grammars import LIMITS
 from headway.router.requests.validation import prepare
 from headway.router.text.constraints.grammar_check import GrammarChecker
 from headway.v1.inference_pb2 import GenerateRequest

@@ -3,6 +3,10 @@
 import numpy as np
 import paddle
 
+from headway.engine.exchange.channels import PeerChannels
+from headway.engine.exchange.grpc_exchange import GrpcExchange
+from headway.engine.kv_cache import new_cache
+from headway.engine.step import Step
 from headway.models.decoder import Decoder, Share
 from headway.models.loading.source import ModelSource
 from headway.ops.checks.driver import Driver, ints
@@ -11,10 +15,6 @@ from headway.ops.delta import StateSlots
 from headway.ops.interface import Sequences
 from headway.ops.workspace import host_view
 from headway.v1.worker_pb2 import Batch
-from headway.worker.exchange.grpc_exchange import GrpcExchange
-from headway.worker.group.channels import PeerChannels
-from headway.worker.group.lockstep import Step
-from headway.worker.kv.pool import new_cache
 
 tensor = paddle.to_tensor
 

@@ -6,12 +6,13 @@ import pytest
 
 from headway.common import code_digest
 from headway.common.errors import HeadwayError
-from headway.common.fingerprint import differences
+from headway.common.model.fingerprint import differences
+from headway.engine.settings import Compute
 from headway.router import system_fingerprint
 from headway.worker import startup
 from headway.worker.metrics import WorkerMetrics
-from headway.worker.settings import Compute, WorkerPlace
-from headway.worker.step.watchdog import Watchdog
+from headway.worker.settings import WorkerPlace
+from headway.worker.watchdog import Watchdog
 from tests.support import tiny
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from headway.bench.samples import Sample, printable
 from headway.bench.servers import Failure, Server
 from headway.bench.workload import Request
-from headway.common.process import until_first
+from headway.common.service.process import until_first
 
 MAX_IN_FLIGHT = 10_000
 MAX_ERROR_CHARACTERS = 300

@@ -15,9 +15,9 @@ from headway.bench.samples import Sample, explain, printable
 from headway.bench.settings import Target
 from headway.bench.workload import Request
 from headway.client import DEFAULT_ADDRESS, AsyncClient
-from headway.common import tls
 from headway.common.errors import HeadwayError, RequestError, first_line
-from headway.common.net import check_address
+from headway.common.network import tls
+from headway.common.network.addresses import check_address
 from headway.terminal.addresses import http_hint, refuse_url
 
 MAX_EVENT_BYTES = 1 << 20  # Also of a list of models, or of an error's body.

@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from headway.common import digest_records
+from headway.common.model import digest_records
 
 PACKAGE = Path(__file__).parent.parent
 
@@ -28,7 +28,7 @@ COMMON_PLUMBING = frozenset(
         "main",
         "mesh_secret",
         "metrics",
-        "net",
+        "addresses",
         "numa",
         "options",
         "probes",
@@ -38,8 +38,7 @@ COMMON_PLUMBING = frozenset(
         "resources",
         "rpc",
         "settings",
-        "step_cost",
-        "step_limits",
+        "cost",
         "tls",
         "tracing",
     }

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from headway.common.errors import HeadwayError, first_line
-from headway.common.net import LOOPBACK
+from headway.common.network.addresses import LOOPBACK
+from headway.engine import runtime
+from headway.engine.exchange.channels import PeerChannels, PeerOutbox
+from headway.engine.settings import Compute
 from headway.v1.exchange_pb2 import PeerMessage
-from headway.worker import runtime
-from headway.worker.group.channels import PeerChannels, PeerOutbox
-from headway.worker.settings import Compute
 
 LIMIT_SECONDS = 120
 POLL_SECONDS = 0.05
@@ -47,7 +47,7 @@ def exchange(folder: Path, rank: int, ranks: int, gpu: int | None) -> None:
     runtime.start_paddle(Compute(exchange="collective"), 1, gpu)
     import paddle
 
-    from headway.worker.exchange.communicator import for_device
+    from headway.engine.exchange.communicator import for_device
 
     peers = [peer for peer in range(ranks) if peer != rank]
     outboxes = {peer: PeerOutbox() for peer in peers}

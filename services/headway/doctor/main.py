@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from headway.common.errors import HeadwayError, first_line
-from headway.common.resources import cpu_quota, format_bytes
+from headway.common.host.resources import cpu_quota, format_bytes
 from headway.doctor import collective
 from headway.doctor.cases import CASES, Case
 from headway.doctor.invariance import batch_dependent_kernels
+from headway.engine import compatibility, devices, runtime
+from headway.engine.settings import Compute
 from headway.ops import cpu_modules
 from headway.ops.checks.driver import BFLOAT16, FLOAT16, FLOAT32, Array, Driver, difference
 from headway.ops.oracle import Oracle
 from headway.ops.precision import KV_DTYPES, PRECISIONS, Precision
 from headway.ops.quantised_oracle import QuantisedOracle
-from headway.worker import compatibility, devices, runtime
-from headway.worker.settings import Compute
 
 if TYPE_CHECKING:
     from headway.ops.cpu import CpuOps

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Any
 
-from headway.common.process import SUPERVISED, until_first
+from headway.common.service.process import SUPERVISED, until_first
 from headway.launcher.plan import Service
 
 MAX_LINE_BYTES = 1 << 16

@@ -14,7 +14,7 @@ from rich.progress import (
 )
 
 from headway.client import DEFAULT_ADDRESS
-from headway.common.net import LOOPBACK, join_address
+from headway.common.network.addresses import LOOPBACK, join_address
 from headway.common.options import API_KEY
 from headway.router.api.security import Security
 from headway.router.settings import Listening

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from headway.common import numa
-from headway.common.resources import cpu_quota
+from headway.common.host import numa
+from headway.common.host.resources import cpu_quota
+from headway.engine import devices
+from headway.engine.settings import Compute
 from headway.ops import cuda_driver
-from headway.worker import devices
-from headway.worker.settings import Compute
 
 
 class Host(NamedTuple):

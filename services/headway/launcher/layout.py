@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from headway.common.errors import HeadwayError
+from headway.engine.memory import plan_memory
+from headway.engine.settings import Compute
 from headway.launcher.host import Host
 from headway.launcher.settings import Shape
 from headway.models.spec import ModelSpec
-from headway.worker.memory import plan_memory
-from headway.worker.settings import Compute
 
 USEFUL_POOL_TOKENS = 32_768  # A model fits on GPUs only beside this many, or its whole context.
 

@@ -5,8 +5,10 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from headway.common import file_digests, model_files, rpc
 from headway.common.errors import HeadwayError
+from headway.common.model import file_digests, model_files
+from headway.common.network import rpc
+from headway.engine.memory import check_gpus
 from headway.launcher.child import Child
 from headway.launcher.display import Display, how_to_call
 from headway.launcher.host import survey
@@ -18,7 +20,6 @@ from headway.launcher.settings import Shape
 from headway.launcher.supervisor import Supervisor
 from headway.models.loading.source import ModelConfig, ModelSource
 from headway.router.api.security import Security
-from headway.worker.memory import check_gpus
 
 
 def serve(model: str, shape: Shape, settings: Settings) -> None:

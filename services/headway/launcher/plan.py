@@ -6,19 +6,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from headway.common import numa
-from headway.common.net import LOOPBACK, join_address, reserve
+from headway.common.host import numa
+from headway.common.host.resources import available_memory, cpu_quota
+from headway.common.network.addresses import LOOPBACK, join_address, reserve
+from headway.common.network.settings import Links, Observing
 from headway.common.options import to_arguments
-from headway.common.resources import available_memory, cpu_quota
-from headway.common.settings import Links, Observing
-from headway.common.step_cost import StepCost
+from headway.common.steps.cost import StepCost
+from headway.engine import devices
+from headway.engine.memory import plan_memory
+from headway.engine.settings import Compute
 from headway.launcher.layout import GroupPlan
 from headway.models.spec import ModelSpec
 from headway.router.settings import Discovery, Listening, Presenting, Routing
 from headway.scheduler.settings import Scheduling
-from headway.worker import devices
-from headway.worker.memory import plan_memory
-from headway.worker.settings import Compute, Storing
+from headway.worker.settings import Storing
 
 
 class Settings(NamedTuple):

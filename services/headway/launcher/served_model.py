@@ -4,9 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from headway.common.errors import HeadwayError
-from headway.common.fingerprint import tokenizer_digest
+from headway.common.model.fingerprint import tokenizer_digest
+from headway.engine.settings import Compute
 from headway.models.loading.source import ModelSource
-from headway.worker.settings import Compute
 
 
 class ServedModel:

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 from headway.common.errors import HeadwayError
-from headway.common.process import until_first
-from headway.common.reloading import reload_on_sighup
+from headway.common.network.reloading import reload_on_sighup
+from headway.common.service.process import until_first
 from headway.launcher.child import Child
 from headway.launcher.served_model import ServedModel
 

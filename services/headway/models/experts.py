@@ -8,7 +8,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from headway.common.step_limits import FEW_TOKENS
+from headway.common.steps.limits import FEW_TOKENS
 from headway.models.loading.mlps import MlpWeights
 from headway.models.spec import ModelSpec
 from headway.ops.interface import Ops

@@ -9,10 +9,10 @@ from functools import partial
 
 from grpc import StatusCode
 
-from headway.common import rpc
 from headway.common.errors import RequestError, invalid
-from headway.common.logs import call_fields
-from headway.common.tracing import Tracer
+from headway.common.network import rpc
+from headway.common.service.logs import call_fields
+from headway.common.service.tracing import Tracer
 from headway.router.memory import MemoryBudget
 from headway.router.metrics import RequestMetrics
 from headway.router.ranks.admission import check_room

@@ -9,12 +9,13 @@ import grpc
 import uvicorn
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import add_VllmEngineServicer_to_server
 
-from headway.common import model_files, rpc, tls
 from headway.common.errors import HeadwayError
-from headway.common.net import join_address, reserve, split_addresses
-from headway.common.process import DETAIL, on_dismissal, on_sigterm, report, until_first
-from headway.common.settings import Links
-from headway.common.tracing import Tracer
+from headway.common.model import model_files
+from headway.common.network import rpc, tls
+from headway.common.network.addresses import join_address, reserve, split_addresses
+from headway.common.network.settings import Links
+from headway.common.service.process import DETAIL, on_dismissal, on_sigterm, report, until_first
+from headway.common.service.tracing import Tracer
 from headway.router.api.connections import ConnectionLimits, Connections, raise_file_limit
 from headway.router.api.grpc_call import KeyInterceptor, UploadInterceptor
 from headway.router.api.grpc_service import InferenceService

@@ -2,7 +2,7 @@
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from headway.common.probes import new_registry, seconds_buckets
+from headway.common.service.probes import new_registry, seconds_buckets
 from headway.router.memory import MemoryBudget
 from headway.v1.inference_pb2 import Timings, Usage
 

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headway.common.errors import HeadwayError
-from headway.common.net import LOOPBACK
+from headway.common.network.addresses import LOOPBACK
 from headway.common.options import API_KEY, option
 
 ToolFormatName = Literal[

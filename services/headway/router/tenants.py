@@ -14,8 +14,8 @@ from typing import Any
 from grpc import StatusCode
 
 from headway.common.errors import HeadwayError, RequestError
+from headway.common.network.reloading import Reloading
 from headway.common.options import API_KEY
-from headway.common.reloading import Reloading
 from headway.router.settings import Listening, PrefixSharing
 
 log = logging.getLogger(__name__)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, NoReturn
 
 import grpc
 
-from headway.common import rpc, tls
-from headway.common.duplex import run_stream, write_from
-from headway.common.net import check_address
-from headway.common.probes import Probes
-from headway.common.process import DETAIL, on_sigterm, report, until_first
-from headway.common.settings import Links
-from headway.common.tracing import Tracer
+from headway.common.network import rpc, tls
+from headway.common.network.addresses import check_address
+from headway.common.network.duplex import run_stream, write_from
+from headway.common.network.settings import Links
+from headway.common.service.probes import Probes
+from headway.common.service.process import DETAIL, on_sigterm, report, until_first
+from headway.common.service.tracing import Tracer
 from headway.scheduler.rank import Rank, WorkerLink
 from headway.scheduler.service import SchedulerService
 from headway.scheduler.settings import SchedulerPlace, Scheduling

@@ -13,18 +13,18 @@ from typing import NamedTuple, Protocol
 from grpc import StatusCode
 
 from headway.common.errors import HeadwayError, RequestError, invalid
-from headway.common.process import DETAIL
-from headway.common.step_limits import MAX_STEP_TOKENS
+from headway.common.service.process import DETAIL
+from headway.common.steps.limits import MAX_STEP_TOKENS
 from headway.scheduler import limits
-from headway.scheduler.policy.blocks import BlockPool
-from headway.scheduler.policy.cache_feed import CacheFeed
+from headway.scheduler.policy.cache.blocks import BlockPool
+from headway.scheduler.policy.cache.feed import CacheFeed
+from headway.scheduler.policy.cache.windows import Windows
 from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.counters import Counters
 from headway.scheduler.policy.dispatch import Dispatcher
 from headway.scheduler.policy.grammars import Grammars
-from headway.scheduler.policy.prefixes import Sources
+from headway.scheduler.policy.prefixes.search import Sources
 from headway.scheduler.policy.request import Progress, Request
-from headway.scheduler.policy.windows import Windows
 from headway.scheduler.settings import SchedulerPlace, Scheduling
 from headway.scheduler.telemetry import Telemetry
 from headway.v1.common_pb2 import Lease

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 import grpc
 
 from headway.common.errors import RequestError, invalid
-from headway.common.process import until_first
+from headway.common.service.process import until_first
 from headway.scheduler.policy.request import Progress
 from headway.scheduler.rank import Rank
 from headway.v1.scheduler_pb2 import Failure, Output, ServeRequest, ServeResponse

@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from headway.common.net import LOOPBACK
+from headway.common.network.addresses import LOOPBACK
 from headway.common.options import Role, option
-from headway.common.step_limits import MAX_STEP_TOKENS
+from headway.common.steps.limits import MAX_STEP_TOKENS
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import time
 
 from prometheus_client import Histogram
 
-from headway.common import logs
-from headway.common.probes import new_registry
-from headway.common.tracing import Tracer
+from headway.common.service import logs
+from headway.common.service.probes import new_registry
+from headway.common.service.tracing import Tracer
 from headway.scheduler.policy.request import Request
 from headway.scheduler.settings import SchedulerPlace
 from headway.v1.scheduler_pb2 import Submission

@@ -2,8 +2,8 @@
 
 from bisect import bisect_right
 
-from headway.common.step_limits import BUDGET_CEILING
-from headway.scheduler.policy.budget import FLOOR
+from headway.common.steps.limits import BUDGET_CEILING
+from headway.scheduler.policy.cost.budget import FLOOR
 from headway.scheduler.settings import Scheduling
 from headway.simulator.settings import Simulating
 

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from headway.common.step_cost import StepCost
+from headway.common.steps.cost import StepCost
+from headway.engine.step import Placement
 from headway.simulator.settings import Simulating
 from headway.worker.group.placement.balance import ENOUGH_TOKENS
 from headway.worker.group.placement.holdings import Holdings
-from headway.worker.group.placement.plan import Placement
+from headway.worker.group.placement.plan import imbalance
 
 
 class SimulatedExperts:
@@ -30,10 +31,10 @@ class SimulatedExperts:
         simulating = self._simulating
         if not placement.layers:
             return simulating
-        most_read = placement.imbalance([[1.0] * simulating.experts]) / len(placement.members)
+        most_read = imbalance(placement, [[1.0] * simulating.experts]) / len(placement.members)
         return replace(
             simulating,
-            shared_token_us=simulating.shared_token_us * placement.imbalance([self.shares]),
+            shared_token_us=simulating.shared_token_us * imbalance(placement, [self.shares]),
             experts_ms=simulating.experts_ms * most_read * self._ranks,
         )
 

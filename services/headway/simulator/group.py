@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
+from headway.engine.step import Step
+from headway.engine.token_counter import TokenCounter
 from headway.simulator.clock import Clock
 from headway.simulator.experts import SimulatedExperts, SimulatedLoad
 from headway.simulator.settings import Simulating
 from headway.v1.exchange_pb2 import PeerMessage
 from headway.v1.worker_pb2 import AttachResponse, Batch
-from headway.worker.group.lockstep import Step
 from headway.worker.group.member import Ends, Member
 from headway.worker.group.placement.holdings import FREE, Job
-from headway.worker.step.token_counter import TokenCounter
 
 Listener = Callable[[AttachResponse], None]
 Messages = list[tuple[int, PeerMessage]]  # Each with the rank that it is for.

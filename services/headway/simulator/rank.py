@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from headway.scheduler.policy.cache_feed import CacheFeed
+from headway.scheduler.policy.cache.feed import CacheFeed
 from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.counters import Counters
 from headway.scheduler.policy.dispatch import Dispatcher
-from headway.scheduler.policy.prefixes import Sources
+from headway.scheduler.policy.prefixes.search import Sources
 from headway.scheduler.policy.request import Progress, Request
 from headway.scheduler.settings import Scheduling
 from headway.simulator.clock import Clock

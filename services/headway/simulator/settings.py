@@ -3,7 +3,7 @@ from typing import Literal
 
 from headway.common.errors import HeadwayError
 from headway.common.options import Role, option
-from headway.common.step_cost import StepCost
+from headway.common.steps.cost import StepCost
 
 DEFAULT_RANKS = 8
 MAX_RANKS = 256  # In all groups together.

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from headway.common import tls
 from headway.common.errors import HeadwayError, first_line
+from headway.common.network import tls
 from headway.terminal.addresses import http_hint
 
 SCRAPE_SECONDS = 5

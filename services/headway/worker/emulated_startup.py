@@ -4,17 +4,17 @@ import logging
 from collections.abc import Callable
 from importlib.metadata import version
 
-from headway.common import model_files
-from headway.common.fingerprint import tokenizer_digest
-from headway.common.step_cost import StepCost
+from headway.common.model import model_files
+from headway.common.model.fingerprint import tokenizer_digest
+from headway.common.steps.cost import StepCost
+from headway.engine import devices
+from headway.engine.emulated import EmulatedRunner
+from headway.engine.settings import Compute
 from headway.models.loading.source import ModelConfig
 from headway.v1.common_pb2 import Fingerprint
 from headway.v1.worker_pb2 import WorkerInfo
-from headway.worker import devices
 from headway.worker.group.membership import Group
 from headway.worker.metrics import WorkerMetrics
-from headway.worker.settings import Compute
-from headway.worker.step.emulated import EmulatedRunner
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,18 @@ import socket
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from headway.common import mesh_secret, model_files, numa, rpc, tls
 from headway.common.code_digest import code_digest
 from headway.common.errors import HeadwayError
-from headway.common.net import is_loopback, join_address, split_addresses
-from headway.common.probes import Probes
-from headway.common.process import DETAIL, report
-from headway.common.settings import Links
-from headway.common.step_cost import StepCost
+from headway.common.host import numa
+from headway.common.model import model_files
+from headway.common.network import mesh_secret, rpc, tls
+from headway.common.network.addresses import is_loopback, join_address, split_addresses
+from headway.common.network.settings import Links
+from headway.common.service.probes import Probes
+from headway.common.service.process import DETAIL, report
+from headway.common.steps.cost import StepCost
+from headway.engine.sampling.grammars import GrammarStates
+from headway.engine.settings import Compute
 from headway.v1.exchange_pb2 import Hello
 from headway.v1.exchange_pb2_grpc import add_ExchangeServicer_to_server
 from headway.v1.transfer_pb2_grpc import add_TransferServicer_to_server
@@ -27,10 +31,9 @@ from headway.worker.kv.lending import MAX_COPIES, MAX_LOCATES
 from headway.worker.kv.sharing import Sharing
 from headway.worker.metrics import WorkerMetrics
 from headway.worker.service import WorkerService
-from headway.worker.settings import MAX_RANKS, Compute, Storing, WorkerPlace
+from headway.worker.settings import MAX_RANKS, Storing, WorkerPlace
 from headway.worker.startup import PLANNER, PLUMBING, Startup
-from headway.worker.step.grammars import GrammarStates
-from headway.worker.step.watchdog import Watchdog
+from headway.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from prometheus_client import Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from headway.common.probes import new_registry, seconds_buckets
+from headway.common.service.probes import new_registry, seconds_buckets
 from headway.v1.worker_pb2 import Batch, ForwardComplete
 from headway.worker.group.placement.holdings import Holdings
 from headway.worker.settings import WorkerPlace

@@ -8,7 +8,10 @@ from contextlib import suppress
 
 import grpc
 
-from headway.common.process import DETAIL
+from headway.common.service.process import DETAIL
+from headway.engine.exchange.channels import GroupBrokenError, PeerChannels
+from headway.engine.sampling.grammars import GrammarStates
+from headway.engine.step import ProtocolError, Step
 from headway.v1.worker_pb2 import (
     AttachRequest,
     AttachResponse,
@@ -21,12 +24,9 @@ from headway.v1.worker_pb2 import (
     WorkerInfo,
 )
 from headway.v1.worker_pb2_grpc import WorkerServicer
-from headway.worker.group.channels import GroupBrokenError, PeerChannels
-from headway.worker.group.lockstep import ProtocolError, Step
 from headway.worker.group.membership import Group
 from headway.worker.group.scheduler_stream import SchedulerStream, Send
 from headway.worker.kv.sharing import Sharing
-from headway.worker.step.grammars import GrammarStates
 
 log = logging.getLogger(__name__)
 

@@ -6,20 +6,14 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
-from headway.common import model_files
 from headway.common.code_digest import code_digest, library_versions
 from headway.common.errors import HeadwayError
-from headway.common.fingerprint import tokenizer_digest
-from headway.common.process import report
-from headway.common.resources import cpu_quota, format_bytes
-from headway.models.loading.source import ModelConfig, ModelSource
-from headway.v1.common_pb2 import Fingerprint
-from headway.v1.worker_pb2 import WorkerInfo
-from headway.worker import devices, gpu_memory, runtime
-from headway.worker.experts.recent_load import RecentLoad
-from headway.worker.group.membership import Group
-from headway.worker.group.placement.holdings import Holdings
-from headway.worker.memory import (
+from headway.common.host.resources import cpu_quota, format_bytes
+from headway.common.model import model_files
+from headway.common.model.fingerprint import tokenizer_digest
+from headway.common.service.process import report
+from headway.engine import devices, gpu_memory, runtime
+from headway.engine.memory import (
     losses_outlived,
     plan_memory,
     pool_bytes,
@@ -27,13 +21,19 @@ from headway.worker.memory import (
     weight_bytes,
     window_blocks,
 )
+from headway.engine.settings import Compute
+from headway.models.loading.source import ModelConfig, ModelSource
+from headway.v1.common_pb2 import Fingerprint
+from headway.v1.worker_pb2 import WorkerInfo
+from headway.worker.group.membership import Group
+from headway.worker.group.placement.holdings import Holdings
+from headway.worker.group.recent_load import RecentLoad
 from headway.worker.metrics import WorkerMetrics
-from headway.worker.settings import Compute
-from headway.worker.step.watchdog import Watchdog
+from headway.worker.watchdog import Watchdog
 
 if TYPE_CHECKING:
-    from headway.worker.exchange.transport import Transport
-    from headway.worker.step.runner import Runner
+    from headway.engine.exchange.transport import Transport
+    from headway.engine.runner import Runner
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ class Startup:
                 block_size=compute.block_size,
                 model_spec=source.config.spec_digest,
                 tokenizer=tokenizer_digest(folder),
-                code=code_digest(["models", "ops", "worker"], PLUMBING),
+                code=code_digest(["engine", "models", "ops", "worker"], PLUMBING),
                 libraries=f"{library_versions('llguidance', 'numpy')} / paddle {_paddle_version()}",
             ),
             kv_blocks=self._memory.kv_blocks,
@@ -137,12 +137,12 @@ class Startup:
         fail: Callable[[Exception], None],
     ) -> "Runner":
         """Ends by joining the group. `check` is called after each layer, and raises to give up."""
+        from headway.engine import warm_up
+        from headway.engine.exchange.collective import CollectiveExchange
+        from headway.engine.kv_cache import KvCache
+        from headway.engine.runner import Runner
         from headway.models.decoder import Decoder, Share
-        from headway.worker import warm_up
-        from headway.worker.exchange.collective import CollectiveExchange
-        from headway.worker.experts.loader import Loader
-        from headway.worker.kv.pool import KvCache
-        from headway.worker.step.runner import Runner
+        from headway.worker.loader import Loader
 
         spec, compute, experts = self._source.config.spec, self._compute, self._experts
 
@@ -209,11 +209,11 @@ class Startup:
         )
 
     def _transport(self) -> "Transport":
+        from headway.engine.exchange.collective import CollectiveExchange
+        from headway.engine.exchange.communicator import for_device
+        from headway.engine.exchange.grpc_exchange import GrpcExchange
+        from headway.engine.exchange.shared_memory import SharedMemoryTransport
         from headway.ops.cpu import CpuOps
-        from headway.worker.exchange.collective import CollectiveExchange
-        from headway.worker.exchange.communicator import for_device
-        from headway.worker.exchange.grpc_exchange import GrpcExchange
-        from headway.worker.exchange.shared_memory import SharedMemoryTransport
 
         spec, ops, choice = self._source.config.spec, self._ops, self._compute.exchange
         rank, ranks = self._rank, len(self._addresses)

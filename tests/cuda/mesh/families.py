@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from headway.common.errors import HeadwayError, first_line
+from headway.engine import devices
+from headway.engine.settings import Compute
 from headway.models.loading.source import ModelConfig
 from headway.ops.oracle import Oracle
-from headway.worker import devices
-from headway.worker.settings import Compute
 from tests.support import families
 from tests.support.cluster import PATIENCE, bits
 from tests.support.ops import logits

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from headway.worker import runtime
-from headway.worker.settings import Compute
+from headway.engine import runtime
+from headway.engine.settings import Compute
 from tests.cuda import ROOT, builds
 
 runtime.start_paddle(Compute(), threads=1)

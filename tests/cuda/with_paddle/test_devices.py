@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from headway.common.errors import HeadwayError
+from headway.engine import devices
+from headway.engine.gpu_memory import runtime_bytes
+from headway.engine.memory import plan_memory
+from headway.engine.settings import Compute
 from headway.models.loading.source import ModelConfig
-from headway.worker import devices
-from headway.worker.gpu_memory import runtime_bytes
-from headway.worker.memory import plan_memory
-from headway.worker.settings import Compute
 from headway.worker.startup import Startup
 from tests.cuda import builds
 from tests.support import families, tiny

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from headway.engine.kv_cache import KvCache
+from headway.engine.settings import Compute
 from headway.models.loading.source import ModelSource
 from headway.ops.checks.driver import ints
 from headway.ops.cpu import CpuOps, ReferenceOps
@@ -13,8 +15,6 @@ from headway.ops.delta import StateSlots
 from headway.ops.interface import Sequences
 from headway.ops.precision import Precision
 from headway.ops.workspace import Workspace
-from headway.worker.kv.pool import KvCache
-from headway.worker.settings import Compute
 from tests.support import families, tiny
 from tests.support.ops import lone_rank
 

@@ -8,13 +8,13 @@ import pytest
 
 from headway.common.errors import HeadwayError
 from headway.doctor.cases import CASES
+from headway.engine import gpu_memory, warm_up
+from headway.engine.kv_cache import KvCache
+from headway.engine.memory import plan_memory
+from headway.engine.settings import Compute
 from headway.models.decoder import Decoder, Share
 from headway.models.loading.source import ModelConfig, ModelSource
 from headway.ops.cuda import CudaOps
-from headway.worker import gpu_memory, warm_up
-from headway.worker.kv.pool import KvCache
-from headway.worker.memory import plan_memory
-from headway.worker.settings import Compute
 from tests.cuda import builds
 from tests.support import families, tiny
 from tests.support.cluster import Cluster

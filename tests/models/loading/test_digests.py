@@ -11,7 +11,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from headway.common import file_digests
+from headway.common.model import file_digests
 from headway.models.loading.checkpoint import Checkpoint
 from tests.support import tiny
 from tests.support.hub import MODEL, Hub

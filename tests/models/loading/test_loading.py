@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from headway.common.errors import HeadwayError
-from headway.common.model_files import end_token_ids
+from headway.common.model.model_files import end_token_ids
 from headway.models.loading.source import ModelConfig, ModelSource
 from headway.ops.paddle_backend import PaddleOps
 from tests.support import tiny

@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.common.block_hash import extend_hashes, short_name
+from headway.common.steps.block_hash import extend_hashes, short_name
 from headway.router.ranks.balancer import REQUEST_TOKENS, Balancer
 from headway.router.ranks.view import RankView
 from headway.v1.scheduler_pb2 import RankStatus, ServeResponse, Submission

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from headway import RequestError
-from headway.common.tracing import Span
+from headway.common.service.tracing import Span
 from headway.router.memory import Account, MemoryBudget
 from headway.router.metrics import RequestMetrics
 from headway.router.ranks.balancer import Balancer

@@ -10,8 +10,8 @@ import pytest
 from llguidance import LLMatcher
 
 from headway.common.errors import HeadwayError
-from headway.common.fingerprint import tokenizer_digest
-from headway.common.grammars import load_tokenizer
+from headway.common.model.fingerprint import tokenizer_digest
+from headway.common.model.grammars import load_tokenizer
 from headway.models.loading.source import ModelConfig
 from headway.router.requests.validation import prepare
 from headway.router.settings import Presenting

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.common.step_limits import BUDGET_CEILING
-from headway.scheduler.policy.arrivals import Arrivals
-from headway.scheduler.policy.budget import FLOOR, Work, make_budget
-from headway.scheduler.policy.step_times import StepTimes
+from headway.common.steps.limits import BUDGET_CEILING
+from headway.scheduler.policy.cost.arrivals import Arrivals
+from headway.scheduler.policy.cost.budget import FLOOR, Work, make_budget
+from headway.scheduler.policy.cost.step_times import StepTimes
 from headway.scheduler.settings import Scheduling
 from headway.v1.common_pb2 import Demand
 from headway.v1.worker_pb2 import ForwardComplete

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.scheduler.policy.drafts import REMEMBERED, Drafts
+from headway.scheduler.policy.cost.drafts import REMEMBERED, Drafts
 from headway.scheduler.policy.lookup import Lookup
 from headway.v1.common_pb2 import Demand
 from headway.v1.worker_pb2 import ForwardComplete

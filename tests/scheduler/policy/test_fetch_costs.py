@@ -1,4 +1,4 @@
-from headway.scheduler.policy.fetch_costs import TRUSTED_SECONDS, FetchCosts
+from headway.scheduler.policy.cost.fetch_costs import TRUSTED_SECONDS, FetchCosts
 from headway.v1.worker_pb2 import ForwardComplete, Pull, TransferEnded
 
 

@@ -10,13 +10,14 @@ import pytest
 from headway.router.ranks import prefixes as router_prefixes
 from headway.router.ranks.balancer import Balancer
 from headway.router.ranks.view import RankView
-from headway.scheduler.policy import holds, leaders, prefixes
-from headway.scheduler.policy.blocks import BlockPool
-from headway.scheduler.policy.cache_feed import CacheFeed
+from headway.scheduler.policy.cache.blocks import BlockPool
+from headway.scheduler.policy.cache.feed import CacheFeed
 from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.counters import Counters
 from headway.scheduler.policy.dispatch import Dispatcher
-from headway.scheduler.policy.prefixes import Sources
+from headway.scheduler.policy.prefixes import holds, leaders
+from headway.scheduler.policy.prefixes import search as prefixes
+from headway.scheduler.policy.prefixes.search import Sources
 from headway.scheduler.settings import Scheduling
 from headway.v1.scheduler_pb2 import RankStatus, ServeResponse, Submission
 from headway.v1.worker_pb2 import Found, Inquiry, TransferEnded

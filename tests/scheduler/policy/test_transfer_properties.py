@@ -9,9 +9,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from headway.common.block_hash import short_name
+from headway.common.steps.block_hash import short_name
 from headway.router.ranks.view import RankView
-from headway.scheduler.policy.cache_feed import CacheFeed
+from headway.scheduler.policy.cache.feed import CacheFeed
 from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.counters import Counters
 from headway.scheduler.policy.dispatch import Dispatcher

@@ -2,9 +2,9 @@
 
 from itertools import count
 
+from headway.scheduler.policy.cache.windows import Windows
 from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.counters import Counters
-from headway.scheduler.policy.windows import Windows
 from headway.scheduler.settings import Scheduling
 from tests.support.fake_worker import FakeWorker, request
 

@@ -18,7 +18,7 @@ if "worker" in sys.orig_argv:
     make_transport = Startup._transport
 
     def make_changed_transport(self):  # Only now has Paddle been set up.
-        from headway.worker.exchange import meeting, shared_memory
+        from headway.engine.exchange import meeting, shared_memory
 
         open_segment = meeting.open_segment
         give_back = shared_memory.SharedExchange.give_back

@@ -23,10 +23,10 @@ import time
 from pathlib import Path
 
 if "worker" in sys.orig_argv:
+    from headway.engine.sampling import grammars
+    from headway.engine.sequence import Sequence
     from headway.models.loading.weights import LayerReader
-    from headway.worker.step import grammars
-    from headway.worker.step.sequence import Sequence
-    from headway.worker.step.watchdog import Watchdog
+    from headway.worker.watchdog import Watchdog
 
     admit = Sequence.__init__
     real_matcher = grammars.LLMatcher

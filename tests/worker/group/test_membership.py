@@ -8,8 +8,10 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import Histogram
 
-from headway.common import rpc
-from headway.common.settings import Links
+from headway.common.network import rpc
+from headway.common.network.settings import Links
+from headway.engine.emulated import EmptyCache
+from headway.engine.sampling.grammars import GrammarStates
 from headway.v1.worker_pb2 import Batch, CommandRequest, WorkerInfo
 from headway.worker.group import member
 from headway.worker.group.membership import Group
@@ -17,8 +19,6 @@ from headway.worker.group.placement.holdings import Holdings
 from headway.worker.kv.sharing import Sharing
 from headway.worker.service import WorkerService
 from headway.worker.settings import Storing
-from headway.worker.step.emulated import EmptyCache
-from headway.worker.step.grammars import GrammarStates
 from tests.support.cluster import wait_until
 
 PATIENCE = 10

@@ -8,14 +8,14 @@ import grpc
 import pytest
 from prometheus_client import Histogram
 
-from headway.common import rpc
-from headway.common.settings import Links
+from headway.common.network import rpc
+from headway.common.network.settings import Links
+from headway.engine.emulated import EmptyCache
 from headway.v1.transfer_pb2_grpc import add_TransferServicer_to_server
 from headway.v1.worker_pb2 import CommandRequest, WorkerInfo
 from headway.worker.kv import fetching, lending
 from headway.worker.kv.sharing import Sharing
 from headway.worker.settings import Storing
-from headway.worker.step.emulated import EmptyCache
 
 HASHES = [bytes([number]) * 32 for number in range(8)]
 

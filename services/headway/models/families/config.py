@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from headway.common.errors import HeadwayError
-from headway.common.model_files import whole_numbers
+from headway.common.model.model_files import whole_numbers
 
 # Fields that have no bearing on the forward pass at inference.
 _INERT = {

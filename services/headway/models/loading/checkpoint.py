@@ -13,10 +13,10 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
-from headway.common import file_digests
 from headway.common.errors import HeadwayError, first_line
-from headway.common.model_files import WEIGHT_INDEX, read_json
-from headway.common.resources import cpu_quota
+from headway.common.host.resources import cpu_quota
+from headway.common.model import file_digests
+from headway.common.model.model_files import WEIGHT_INDEX, read_json
 from headway.models.loading.tensors import BLOCKS, FP8_SCALES, SCALES, Shape
 from headway.ops import bfloat16
 from headway.ops.draws import Floats

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from headway.common.errors import HeadwayError
-from headway.common.model_files import (
+from headway.common.model.model_files import (
     config_digest,
     end_token_ids,
     read_config,

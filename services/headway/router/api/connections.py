@@ -3,7 +3,7 @@
 import resource
 from typing import Generic, NamedTuple, TypeVar
 
-from headway.common.rpc import MAX_CALLS
+from headway.common.network.rpc import MAX_CALLS
 
 T = TypeVar("T")
 

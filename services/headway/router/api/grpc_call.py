@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
 from headway.common.errors import RequestError, invalid
-from headway.common.rpc import PUBLIC_MESSAGE_BYTES, READ_MESSAGE_BYTES, UPLOAD_SECONDS
+from headway.common.network.rpc import PUBLIC_MESSAGE_BYTES, READ_MESSAGE_BYTES, UPLOAD_SECONDS
 from headway.router.api.http_errors import ApiError
 from headway.router.core import Router
 from headway.router.memory import Account

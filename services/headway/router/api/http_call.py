@@ -17,8 +17,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from headway.common.errors import RequestError
-from headway.common.process import until_first
-from headway.common.rpc import UPLOAD_SECONDS
+from headway.common.network.rpc import UPLOAD_SECONDS
+from headway.common.service.process import until_first
 from headway.router.api.http_errors import ApiError
 from headway.router.api.upload import Upload, check_size
 from headway.router.core import Router

@@ -12,8 +12,8 @@ from grpc import StatusCode
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from headway.common.errors import RequestError, invalid
-from headway.common.reloading import Reloading
-from headway.common.tls import Identity
+from headway.common.network.reloading import Reloading
+from headway.common.network.tls import Identity
 from headway.router.api.connections import Connections
 from headway.router.api.upload import Upload
 from headway.router.memory import Account, MemoryBudget

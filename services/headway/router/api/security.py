@@ -6,9 +6,9 @@ from ipaddress import ip_address
 
 import grpc
 
-from headway.common import tls
 from headway.common.errors import HeadwayError, RequestError
-from headway.common.net import is_loopback
+from headway.common.network import tls
+from headway.common.network.addresses import is_loopback
 from headway.common.options import API_KEY
 from headway.router.settings import Listening
 from headway.router.tenants import Tenants

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from headway.common.errors import RequestError
-from headway.common.rpc import PUBLIC_MESSAGE_BYTES
+from headway.common.network.rpc import PUBLIC_MESSAGE_BYTES
 from headway.router.api.http_errors import ApiError
 from headway.router.memory import Account, MemoryBudget
 

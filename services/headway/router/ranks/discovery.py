@@ -8,10 +8,10 @@ from typing import NoReturn
 
 from grpc import StatusCode
 
-from headway.common import rpc
 from headway.common.errors import RequestError, first_line
-from headway.common.net import resolve
-from headway.common.process import DETAIL
+from headway.common.network import rpc
+from headway.common.network.addresses import resolve
+from headway.common.service.process import DETAIL
 from headway.router.ranks.link import RankLink
 
 log = logging.getLogger(__name__)

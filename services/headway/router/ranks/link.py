@@ -9,10 +9,10 @@ from typing import NoReturn
 
 import grpc
 
-from headway.common import rpc
-from headway.common.duplex import run_stream
 from headway.common.errors import RequestError
-from headway.common.process import DETAIL
+from headway.common.network import rpc
+from headway.common.network.duplex import run_stream
+from headway.common.service.process import DETAIL
 from headway.router.memory import Account
 from headway.router.ranks.outputs import Coalescer, UnreadOutputs
 from headway.router.ranks.view import RankView

@@ -6,7 +6,7 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from headway.common.net import join_address
+from headway.common.network.addresses import join_address
 from headway.router.ranks.discovery import Mesh
 from headway.v1.scheduler_pb2 import RankStatus
 

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from headway.common.block_hash import MIN_SHARED_TOKENS, extend_hashes, short_name
+from headway.common.steps.block_hash import MIN_SHARED_TOKENS, extend_hashes, short_name
 from headway.router.ranks.view import RankView
 from headway.v1.common_pb2 import PrefixHint
 from headway.v1.scheduler_pb2 import Submission

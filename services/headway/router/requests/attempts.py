@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from grpc import StatusCode
 
 from headway.common.errors import RequestError
-from headway.common.logs import Fields, log_request
-from headway.common.tracing import Span
+from headway.common.service.logs import Fields, log_request
+from headway.common.service.tracing import Span
 from headway.router.memory import Account
 from headway.router.metrics import RequestMetrics
 from headway.router.ranks.admission import with_context, with_role, with_tokenizer

@@ -13,7 +13,7 @@ from pathlib import Path
 from grpc import StatusCode
 
 from headway.common.errors import RequestError, first_line
-from headway.common.logs import Fields, call_fields, log_request
+from headway.common.service.logs import Fields, call_fields, log_request
 from headway.router.memory import Account, MemoryBudget
 from headway.router.metrics import RequestMetrics
 from headway.v1.inference_pb2 import Usage

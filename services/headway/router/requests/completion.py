@@ -3,8 +3,8 @@
 import time
 from collections import deque
 
-from headway.common.logs import Fields, log_request
-from headway.common.tracing import Span
+from headway.common.service.logs import Fields, log_request
+from headway.common.service.tracing import Span
 from headway.router.metrics import FAILURES, RequestMetrics
 from headway.router.requests.output_text import OutputText
 from headway.router.requests.validation import Prepared

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from headway.common.errors import invalid
-from headway.common.rpc import PUBLIC_MESSAGE_BYTES
+from headway.common.network.rpc import PUBLIC_MESSAGE_BYTES
 from headway.router.requests.limits import at_most, check_ids
 from headway.router.text.chat_template import Chat
 from headway.router.text.json_text import read_object

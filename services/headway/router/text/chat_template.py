@@ -16,7 +16,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from headway.common.errors import HeadwayError, RequestError, first_line, invalid
-from headway.common.model_files import named_tokens
+from headway.common.model.model_files import named_tokens
 from headway.router.text.template_files import read_templates
 
 Json = dict[str, Any]

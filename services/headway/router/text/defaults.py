@@ -5,7 +5,7 @@ from array import array
 from pathlib import Path
 
 from headway.common.errors import HeadwayError
-from headway.common.model_files import read_generation_config
+from headway.common.model.model_files import read_generation_config
 from headway.common.sampling import INTEGERS, MODEL_DEFAULTS, RANGES
 
 

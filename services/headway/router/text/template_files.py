@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from headway.common.model_files import read_json
+from headway.common.model.model_files import read_json
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*\{\s*"|"\{[{%#])')
 

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 from grpc import StatusCode
 from tokenizers import AddedToken, Tokenizer
 
-from headway.common import grammars
-from headway.common.encoding import TooLongError, encode
 from headway.common.errors import HeadwayError, RequestError, first_line
-from headway.common.fingerprint import tokenizer_digest
-from headway.common.model_files import (
+from headway.common.model import grammars
+from headway.common.model.fingerprint import tokenizer_digest
+from headway.common.model.model_files import (
     config_digest,
     end_token_ids,
     read_config,
@@ -31,6 +30,7 @@ from headway.router.text import thoughts
 from headway.router.text.chat_template import Chat
 from headway.router.text.defaults import read_defaults
 from headway.router.text.dialect import Dialect
+from headway.router.text.encoding import TooLongError, encode
 from headway.router.text.tools import ToolUse
 
 log = logging.getLogger(__name__)

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from headway.common.step_limits import MAX_STEP_TOKENS
-from headway.scheduler.policy import order
-from headway.scheduler.policy.block_manager import BlockManager
-from headway.scheduler.policy.budget import Work, make_budget
+from headway.common.steps.limits import MAX_STEP_TOKENS
+from headway.scheduler.policy.cache.block_manager import BlockManager
+from headway.scheduler.policy.cache.windows import Windows
+from headway.scheduler.policy.cost.budget import Work, make_budget
+from headway.scheduler.policy.cost.drafts import Drafts
+from headway.scheduler.policy.cost.fetch_costs import FetchCosts
 from headway.scheduler.policy.counters import Counters
-from headway.scheduler.policy.drafts import Drafts
-from headway.scheduler.policy.fetch_costs import FetchCosts
-from headway.scheduler.policy.holds import Holds
-from headway.scheduler.policy.overdue import Overdue
-from headway.scheduler.policy.prefixes import Prefixes, Sources
+from headway.scheduler.policy.prefixes.holds import Holds
+from headway.scheduler.policy.prefixes.search import Prefixes, Sources
+from headway.scheduler.policy.prefixes.transfers import Transfers
+from headway.scheduler.policy.queue import order
+from headway.scheduler.policy.queue.overdue import Overdue
 from headway.scheduler.policy.request import Jump, Progress, Request
-from headway.scheduler.policy.transfers import Transfers
-from headway.scheduler.policy.windows import Windows
 from headway.scheduler.settings import Scheduling
 from headway.v1.common_pb2 import (
     FINISH_REASON_LENGTH,

@@ -1,39 +1,11 @@
 """The steps of an epoch, as one member sees them. No I/O, clock or thread."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
+from headway.engine.step import Placement, Step
 from headway.v1.common_pb2 import Demand
 from headway.v1.exchange_pb2 import Leave, PeerMessage, StepHeader
-from headway.v1.worker_pb2 import Batch, ForwardComplete
-from headway.worker.group.placement.plan import Placement
-
-
-class ProtocolError(Exception):
-    """A peer or the scheduler sent something that the protocol rules out."""
-
-
-@dataclass(frozen=True)
-class Step:
-    batch: Batch
-    token_counts: dict[int, int]  # Of each member, in order of rank.
-    number: int = 1  # In the epoch. The batch has its own, in the session.
-    placement: Placement = field(default_factory=lambda: Placement(()))
-    demand: Demand = field(default_factory=Demand)  # Of the whole group.
-
-    @property
-    def tokens(self) -> int:
-        """If there are none, the step is this rank's alone, and has no forward pass."""
-        return sum(self.token_counts.values())
-
-    def new_result(self) -> ForwardComplete:
-        """With all that is known before the forward pass."""
-        return ForwardComplete(
-            epoch=self.batch.epoch,
-            step=self.batch.step,
-            group_token_counts=self.token_counts.values(),
-            group_demand=self.demand,
-        )
+from headway.v1.worker_pb2 import Batch
 
 
 class Lockstep:

@@ -7,11 +7,12 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from headway.engine.step import Placement, ProtocolError, Step
 from headway.v1.exchange_pb2 import Join, LayerExperts, PeerMessage
 from headway.v1.worker_pb2 import AttachResponse, Batch, ForwardComplete, Membership
-from headway.worker.group.lockstep import Lockstep, ProtocolError, Step
+from headway.worker.group.lockstep import Lockstep
 from headway.worker.group.placement.holdings import Holdings, Job
-from headway.worker.group.placement.plan import Pause, Placement, Plan, make_plan
+from headway.worker.group.placement.plan import Pause, Plan, make_plan
 from headway.worker.group.rounds import Rounds
 from headway.worker.group.session import Session
 

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from headway.common.process import DETAIL
+from headway.common.service.process import DETAIL
+from headway.engine.exchange.channels import GroupBrokenError, PeerChannels, PeerOutbox
+from headway.engine.step import ProtocolError, Step
 from headway.v1.exchange_pb2 import PeerMessage
 from headway.v1.worker_pb2 import AttachResponse, Batch, ForwardComplete, Membership
-from headway.worker.group.channels import GroupBrokenError, PeerChannels, PeerOutbox
-from headway.worker.group.lockstep import ProtocolError, Step
 from headway.worker.group.member import Ends, Load, Member, Planning
 from headway.worker.group.placement.balance import START_ABOVE
 from headway.worker.group.placement.holdings import Holdings, Job

@@ -8,13 +8,13 @@ from contextlib import closing
 
 import grpc
 
-from headway.common import rpc
 from headway.common.errors import HeadwayError
-from headway.common.fingerprint import differences
-from headway.common.process import DETAIL
+from headway.common.model.fingerprint import differences
+from headway.common.network import rpc
+from headway.common.service.process import DETAIL
+from headway.engine.exchange.channels import PeerOutbox
 from headway.v1.exchange_pb2 import Hello, PeerMessage
 from headway.v1.exchange_pb2_grpc import ExchangeServicer, ExchangeStub
-from headway.worker.group.channels import PeerOutbox
 from headway.worker.group.membership import Group
 
 log = logging.getLogger(__name__)

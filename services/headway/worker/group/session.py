@@ -6,6 +6,7 @@ is lost or the group cannot go on.
 
 from collections.abc import Callable
 
+from headway.engine.step import ProtocolError
 from headway.v1.worker_pb2 import (
     AttachResponse,
     Batch,
@@ -14,7 +15,6 @@ from headway.v1.worker_pb2 import (
     Membership,
     Wake,
 )
-from headway.worker.group.lockstep import ProtocolError
 
 
 class Session:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from headway.common import rpc
+from headway.common.network import rpc
 from headway.v1.common_pb2 import Fingerprint
 from headway.v1.transfer_pb2 import CopyRequest, LocateRequest
 from headway.v1.transfer_pb2_grpc import TransferStub

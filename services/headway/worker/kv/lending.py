@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import grpc
 
-from headway.common.fingerprint import differences
+from headway.common.model.fingerprint import differences
 from headway.v1.common_pb2 import Fingerprint
 from headway.v1.transfer_pb2 import CopyRequest, CopyResponse, LocateRequest, LocateResponse
 from headway.v1.transfer_pb2_grpc import TransferServicer

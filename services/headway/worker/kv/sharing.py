@@ -4,7 +4,7 @@ from pathlib import Path
 
 from prometheus_client import Histogram
 
-from headway.common import rpc
+from headway.common.network import rpc
 from headway.v1.worker_pb2 import CommandRequest, WorkerInfo
 from headway.worker.group.membership import Group
 from headway.worker.kv.disk import Disk

@@ -3,8 +3,8 @@
 import sys
 import types
 
+from headway.engine import devices, gpu_memory
 from headway.ops import cuda_driver
-from headway.worker import devices, gpu_memory
 from tests.cuda import builds
 
 sys.modules[devices.EXTENSION] = builds.module()

@@ -11,8 +11,8 @@ def refuse(tensor):
 
 
 def pretend():
+    from headway.engine import devices, gpu_memory
     from headway.ops import cuda_driver
-    from headway.worker import devices, gpu_memory
     from tests.cuda import builds
 
     module = sys.modules[devices.EXTENSION] = builds.load(builds.EMULATOR)

@@ -5,7 +5,7 @@ from collections import deque
 
 import pytest
 
-from headway.common import grammars
+from headway.common.model import grammars
 from headway.router.metrics import RequestMetrics
 from headway.router.requests.completion import Completion
 from headway.router.requests.validation import prepare

@@ -13,8 +13,8 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineServicer
 
 from headway.common.errors import RequestError
-from headway.common.model_files import tokenizer_folder
-from headway.common.process import until_first
+from headway.common.model.model_files import tokenizer_folder
+from headway.common.service.process import until_first
 from headway.router.api.grpc_call import Context, GrpcWriter, grpc_call
 from headway.router.api.vllm import messages
 from headway.router.core import MAX_COMPLETIONS, Router

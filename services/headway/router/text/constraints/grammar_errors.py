@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable
 
-from headway.common import grammars
+from headway.common.model import grammars
 from headway.router.text.constraints.schema import looks_around
 from headway.router.text.schema_walk import Schema, place, resolve, subschemas
 

@@ -5,39 +5,28 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from headway.engine.step import Placement
 from headway.v1.exchange_pb2 import Join
 from headway.worker.group.placement.balance import balance, expert_costs
 from headway.worker.group.placement.holdings import FREE
 from headway.worker.group.placement.layer import Holder, cover, replicate
 
-Copies = tuple[tuple[int, int], ...]  # Of one expert: each is a rank and a slot.
 Pause = Callable[[], None]
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Placement:
-    """It is fixed for an epoch."""
-
-    members: tuple[int, ...]
-    layers: tuple[tuple[Copies, ...], ...] = ()  # Those that have experts; then by expert.
-
-    def experts_of(self, rank: int) -> list[set[int]]:
-        return [
-            {expert for expert, copies in enumerate(layer) if rank in dict(copies)}
-            for layer in self.layers
-        ]
-
-    def imbalance(self, tokens: Sequence[Sequence[float]], pause: Pause = lambda: None) -> float:
-        """The tokens of each layer's busiest rank, over the mean. `tokens` is as `layers`."""
-        busiest = 0.0
-        for counts, layer in _paced(zip(tokens, self.layers, strict=True), pause):
-            load = dict.fromkeys(self.members, 0.0)
-            for count, copies in zip(counts, layer, strict=True):
-                for rank, _ in copies:
-                    load[rank] += count / len(copies)
-            busiest += max(load.values())
-        return busiest * len(self.members) / sum(map(sum, tokens)) if busiest else 1.0
+def imbalance(
+    placement: Placement, tokens: Sequence[Sequence[float]], pause: Pause = lambda: None
+) -> float:
+    """The tokens of each layer's busiest rank, over the mean. `tokens` is [layers][experts]."""
+    busiest = 0.0
+    for counts, layer in _paced(zip(tokens, placement.layers, strict=True), pause):
+        load = dict.fromkeys(placement.members, 0.0)
+        for count, copies in zip(counts, layer, strict=True):
+            for rank, _ in copies:
+                load[rank] += count / len(copies)
+        busiest += max(load.values())
+    return busiest * len(placement.members) / sum(map(sum, tokens)) if busiest else 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +82,7 @@ def make_plan(
         ranks=ranks,
         placement=placement,
         wanted=wanted,
-        imbalance=placement.imbalance(tokens, pause) if placement else 1.0,
+        imbalance=imbalance(placement, tokens, pause) if placement else 1.0,
         drains_group=drains_group,
         is_drained=is_drained,
         released=released,

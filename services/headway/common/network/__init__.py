@@ -1,0 +1,1 @@
+"""The links between services, and what protects them."""

@@ -1,0 +1,1 @@
+"""What schedulers, workers and the simulator agree on about steps and blocks."""

@@ -1,0 +1,1 @@
+"""One rank's compute, with no gRPC: a batch goes in, and outcomes come out."""

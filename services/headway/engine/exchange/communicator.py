@@ -1,0 +1,296 @@
+"""A group's process group in paddle.distributed: forming it in each epoch, and never hanging in it.
+
+Paddle's own `init_parallel_env` works once in a process, so the group is built from its parts.
+"""
+
+import logging
+import os
+import socket
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import paddle
+import psutil
+from numpy.typing import NDArray
+from paddle import Tensor
+from paddle.base import core
+from paddle.distributed import stream
+from paddle.distributed.communication.group import Group
+
+from headway.common.errors import HeadwayError, first_line
+from headway.common.network.addresses import LOOPBACK, is_loopback, reserve
+from headway.common.service.process import report
+from headway.engine.exchange.channels import GroupBrokenError, PeerChannels
+from headway.engine.step import ProtocolError
+from headway.v1.exchange_pb2 import PeerMessage, Rows
+
+log = logging.getLogger(__name__)
+
+MAX_EPOCHS = 32  # Paddle never frees a process group's sockets and threads.
+CAUSE_SECONDS = 2.0  # How long a failed call waits for the gRPC links to name the lost rank.
+GLOO_CALL_SECONDS = 60.0  # Gloo gives up after 30 s, but the store's waits have no limit.
+NCCL_FORM_SECONDS = 120.0
+NCCL_LEAVE_SECONDS = 10.0
+NCCL_SHUTDOWN_SECONDS = 10.0
+
+Traffic = NDArray[np.int64]  # [ranks, ranks]: how many rows each rank sends to each rank.
+
+
+class Communicator(ABC):
+    def __init__(self, rank: int, addresses: list[str]) -> None:
+        self._rank = rank
+        self._addresses = addresses
+        self._ranks = len(addresses)
+        self._epoch = 0
+        self._epochs = 0
+        self._group: Group | None = None
+
+    def begin(self, channels: PeerChannels) -> None:
+        """Starts a step. The first call of an epoch forms the process group."""
+        if channels.epoch == self._epoch:
+            return
+        self._epoch = channels.epoch
+        self._epochs = self._epochs + 1
+        if self._epochs > MAX_EPOCHS:
+            raise HeadwayError(
+                f"--exchange collective can form a group {MAX_EPOCHS} times: restart this worker"
+            )
+        if self._group is not None:
+            self._shut_down(self._group)
+            self._group = None
+        self._form(channels)
+
+    @abstractmethod
+    def end(self) -> None:
+        """Ends a step, however it went."""
+
+    @abstractmethod
+    def all_to_all(self, sent: Tensor, traffic: Traffic) -> Tensor:
+        """`sent` has the rows for each rank in turn; the result, those from each rank in turn."""
+
+    @abstractmethod
+    def _connect(self, store: Any, group_id: int) -> Any:
+        """Paddle's process group."""
+
+    @abstractmethod
+    def _open_links(self, group: Group) -> None:
+        """Does now whatever the first all-to-all would have to."""
+
+    @abstractmethod
+    def _shut_down(self, group: Group) -> None:
+        """Frees what can be freed of an earlier epoch's group."""
+
+    @abstractmethod
+    def _call(self, work: Callable[[], Any]) -> Any:
+        """Runs something that waits for the peers."""
+
+    def _form(self, channels: PeerChannels) -> None:
+        """Ranks meet at a store on rank 0. It takes any caller, so it closes at once."""
+        host = self._choose_network()
+        server = None
+        try:
+            if self._rank == 0:
+                with reserve("0.0.0.0", 0) as held:
+                    port = held.getsockname()[1]
+                    server = core.TCPStore(LOOPBACK, port, is_master=True, world_size=0)
+                if self._is_on_loopback:
+                    keep_to_loopback(port)
+                for peer in range(1, self._ranks):
+                    channels.send(
+                        peer, PeerMessage(tokens=Rows(epoch=channels.epoch, store_port=port))
+                    )
+            elif not (port := channels.receive(0).tokens.store_port):
+                raise ProtocolError("rank 0 did not say where its store is")
+            self._ended: Future[str] = Future()  # Gives the cause, once the epoch is over.
+            threading.Thread(target=self._watch, args=(channels, self._ended), daemon=True).start()
+            self._group = self._call(lambda: self._join(host, port, channels.epoch % 2**31))
+        finally:
+            del server
+
+    def _join(self, host: str, port: int, group_id: int) -> Group:
+        store = core.TCPStore(host, port, is_master=False, world_size=0)
+        group = Group(self._rank, group_id, [*range(self._ranks)], self._connect(store, group_id))
+        # NCCL connects at its first call. Once this one returns, no rank needs the store.
+        everyone = paddle.empty([self._ranks])
+        stream.all_gather(everyone, paddle.zeros([1]), group)
+        everyone.numpy()
+        self._open_links(group)
+        return group
+
+    def _watch(self, channels: PeerChannels, ended: Future[str]) -> None:
+        try:
+            while True:  # Nothing more comes from the peers: only the end of the epoch arrives.
+                channels.receive((self._rank + 1) % self._ranks)
+        except GroupBrokenError as error:
+            ended.set_result(str(error))
+
+    def _choose_network(self) -> str:
+        """Points Gloo and NCCL at the interface that reaches a peer. Returns the store's host."""
+        host, _, port = self._addresses[self._rank == 0].rpartition(":")
+        try:
+            with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+                probe.connect((host, int(port)))  # It sends nothing.
+                own, peer = probe.getsockname()[0], probe.getpeername()[0]
+        except OSError as error:
+            raise HeadwayError(
+                f"--exchange collective needs IPv4, and cannot reach {host}: {first_line(error)}"
+            ) from None
+        self._is_on_loopback = is_loopback(own)
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(address.address == own for address in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        os.environ["PADDLE_TRAINER_ID"] = str(self._rank)  # A process group insists on it.
+        return LOOPBACK if self._rank == 0 else str(peer)
+
+
+class Gloo(Communicator):
+    """Calls cannot be interrupted, so each runs on a thread that a broken step leaves behind."""
+
+    def end(self) -> None:
+        """Every call has returned or been left behind."""
+
+    def all_to_all(self, sent: Tensor, traffic: Traffic) -> Tensor:
+        """Gloo has none, so each rank gathers all that is sent and keeps its own rows."""
+        (rows, width) = sent.shape
+        most = int(traffic.sum(axis=1).max())
+        # A copy even with no padding: a call that is left behind must own its tensors.
+        padded = paddle.concat([sent, paddle.zeros([most - rows, width])])
+        gathered = paddle.empty([self._ranks * most, width])
+        group = self._group
+        self._call(lambda: stream.all_gather(gathered, padded, group))
+        starts = np.arange(self._ranks) * most + traffic[:, : self._rank].sum(axis=1)
+        own = np.concatenate([*map(np.arange, starts, starts + traffic[:, self._rank])])
+        return paddle.index_select(gathered, paddle.to_tensor(own))
+
+    def _connect(self, store: Any, group_id: int) -> Any:
+        return core.ProcessGroupGloo.create(store, self._rank, self._ranks, group_id)
+
+    def _open_links(self, group: Group) -> None:
+        """They are open already."""
+
+    def _shut_down(self, group: Group) -> None:
+        """Paddle has no way to, for Gloo."""
+
+    def _call(self, work: Callable[[], Any]) -> Any:
+        done: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                done.set_result(work())
+            except Exception as error:
+                done.set_exception(error)
+
+        if not self._ended.done():
+            threading.Thread(target=run, daemon=True).start()
+        wait([done, self._ended], GLOO_CALL_SECONDS, FIRST_COMPLETED)
+        if done.done() and done.exception() is None:
+            return done.result()
+        with suppress(TimeoutError):
+            raise GroupBrokenError(self._ended.result(CAUSE_SECONDS))
+        failure = done.exception() if done.done() else None
+        cause = first_line(failure) if failure else f"no answer in {GLOO_CALL_SECONDS:.0f} s"
+        raise ProtocolError(f"Gloo failed, though every peer answers pings: {cause}")
+
+
+class Nccl(Communicator):
+    """Calls are queued on the device's stream. One that waits for a lost rank blocks the stream
+    for good, and Paddle cannot abort it, so a worker that is caught in one exits."""
+
+    def __init__(self, rank: int, addresses: list[str], device: int) -> None:
+        super().__init__(rank, addresses)
+        self._device = device
+        self._left = threading.Event()
+
+    def begin(self, channels: PeerChannels) -> None:
+        if channels.epoch != self._epoch:
+            self._left = threading.Event()  # The last epoch's watcher keeps its own.
+        self._left.clear()
+        super().begin(channels)
+
+    def end(self) -> None:
+        paddle.device.synchronize()  # An empty batch has only queued its calls so far.
+        self._left.set()
+
+    def all_to_all(self, sent: Tensor, traffic: Traffic) -> Tensor:
+        arriving, leaving = traffic[:, self._rank].tolist(), traffic[self._rank].tolist()
+        arrived = paddle.empty([sum(arriving), sent.shape[1]])
+        self._call(
+            lambda: stream.alltoall_single(
+                arrived, sent, arriving, leaving, self._group, use_calc_stream=True
+            )
+        )
+        return arrived
+
+    def _connect(self, store: Any, group_id: int) -> Any:
+        core.CommContextManager.set_device_id(self._device)
+        return core.ProcessGroupNCCL.create(store, self._rank, self._ranks, group_id)
+
+    def _form(self, channels: PeerChannels) -> None:
+        cause = f"NCCL did not connect within {NCCL_FORM_SECONDS:g} s: see docs/exchange.md"
+        timer = threading.Timer(NCCL_FORM_SECONDS, _exit_with, [cause])
+        timer.start()
+        try:
+            super()._form(channels)
+        finally:
+            timer.cancel()
+
+    def _open_links(self, group: Group) -> None:
+        """NCCL connects two ranks, and takes their buffers, when they first send to each other."""
+        rows = [1] * self._ranks
+        arrived, sent = paddle.empty([self._ranks, 1]), paddle.zeros([self._ranks, 1])
+        stream.alltoall_single(arrived, sent, rows, rows, group, use_calc_stream=True)
+        arrived.numpy()
+
+    def _shut_down(self, group: Group) -> None:
+        """Dropping a group would keep its buffers on the GPU. This may block on a dead peer."""
+        closing = threading.Thread(target=group.process_group.shutdown, daemon=True)
+        closing.start()
+        closing.join(NCCL_SHUTDOWN_SECONDS)
+        if closing.is_alive():
+            log.warning("the last NCCL group has not shut down, and keeps its GPU memory")
+
+    def _call(self, work: Callable[[], Any]) -> Any:
+        if self._ended.done():
+            raise GroupBrokenError(self._ended.result())
+        try:
+            return work()
+        except (OSError, RuntimeError, ValueError) as error:  # As Paddle maps its C++ errors.
+            raise HeadwayError(f"NCCL failed: {first_line(error)}") from None
+
+    def _watch(self, channels: PeerChannels, ended: Future[str]) -> None:
+        left = self._left
+        super()._watch(channels, ended)
+        if not left.wait(NCCL_LEAVE_SECONDS):
+            _exit_with(f"a step is stuck in NCCL, which cannot be interrupted: {ended.result()}")
+
+
+def keep_to_loopback(port: int) -> None:
+    """Paddle's store listens on every interface, and offers no choice. Its socket can be told."""
+    try:
+        [fd] = [
+            one.fd
+            for one in psutil.Process().net_connections("tcp")
+            if one.status == psutil.CONN_LISTEN and one.laddr and one.laddr.port == port
+        ]
+        with socket.socket(fileno=os.dup(fd)) as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+    except (OSError, ValueError) as error:  # Before Linux 5.7, only root may.
+        log.warning("the collective exchange's store is open beyond loopback: %s", error)
+
+
+def _exit_with(cause: str) -> None:
+    if not report("error", message=cause):
+        log.error("%s", cause)
+    os._exit(1)
+
+
+def for_device(rank: int, addresses: list[str]) -> Communicator:
+    """The one for the device that Paddle is set to."""
+    kind, _, index = paddle.get_device().partition(":")
+    return Nccl(rank, addresses, int(index)) if kind == "gpu" else Gloo(rank, addresses)

@@ -1,0 +1,201 @@
+"""The `shm` expert exchange: shared memory between the ranks of a host, and gRPC to the others.
+
+kernels/cpu/segment.h does a layer's work. This plans each step, and shows the segment as tensors.
+"""
+
+import logging
+import mmap
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from headway.common.errors import HeadwayError
+from headway.common.host.resources import cpu_quota
+from headway.common.steps.limits import SEGMENT_ROWS
+from headway.engine.exchange.channels import GroupBrokenError, PeerChannels
+from headway.engine.exchange.grpc_exchange import GrpcExchange
+from headway.engine.exchange.meeting import Meeting, meet
+from headway.engine.step import Step
+from headway.models.exchange import Exchange, Tokens
+from headway.models.spec import ModelSpec
+from headway.ops.native import Device
+
+log = logging.getLogger(__name__)
+
+VIEWS_KEPT = 64
+
+
+class SharedMemoryTransport:
+    """Each epoch has a new segment, so a rank that wakes up in an old one can harm nobody."""
+
+    def __init__(self, spec: ModelSpec, rank: int, device: Device, threads: int) -> None:
+        self._spec = spec
+        self._rank = rank
+        self._device = device
+        self._threads = threads
+        self._epoch = 0
+        self._shared: SharedExchange | None = None
+        self._remote = GrpcExchange(spec, rank)
+        self._said = ""
+
+    def begin(self, step: Step, channels: PeerChannels) -> Exchange:
+        if channels.epoch != self._epoch:
+            self._meet(channels, list(step.token_counts))
+        if self._shared is None:
+            return self._remote.begin(step, channels)
+        return self._shared.begin(step, channels)
+
+    def end(self) -> None:
+        if self._shared is not None:
+            self._shared.end()
+
+    def _meet(self, channels: PeerChannels, ranks: list[int]) -> None:
+        """Dropping a segment ends its waits, so the old one stays until all have left it."""
+        shared = None
+        spec, module = self._spec, self._device.module
+        shape = module.SegmentShape(rows=SEGMENT_ROWS, width=spec.hidden_size, top_k=spec.top_k)
+        with meet(channels, self._rank, ranks, shape.bytes, self._threads) as meeting:
+            cause = meeting.cause or "they did not open this rank's segment"
+            if len(meeting.members) > module.MAX_MEMBERS:
+                cause = f"at most {module.MAX_MEMBERS} ranks can share a segment"
+                meeting = meeting._replace(members=[self._rank])
+            remote = [peer for peer in ranks if peer not in meeting.members]
+            if len(meeting.members) > 1:
+                segment = self._segment(meeting, shape)
+                tensors = _map_tensors(meeting.fd, shape)
+                shared = SharedExchange(
+                    segment, tensors, meeting.members, self._rank, self._remote, self._device
+                )
+                channels.on_close(shared.abort_if_running)
+        self._shared = shared
+        self._epoch = channels.epoch
+        self._log_choice([peer for peer in meeting.members if peer != self._rank], remote, cause)
+
+    def _segment(self, meeting: Meeting, shape: Any) -> Any:
+        return self._device.module.Segment(
+            fd=meeting.fd,
+            shape=shape,
+            member=meeting.members.index(self._rank),
+            members=len(meeting.members),
+            own_threads=self._threads,
+            total_threads=min(meeting.threads, cpu_quota()),
+            kernels=self._device.kernels,
+        )
+
+    def _log_choice(self, local: list[int], remote: list[int], cause: str) -> None:
+        parts = [f"shm with ranks {local}, which are on this host"] if local else []
+        parts += [f"grpc with ranks {remote}, because {cause}"] if remote else []
+        choice = "; ".join(parts)
+        if choice and choice != self._said:
+            log.info("the expert exchange uses %s", choice)
+            self._said = choice
+
+
+class SharedExchange:
+    """Its turns are those through the segment, and then that of the peers on other hosts."""
+
+    def __init__(
+        self,
+        segment: Any,
+        tensors: Tokens,
+        members: list[int],
+        rank: int,
+        remote: GrpcExchange,
+        device: Device,
+    ) -> None:
+        self._segment = segment
+        self._members = members
+        self._member = members.index(rank)
+        self._remote = remote
+        self._of = device.buffer_of
+        self._rows = lru_cache(VIEWS_KEPT)(
+            lambda start, stop: Tokens(*(tensor[start:stop] for tensor in tensors))
+        )
+        self._running = False
+        self.turns = range(0)
+
+    def abort_if_running(self) -> None:
+        """Between steps it leaves the segment alone: the others may be finishing the last one."""
+        if self._running:
+            self._segment.abort()
+
+    def begin(self, step: Step, channels: PeerChannels) -> Exchange:
+        self._waiting_threads = channels.waiting_threads  # The channels would make a cycle.
+        self._running = True
+        channels.check()
+        remote = [rank for rank in step.token_counts if rank not in self._members]
+        self._remote.begin(step, channels, remote)
+        counts = [step.token_counts[rank] for rank in self._members]
+        room = SEGMENT_ROWS - len(counts)  # Each member's share of a turn is rounded up.
+        self._local_turns = -(-sum(counts) // room)
+        self.turns = range(self._local_turns + len(self._remote.turns))
+        shares = [-(-count // max(self._local_turns, 1)) for count in counts]
+        self._first_row = sum(shares[: self._member])
+        self._share = shares[self._member]
+        self._batch = self._rows(0, sum(shares)) if self._local_turns else None
+        senders = sum(1 << member for member, share in enumerate(shares) if share)
+        self._segment.begin(first_row=self._first_row, rows=self._share, senders=senders)
+        return self
+
+    def end(self) -> None:
+        self._running = False
+        self._segment.end()
+
+    def send(self, layer: int, own: Tokens) -> None:
+        self._segment.send(x=self._of(own.x), ids=self._of(own.ids), turn=0)
+        self._remote.send(layer, own)
+
+    def gather(self, layer: int, turn: int, own: Tokens | None) -> Tokens | None:
+        if turn >= self._local_turns:
+            return self._remote.gather_from_peers(layer, None)
+        if own is not None and turn:
+            self._wait(self._segment.collect)
+            self._segment.copy_results(out=self._of(own.out), turn=turn - 1)
+            self._segment.send(x=self._of(own.x), ids=self._of(own.ids), turn=turn)
+        self._wait(self._segment.gather)
+        return self._batch
+
+    def give_back(self, layer: int, turn: int, own: Tokens | None) -> None:
+        if turn >= self._local_turns:
+            self._remote.give_back_to_peers(layer, None)
+        else:
+            self._segment.give_back()
+
+    def collect(self, layer: int, own: Tokens) -> Tensor:
+        self._wait(self._segment.collect)
+        if self._local_turns == 1:  # The results can stay where they are.
+            own = self._rows(self._first_row, self._first_row + len(own.x))
+        else:
+            self._segment.copy_results(out=self._of(own.out), turn=self._local_turns - 1)
+        return self._remote.collect(layer, own)
+
+    def _wait(self, wait: Callable[[], bool]) -> None:
+        waiting, thread = self._waiting_threads, threading.get_ident()
+        waiting.add(thread)
+        try:
+            if not wait():
+                raise GroupBrokenError("a rank of this host has left the step")
+        finally:
+            waiting.remove(thread)
+
+
+def _map_tensors(fd: int, shape: Any) -> Tokens:
+    memory = mmap.mmap(fd, shape.bytes)
+
+    def tensor(offset: int, dtype: type, *axes: int) -> Tensor:
+        array = np.ndarray((shape.rows, *axes), dtype, memory, offset)
+        view = paddle.from_dlpack(array)
+        if view.data_ptr() != array.ctypes.data:
+            raise HeadwayError("this Paddle copies shared memory: use --exchange grpc")
+        return view
+
+    return Tokens(
+        x=tensor(shape.x, np.float32, shape.width),
+        ids=tensor(shape.ids, np.int32, shape.top_k),
+        out=tensor(shape.out, np.float32, shape.top_k, shape.width),
+    )

@@ -1,0 +1,150 @@
+"""Follows sequences through their grammars, on threads beside the forward pass."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import partial
+from pathlib import Path
+
+from llguidance import LLMatcher, LLTokenizer
+
+from headway.common.errors import first_line
+from headway.common.model.grammars import LIMITS, brief, load_tokenizer
+from headway.engine.sampling.job_pool import JobPool
+from headway.v1.worker_pb2 import AttachResponse, CommandRequest, Compile, Compiled
+from headway.worker.group.membership import Group
+
+COMPILING_THREADS = 4
+SLOW_COMPILE_SECONDS = 0.1
+MASKING_THREADS = 2
+SLOW_MASK_SECONDS = 0.005
+STACK_BYTES = 32 << 20  # The router has seen each grammar compile in an eighth of this.
+
+TOO_COMPLEX = (
+    "it takes too much work for one token; look for large counts, such as {1,60} or maxLength, "
+    "around a part that can match in several ways"
+)
+
+
+class GrammarError(Exception):
+    """One sequence's grammar cannot be compiled, or followed any further."""
+
+
+class GrammarState:
+    """One sequence's place in its grammar. The mask for its next token is worked out during the
+    pass that will draw it, and depends on nothing but the grammar and the output so far.
+
+    Each has a matcher of its own, because copies of one share its work limit and its errors.
+    """
+
+    def __init__(self, tokenizer: LLTokenizer, order: Compile, masking: JobPool) -> None:
+        """Raises GrammarError."""
+        self._masking = masking
+        self._kind = object()
+        self._mask_bytes = 4 * -(-tokenizer.vocab_size // 32)
+        self._matcher = LLMatcher(tokenizer, order.grammar, log_level=0, limits=LIMITS)
+        # A mask for each token, as the first time: the limit on one mask's work counts on the
+        # states that earlier ones have cached.
+        mask = self._mask_after([])
+        for token in order.output_token_ids:
+            mask = self._mask_after([token])
+        self._mask = Future[bytes]()
+        self._mask.set_result(mask)
+
+    def wait(self, deadline: float) -> bool:
+        """Whether the mask is ready by then, on time.monotonic. A costly one is not waited for."""
+        if not self._mask.done() and not self._masking.is_slow(self._kind):
+            wait([self._mask], max(0, deadline - time.monotonic()))
+        return self._mask.done()
+
+    def when_ready(self, callback: Callable[[], None]) -> None:
+        self._mask.add_done_callback(lambda _: callback())
+
+    def mask(self) -> bytes:
+        """A bit for each token that may come next. Raises GrammarError."""
+        return self._mask.result()
+
+    def advance(self, token: int) -> None:
+        self._mask = Future()
+        self._masking.submit(self._kind, partial(self._resolve, self._mask, token))
+
+    def _resolve(self, mask: Future[bytes], token: int) -> None:
+        try:
+            mask.set_result(self._mask_after([token]))
+        except BaseException as error:  # A panic in llguidance is not an Exception.
+            mask.set_exception(GrammarError(first_line(error)))
+
+    def _mask_after(self, tokens: list[int]) -> bytes:
+        self._matcher.consume_tokens(tokens)
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise GrammarError(_explain(self._matcher.get_error()))
+        # llguidance keeps a spare bit, which takes a whole word if the size is a multiple of 32.
+        return mask[: self._mask_bytes]
+
+
+class GrammarStates:
+    """Each sequence's GrammarState, from the scheduler's `compile` to its `drop_grammar`."""
+
+    def __init__(self, group: Group, folder: Path) -> None:
+        self._group = group
+        self._tokenizer = load_tokenizer(folder)
+        self._compiling = JobPool(COMPILING_THREADS, SLOW_COMPILE_SECONDS)
+        self._masking = JobPool(MASKING_THREADS, SLOW_MASK_SECONDS)
+        threading.stack_size(STACK_BYTES)
+        self._lock = threading.Lock()
+        self._states: dict[tuple[int, int], GrammarState | None] = {}  # By session and id.
+        group.session_watchers.append(self._begin_session)
+
+    def get(self, session: int, sequence_id: int) -> GrammarState | None:
+        return self._states.get((session, sequence_id))
+
+    def spell(self, tokens: list[int]) -> bytes:
+        """Special tokens have made-up names, and so have all if there is no tokenizer."""
+        if isinstance(self._tokenizer, str):
+            return b"".join(b"<%d>" % token for token in tokens)
+        return self._tokenizer.decode_bytes(tokens)
+
+    def on_command(self, command: CommandRequest) -> None:
+        with self._lock:
+            if command.HasField("drop_grammar"):
+                self._states.pop((command.epoch, command.drop_grammar), None)
+            elif command.epoch == self._group.session:
+                order = command.compile
+                self._states[command.epoch, order.id] = None
+                job = partial(self._compile, command.epoch, order)
+                self._compiling.submit(hash(order.grammar), job)
+
+    def report_when_ready(self, session: int, sequence_id: int) -> None:
+        """Tells the scheduler when a sequence that was deferred has its mask."""
+        if (state := self.get(session, sequence_id)) is not None:
+            message = AttachResponse(mask_ready=sequence_id)
+            state.when_ready(partial(self._group.tell_scheduler, session, message))
+
+    def _compile(self, session: int, order: Compile) -> None:
+        if (session, order.id) not in self._states:
+            return
+        compiled = Compiled(id=order.id)
+        try:
+            if isinstance(self._tokenizer, str):
+                raise GrammarError(self._tokenizer)
+            state = GrammarState(self._tokenizer, order, self._masking)
+        except BaseException as error:  # A panic in llguidance is not an Exception.
+            compiled.error = first_line(error)
+        else:
+            with self._lock:
+                if (session, order.id) in self._states:
+                    self._states[session, order.id] = state
+        self._group.tell_scheduler(session, AttachResponse(compiled=compiled))
+
+    def _begin_session(self, session: int) -> None:
+        with self._lock:
+            self._states.clear()
+
+
+def _explain(error: str) -> str:
+    """llguidance tells a work limit from other errors only by its wording."""
+    if any(words in error.lower() for words in ("too many", "too complex", "fuel")):
+        return TOO_COMPLEX
+    return brief(error)

@@ -1,0 +1,77 @@
+"""Runs the largest step on a GPU, so that a lack of memory shows before the worker is ready."""
+
+import numpy as np
+from paddle import Tensor
+
+from headway.common.errors import HeadwayError, first_line
+from headway.common.host.resources import format_bytes
+from headway.engine import devices
+from headway.engine.kv_cache import KvCache
+from headway.engine.settings import LOGIT_ROWS
+from headway.models.decoder import Decoder
+from headway.models.exchange import OWN_TURN, PEERS_TURN, Tokens
+from headway.models.spec import ModelSpec
+from headway.ops.delta import StateSlots
+from headway.ops.interface import Copies, Sequences
+from headway.ops.workspace import Workspace
+
+ADVICE = "lower --kv-blocks or --memory-mib, or free some of the GPU's memory"
+
+
+class _FullPeers:
+    """An exchange whose peers all send their largest batch. Its memory returns to the allocator,
+    from which the real exchange then takes it."""
+
+    def __init__(self, spec: ModelSpec, copies: Copies, rows: int) -> None:
+        self.turns = (OWN_TURN, PEERS_TURN) if rows else (OWN_TURN,)
+        self._theirs = None
+        if rows:
+            space = Workspace()
+            self._theirs = Tokens(
+                x=space.get("x", rows, spec.hidden_size),
+                ids=space.get("ids", rows, spec.top_k, dtype="int32"),
+                out=space.get("out", rows, spec.top_k, spec.hidden_size),
+            )
+            copies.write(self._theirs.ids, np.full((rows, spec.top_k), -1, np.int32))
+
+    def send(self, layer: int, own: Tokens) -> None:
+        """Nobody is there."""
+
+    def gather(self, layer: int, turn: int, own: Tokens | None) -> Tokens | None:
+        return own if turn == OWN_TURN else self._theirs
+
+    def give_back(self, layer: int, turn: int, own: Tokens | None) -> None:
+        """Nobody is there."""
+
+    def collect(self, layer: int, own: Tokens) -> Tensor:
+        return own.out
+
+
+def warm_up(model: Decoder, kv: KvCache, block_size: int, tokens: int, ranks: int) -> None:
+    """Each token is a sequence of its own in block 0. No expert has a place yet, so none runs, but
+    the pass's buffers grow to full size. The results mean nothing."""
+    spec, copies = model.spec, model.ops.copies
+    starts, zeros = np.arange(tokens + 1, dtype=np.int32), np.zeros(tokens, np.int32)
+    batches = [
+        Sequences(starts, zeros, starts, zeros, block_size, window) for window in {0, spec.window}
+    ]
+    states = StateSlots(starts, zeros - 1, zeros - 1) if spec.recurrent_layers else None
+    try:
+        peers = _FullPeers(spec, copies, (ranks - 1) * tokens if spec.sparse_layers else 0)
+        hidden = model(zeros, batches, kv.caches, peers, [*range(tokens)], states=states)
+        model.logits(hidden[: min(tokens, LOGIT_ROWS)])
+        copies.wait()
+    except MemoryError as error:
+        raise HeadwayError(
+            f"a step of {tokens} tokens does not fit on the GPU ({first_line(error)}): {ADVICE}"
+        ) from None
+    model.expert_map.clear_counts()
+
+
+def check_room_for_nccl(gpu: int, needed: int) -> None:
+    """NCCL takes its memory from the driver, and not from what Paddle keeps."""
+    if (free := devices.load_extension().describe(gpu).free_bytes) < needed:
+        raise HeadwayError(
+            f"NCCL needs about {format_bytes(needed)} of GPU {gpu}, but only "
+            f"{format_bytes(free)} are left: {ADVICE}"
+        )

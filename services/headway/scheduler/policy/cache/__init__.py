@@ -1,0 +1,1 @@
+"""The books of the KV cache: blocks, windows, states and cached prefixes."""

@@ -1,0 +1,224 @@
+"""Gives requests their KV blocks, from the prefix cache where it can, and takes them back."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from headway.common.steps.block_hash import extend_hashes
+from headway.scheduler.policy.cache.blocks import BlockPool
+from headway.scheduler.policy.cache.states import States
+from headway.scheduler.policy.cache.windows import Windows
+from headway.scheduler.policy.request import Request
+from headway.v1.worker_pb2 import Batch
+
+
+class _Claim(NamedTuple):
+    """What a waiting request needs of each pool: these cached blocks, and so many more."""
+
+    cached: list[int]
+    fresh: int
+    common: int  # Blocks that `pool` has of its prefix, even if the other pools have not.
+    pull_end: int  # The position up to which a pull brings the others; 0 if there is no pull.
+    passed: int = 0
+    window_cached: Sequence[int] = ()
+    window_fresh: int = 0
+
+
+class BlockManager:
+    """`pool` is for the layers that keep every position. A model may also have layers that keep
+    `windows`, or recurrent `states`."""
+
+    def __init__(
+        self,
+        blocks: int,
+        block_size: int,
+        windows: Windows | None,
+        state_slots: int,
+        *,
+        caching: bool,
+    ) -> None:
+        self.pool = BlockPool(blocks)
+        self.windows = windows
+        self.states = States(state_slots, block_size, caching=caching) if state_slots else None
+        self.block_size = block_size
+        self._caching = caching
+
+    @property
+    def keeps_every_position(self) -> bool:
+        """Whether a request's blocks let it go on from any position that they reach."""
+        return self.windows is None and self.states is None
+
+    @property
+    def can_hold(self) -> bool:
+        return self.states is None or self.states.would_admit([])
+
+    def reusable_hashes(self, request: Request) -> list[bytes]:
+        """Of the leading blocks that it need not compute itself."""
+        if not self._caching:
+            return []
+        extend_hashes(request.hashes, request.tokens, self.block_size, request.salt)
+        return request.hashes[: request.skippable // self.block_size]
+
+    def longest_hit(self, hashes: list[bytes]) -> int:
+        """The most leading blocks after which every pool has what the next token needs."""
+        return self._resumable(hashes, len(self.pool.lookup(hashes)))
+
+    def tokens_to_compute(self, request: Request) -> int:
+        """If it were admitted now."""
+        claim = self._claim(request)
+        return len(request.tokens) - (claim.pull_end or len(claim.cached) * self.block_size)
+
+    def hold(self, id: int, hashes: list[bytes]) -> Request:
+        """Keeps a whole hit from being evicted, until the result is released. See `can_hold`."""
+        holder = Request.holder(id, hashes)
+        holder.computed = len(hashes) * self.block_size
+        holder.blocks = self.pool.take(self.pool.lookup(hashes), 0) or []
+        if self.windows is not None:
+            holder.passed_blocks = self.windows.first_seen(holder.computed)
+            window = self.windows.pool.lookup(hashes[holder.passed_blocks :])
+            holder.window_blocks = self.windows.pool.take(window, 0) or []
+        if self.states is not None:
+            self.states.admit(holder)
+        return holder
+
+    def admit(self, request: Request) -> bool:
+        """Takes blocks for all its tokens at once, so that half-done prefills never deadlock, and
+        window blocks for one window. If there is no room for all that, it takes nothing."""
+        claim = self._claim(request)
+        if not self._fits(claim, []):
+            return False
+        request.blocks = self.pool.take(claim.cached, claim.fresh) or []
+        request.computed = len(claim.cached) * self.block_size
+        request.pull_end = claim.pull_end
+        request.forks.add(claim.common)
+        if self.windows is not None:
+            taken = self.windows.pool.take([*claim.window_cached], claim.window_fresh)
+            request.window_blocks = taken or []
+            request.passed_blocks = claim.passed
+        if self.states is not None:
+            self.states.admit(request)
+        return True
+
+    def would_admit(self, request: Request, preempted: list[Request]) -> bool:
+        return self._fits(self._claim(request), preempted)
+
+    def find_full(self, running: Iterable[Request]) -> list[Request]:
+        """Those that need a block before they can compute another token."""
+        if self.windows is None:
+            return list(filter(self._lacks_block, running))
+        return [one for one in running if self._lacks_block(one) or self._lacks_window_block(one)]
+
+    def can_grow(self, full: list[Request]) -> bool:
+        if sum(map(self._lacks_block, full)) > self.pool.available:
+            return False
+        windows = self.windows
+        return windows is None or sum(map(self._lacks_window_block, full)) <= windows.pool.available
+
+    def grow(self, request: Request, batch: Batch) -> None:
+        """Makes room for one more token."""
+        if self._lacks_block(request):
+            self._add_block(request, batch)
+        self.make_room(request, 1, batch)
+
+    def make_room(self, request: Request, tokens: int, batch: Batch | None) -> int:
+        """For a chunk of up to so many tokens; returns how many. The `batch` tells the worker."""
+        if self.windows is None:
+            return tokens
+        blocks = self.windows.extend(request, tokens)
+        if batch is not None:
+            batch.window_grown.extend([request.id] * len(blocks))
+            batch.window_grown_block_ids.extend(blocks)
+        return min(tokens, self.windows.room(request))
+
+    def spare_drafts(self, decoding: int) -> float:
+        """How many drafts there is room for beside so many requests. Each needs a state slot."""
+        return math.inf if self.states is None else self.states.pool.available - decoding
+
+    def make_draft_room(self, request: Request, tokens: int, batch: Batch | None) -> int:
+        """For up to so many after its last one, with the blocks that are free; returns how many."""
+        size, length = self.block_size, len(request.tokens)
+        while len(request.blocks) * size < length + tokens and self.pool.available:
+            self._add_block(request, batch)
+        tokens = min(tokens, len(request.blocks) * size - length)
+        return self.make_room(request, 1 + tokens, batch) - 1
+
+    def plan_states(self, counts: dict[Request, int], batch: Batch) -> None:
+        """For a batch that is otherwise complete, with these token counts."""
+        if self.states is not None:
+            self.states.plan(counts, batch)
+
+    def advance(self, request: Request, start: int) -> None:
+        """`request.computed` has gone on from `start`: offers the blocks that it has filled."""
+        size = self.block_size
+        if self._caching and start // size < request.computed // size:
+            filled = range(start // size, request.computed // size)
+            extend_hashes(request.hashes, request.tokens, size, request.salt)
+            for index in filled:
+                self.pool.publish(request.blocks[index], request.hashes[index])
+            if self.windows is not None:
+                self.windows.publish(request, filled)
+        if self.windows is not None:
+            self.windows.slide(request)
+        if self.states is not None:
+            self.states.advance(request)
+
+    def release(self, request: Request) -> None:
+        self.pool.release(request.blocks)
+        request.blocks = []
+        if self.windows is not None:
+            self.windows.pool.release(request.window_blocks)
+            request.window_blocks = []
+        if self.states is not None:
+            self.states.release(request)
+
+    def _add_block(self, request: Request, batch: Batch | None) -> None:
+        request.blocks.append(self.pool.take_one())
+        if batch is not None:
+            batch.grown.append(request.id)
+            batch.grown_block_ids.append(request.blocks[-1])
+
+    def _lacks_block(self, request: Request) -> bool:
+        return len(request.tokens) > len(request.blocks) * self.block_size
+
+    def _lacks_window_block(self, request: Request) -> bool:
+        return self.windows is not None and not self.windows.room(request)
+
+    def _claim(self, request: Request) -> _Claim:
+        size, length = self.block_size, len(request.tokens)
+        cached = self.pool.lookup(self.reusable_hashes(request))
+        blocks, common = -(-length // size), len(cached)
+        hit = self._resumable(request.hashes, common)
+        pull_end = self._pull_end(request, hit)
+        if pull_end:  # The pull brings the window and the state, so some token must be left to it.
+            hit = min(common, (pull_end - 1) // size)
+        if self.windows is None:
+            return _Claim(cached[:hit], blocks - hit, common, pull_end)
+        window = self.windows.needed(request, hit, pull_end)
+        return _Claim(cached[:hit], blocks - hit, common, pull_end, *window)
+
+    def _pull_end(self, request: Request, hit: int) -> int:
+        end = 0
+        if request.lease is not None:
+            end = len(request.tokens) - 1
+        elif request.found is not None:
+            end = request.found.blocks * self.block_size
+        return end if end > hit * self.block_size else 0
+
+    def _resumable(self, hashes: list[bytes], cached: int) -> int:
+        """The most blocks, up to `cached`, after which the other pools have what a token needs."""
+        others = [one for one in (self.windows, self.states) if one is not None]
+        hit = cached
+        while (shorter := min((one.longest_hit(hashes, hit) for one in others), default=hit)) < hit:
+            hit = shorter
+        return hit
+
+    def _fits(self, claim: _Claim, preempted: list[Request]) -> bool:
+        if self.states is not None and not self.states.would_admit(preempted):
+            return False
+        held = (block for request in preempted for block in request.blocks)
+        if not self.pool.would_fit(claim.cached, claim.fresh, held):
+            return False
+        held = (block for request in preempted for block in request.window_blocks)
+        return self.windows is None or self.windows.pool.would_fit(
+            claim.window_cached, claim.window_fresh, held
+        )

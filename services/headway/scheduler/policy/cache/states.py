@@ -1,0 +1,128 @@
+"""The slots of the layers that keep one recurrent state, and nothing for each position."""
+
+from headway.common.steps.limits import SLOTS_PER_REQUEST
+from headway.scheduler.policy.cache.blocks import BlockPool
+from headway.scheduler.policy.request import Request
+from headway.v1.worker_pb2 import Batch
+
+# The next turn of a chat may not repeat a prompt's last tokens, such as those that open a thought.
+LOOSE_END = 8
+
+
+class States:
+    """A slot holds the state of all those layers after some number of tokens, and is written once.
+
+    A step reads a request's `state_slot` and writes its `state_targets`. When the step has ended,
+    the target at `computed` takes over. A state at a block boundary is *saved*: it stays in the
+    pool under that block's hash, and any number of requests can start from it.
+
+    Only `capacity` requests hold slots at once, so that a step always finds those that it needs.
+    """
+
+    def __init__(self, slots: int, block_size: int, *, caching: bool) -> None:
+        self.pool = BlockPool(slots, watched=False)
+        self.capacity = slots // SLOTS_PER_REQUEST
+        self._block_size = block_size
+        self._caching = caching
+        self._holders: set[int] = set()
+
+    def longest_hit(self, hashes: list[bytes], cached: int) -> int:
+        """The most blocks, up to `cached`, after which a state is saved."""
+        published = self.pool.published
+        return next((end for end in range(cached, 0, -1) if hashes[end - 1] in published), 0)
+
+    def would_admit(self, preempted: list[Request]) -> bool:
+        """During a step, the states that it saves may take every free slot."""
+        has_place = len(self._holders) - len(preempted) < self.capacity
+        return has_place and self.pool.available > 0
+
+    def admit(self, request: Request) -> None:
+        """It starts from the state saved at `computed`, or pulls the one at `pull_end`."""
+        self._holders.add(request.id)
+        if request.pull_end:
+            request.state_targets = {request.pull_end: self.pool.take_one()}
+        elif request.computed:
+            saved = self.pool.lookup([self._hash_at(request, request.computed)])
+            [request.state_slot] = self.pool.take(saved, 0) or []
+
+    def plan(self, counts: dict[Request, int], batch: Batch) -> None:
+        """Gives each request the slots that its step writes, and tells the worker."""
+        for request, count in counts.items():
+            for position in self._may_stand(request, count):
+                request.state_targets[position] = self.pool.take_one()
+        first_row = 0
+        for request, count in counts.items():
+            for position in self._worth_saving(request, count):
+                if position not in request.state_targets and self.pool.available:
+                    request.state_targets[position] = self.pool.take_one()
+            batch.state_sources.append(-1 if request.state_slot is None else request.state_slot)
+            for position, slot in request.state_targets.items():
+                batch.state_target_rows.append(first_row + position - request.computed - 1)
+                batch.state_targets.append(slot)
+            first_row += count
+
+    def advance(self, request: Request) -> None:
+        """Its targets have been written, and `computed` says how many of its tokens stand."""
+        targets = request.state_targets
+        request.state_targets = {}
+        written = sorted(targets.items())
+        if request.computed in targets:
+            self._release_state(request)
+            request.state_slot = targets[request.computed]
+        for position, slot in written:
+            if self._caching and position <= request.computed and not position % self._block_size:
+                self._save(request, position, slot)
+            if position != request.computed:
+                self.pool.release([slot])
+
+    def release(self, request: Request) -> None:
+        self._holders.discard(request.id)
+        self._release_state(request)
+        self.pool.release([*request.state_targets.values()])
+        request.state_targets = {}
+
+    def _release_state(self, request: Request) -> None:
+        if request.state_slot is not None:
+            self.pool.release([request.state_slot])
+            request.state_slot = None
+
+    def _may_stand(self, request: Request, count: int) -> range:
+        """Where `computed` can be after the step, if it moves. A draw can be deferred, and the last
+        token then counts as not computed. Any draft can be the first that is wrong."""
+        end = request.computed + count
+        if request.draft:
+            return range(len(request.tokens), end + 1)
+        can_fall_short = count > 1 and end == len(request.tokens)
+        return range(end - can_fall_short, end + 1)
+
+    def _worth_saving(self, request: Request, count: int) -> list[int]:
+        """The step's forks and its last block boundary, unless they are saved already."""
+        start, end = request.computed, request.computed + count
+        if not self._caching or request.remaining == 1 or count == 1:
+            return []
+        return [
+            position
+            for position in (*self._forks(request), end - end % self._block_size)
+            if start < position <= end
+            and self._hash_at(request, position) not in self.pool.published
+        ]
+
+    def _forks(self, request: Request) -> list[int]:
+        """The block boundaries at which later prompts are likely to part from this one: where
+        others do, and near its end."""
+        size, length = self._block_size, request.prompt_length
+        blocks = *request.forks, (length - 1) // size, (length - LOOSE_END) // size
+        return [count * size for count in blocks]
+
+    def _save(self, request: Request, position: int, slot: int) -> None:
+        """Besides its forks, a request's latest state is enough, to go on after a preemption or in
+        the next turn. Keeping all would let one long request evict every other's."""
+        digest = self._hash_at(request, position)
+        if digest in self.pool.published:
+            return
+        self.pool.publish(slot, digest)
+        self.pool.evict_first(request.latest_saved)
+        request.latest_saved = b"" if position in self._forks(request) else digest
+
+    def _hash_at(self, request: Request, position: int) -> bytes:
+        return request.hashes[position // self._block_size - 1]

@@ -1,0 +1,1 @@
+"""What steps, drafts and fetches cost, and the sizes that follow."""

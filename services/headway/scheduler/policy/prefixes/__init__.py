@@ -1,0 +1,1 @@
+"""Blocks that come from, or go to, another rank or the disk."""

@@ -1,0 +1,1 @@
+"""The order in which waiting requests are served."""

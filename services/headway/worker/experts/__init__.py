@@ -1,1 +1,0 @@
-"""Experts that come and go while a worker serves: loading them, and counting their use."""

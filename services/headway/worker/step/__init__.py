@@ -1,1 +1,0 @@
-"""One step: the state of each sequence, the forward pass and sampling."""

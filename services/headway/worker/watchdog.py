@@ -1,0 +1,58 @@
+"""Ends a worker whose forward pass has hung. Pings cannot tell, since other threads answer them."""
+
+import faulthandler
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from headway.common.errors import HeadwayError
+from headway.engine.exchange.channels import PeerChannels
+
+CHECKS = 8  # Within the limit. It counts checks and not seconds, since it may be suspended itself.
+
+
+class Watchdog:
+    """A pass makes progress when it ends a layer, or waits for a peer: that one has its own."""
+
+    def __init__(self, seconds: float, fail: Callable[[Exception], None]) -> None:
+        self._seconds = seconds
+        self._fail = fail
+        self._progress = 0
+        self._pass: tuple[int, PeerChannels] | None = (
+            None  # The thread that runs it, and its channels.
+        )
+
+    def start(self) -> None:
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    @contextmanager
+    def watching(self, channels: PeerChannels) -> Iterator[None]:
+        self.note_progress()
+        self._pass = (threading.get_ident(), channels)
+        try:
+            yield
+        finally:
+            self._pass = None
+
+    def note_progress(self) -> None:
+        self._progress += 1
+
+    def _is_computing(self) -> bool:
+        if (running := self._pass) is None:
+            return False
+        thread, channels = running
+        return thread not in channels.waiting_threads
+
+    def _watch(self) -> None:
+        idle_checks = 0
+        while idle_checks < CHECKS:
+            # A hang that holds the interpreter's lock stops this thread too, but not this timer.
+            faulthandler.dump_traceback_later(2 * self._seconds, exit=True)
+            progress = self._progress
+            time.sleep(self._seconds / CHECKS)
+            stalled = self._is_computing() and self._progress == progress
+            idle_checks = idle_checks + 1 if stalled else 0
+        faulthandler.dump_traceback()
+        cause = f"a forward pass ended no layer in {self._seconds:g} s (--stall-seconds)"
+        self._fail(HeadwayError(cause))
