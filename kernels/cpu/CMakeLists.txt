@@ -1,12 +1,8 @@
 # One module per instruction set, from the same sources. Separate modules keep the linker from
 # handing an AVX-512 copy of some inline function to a processor that lacks it.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-file(GLOB headers CONFIGURE_DEPENDS *.h)
-
-include(../common/digest.cmake)
-source_digest(digest ${sources} ${headers})
 set_source_files_properties(bindings.cpp PROPERTIES COMPILE_DEFINITIONS
-  "HEADWAY_SOURCE_DIGEST=\"${digest}\";HEADWAY_DLPACK_DEVICE=1;HEADWAY_MAX_EXTENT=INT32_MAX") # kDLCPU
+  "HEADWAY_DLPACK_DEVICE=1;HEADWAY_MAX_EXTENT=INT32_MAX") # kDLCPU
 
 find_package(Threads REQUIRED)
 

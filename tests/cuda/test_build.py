@@ -68,6 +68,5 @@ def test_atomics_add_only_integers():
 def test_the_extension_loads_and_refuses_a_gpu_that_is_not_there():
     extension = builds.load(builds.EXTENSION)
     assert not extension.EMULATED
-    assert extension.SOURCE_DIGEST == builds.module().SOURCE_DIGEST
     with pytest.raises(RuntimeError, match="choosing the GPU failed"):
         extension.describe(999)

@@ -22,7 +22,7 @@ class CpuOps(NativeOps):
         self._threads = threads
         module = cpu_modules.load(self.isa)
         arithmetic = "fused" if module.FUSED else "unfused"
-        identity = f"cpu/{platform.machine()}/{arithmetic}/{module.SOURCE_DIGEST}/{precision}"
+        identity = f"cpu/{platform.machine()}/{arithmetic}/{precision}"
         super().__init__(_device(module, threads, identity, precision))
 
     def release(self, packed: Packed, index: int) -> None:

@@ -49,7 +49,7 @@ class CudaOps(NativeOps):
         # Tensor cores round differently from one architecture to the next.
         capability = module.describe(memory.gpu).capability
         device = Device(
-            identity=f"cuda/sm_{capability}/{module.RUNTIME_VERSION}/{module.SOURCE_DIGEST}",
+            identity=f"cuda/sm_{capability}/{module.RUNTIME_VERSION}",
             module=module,
             kernels=kernels,
             copies=copies,

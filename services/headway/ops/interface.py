@@ -68,7 +68,8 @@ class Copies(Protocol):
 
 
 class Ops(Protocol):
-    # Back ends with the same identity give the same bits.
+    # Back ends with the same identity and numerics version give the same bits. Stored prefixes are
+    # filed under it, so its words must not change.
     identity: str
     copies: Copies
     weight_format: WeightFormat  # What it makes of 16-bit weights.
