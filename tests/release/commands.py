@@ -12,6 +12,8 @@ from tests.support.cluster import HEADWAY, PATIENCE
 
 CHECKOUT = Path(headway.__file__).parents[2]  # The install is editable.
 
+PUBLIC_TARGETS = {"clean", "image", "install", "serve", "test"}  # The others are contributors'.
+
 # Other defaults may be tuned, but a script that leaves these out must still find its server.
 ADDRESSES = {
     "--host",
@@ -42,7 +44,7 @@ def make_targets():
     found = facts.new()
     for entry in database.split("\n\n"):
         rule = re.search(r"^([a-z][\w-]*):(.*)$", entry, re.MULTILINE)
-        if not rule or "Phony target" not in entry:
+        if not rule or rule[1] not in PUBLIC_TARGETS or "Phony target" not in entry:
             continue
         if rule[2].strip() or "recipe to execute" in entry:  # Or only .PHONY still names it.
             found[f"make {rule[1]}"] = {"takes ARGS"} if "$(ARGS)" in entry else set()

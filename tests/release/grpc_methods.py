@@ -81,8 +81,11 @@ def grpc_methods(meshes):
 
 
 def _add_services(found, service, channel):
+    """Of a rank's services, only health and reflection are public."""
     listed = ProtoReflectionDescriptorDatabase(channel).get_services()
-    found[f"services of the {service}"] = set(listed)
+    found[f"services of the {service}"] = {
+        name for name in listed if service == "router" or not name.startswith("headway.")
+    }
     check = health_pb2_grpc.HealthStub(channel).Check
     _call(found, f"Health/Check ({service})", check, health_pb2.HealthCheckRequest())
 

@@ -1,19 +1,24 @@
-"""The names in `headway`, `headway.client` and `headway.v1`. buf checks the protos' fields."""
+"""The names in `headway`, `headway.client` and the public protos. buf checks their fields."""
 
 import importlib
 import inspect
-import pkgutil
 import typing
 
 import grpc
 
 import headway
 import headway.client
-import headway.v1
 from tests.release import facts
 
 # These are not told from the module's imports by looking at them.
 CLIENT_NAMES = {"DEFAULT_ADDRESS", "Prompt", "Options", "Access", "Client", "AsyncClient"}
+
+PUBLIC_STUBS = [
+    *("headway.v1.inference_pb2", "headway.v1.inference_pb2_grpc"),
+    *("headway.v1.tokenizer_pb2", "headway.v1.tokenizer_pb2_grpc"),
+    "headway.v1.common_pb2",
+]
+PUBLIC_COMMON_TYPES = {"FinishReason", "TokenLogprobs"}  # inference.proto uses them.
 
 _SPECIAL_METHODS = {"__init__", "__enter__", "__exit__", "__aenter__", "__aexit__"}
 
@@ -22,8 +27,9 @@ def python_names():
     found = facts.new()
     _add_module(found, headway, headway.__all__)
     _add_module(found, headway.client, CLIENT_NAMES | _defined_in(headway.client))
-    for entry in pkgutil.iter_modules(headway.v1.__path__, "headway.v1."):
-        found[entry.name] = _generated_names(importlib.import_module(entry.name))
+    for name in PUBLIC_STUBS:
+        found[name] = _generated_names(importlib.import_module(name))
+    found["headway.v1.common_pb2"] &= PUBLIC_COMMON_TYPES
     error = headway.RequestError(grpc.StatusCode.INTERNAL, "")
     found["headway.RequestError"] |= {f"attribute {name}" for name in vars(error)}
     return found

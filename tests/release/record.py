@@ -54,8 +54,10 @@ def _record_facts(draft, found):
 
 
 def _record_protos(draft):
+    """The public services, with the types that they use. The other protos may change freely."""
     buf = Path(sys.executable).with_name("buf")
     command = [buf, "build", "--exclude-source-info", "--output", "-#format=binpb"]
+    command += ["--type", "headway.v1.Inference", "--type", "headway.v1.Tokenizer"]
     image = subprocess.check_output(command, cwd=CHECKOUT)
     if image not in [path.read_bytes() for path in facts.FOLDER.glob("*/protos.binpb")]:
         (draft / "protos.binpb").write_bytes(image)
