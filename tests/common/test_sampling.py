@@ -11,8 +11,8 @@ from headway.router.api.openai import requests, schema
 from headway.router.api.vllm import messages
 from headway.router.requests.validation import prepare
 from headway.router.text.vocabulary import Vocabulary
-from headway.v1.common_pb2 import Sampling
 from headway.v1.inference_pb2 import GenerateRequest
+from headway.v1.sampling_pb2 import Sampling
 
 
 def completions(options):

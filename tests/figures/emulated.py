@@ -73,7 +73,7 @@ def _measure(model: str, ranks: int, policy: str) -> Measured:
 def _median_gap(real: Served) -> float:
     gaps: dict[int, float] = {}
     for status in statuses(real):
-        gaps[status.steps] = status.step_gap_seconds
+        gaps[status.counters.steps] = status.load.step_gap_seconds
         if len(gaps) == TIMED_GAPS:
             break
     return median(gaps.values())

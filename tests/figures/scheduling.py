@@ -7,11 +7,10 @@ from statistics import median
 
 from headway.models.spec import ModelSpec
 from headway.scheduler.policy.core import Scheduler
-from headway.scheduler.policy.counters import Counters
 from headway.scheduler.policy.request import Request
 from headway.scheduler.settings import Scheduling
-from headway.v1.scheduler_pb2 import Submission
-from headway.v1.worker_pb2 import ForwardComplete
+from headway.v1.batch_pb2 import ForwardComplete
+from headway.v1.scheduler_pb2 import Counters, Submission
 from tests.figures.report import AtMost, Figure, Figures
 from tests.figures.served import Served, random_prompt, served, statuses, token_times
 
@@ -35,8 +34,8 @@ def _gaps(mesh: Served, running: int) -> list[float]:
     """Until the requests start to end."""
     gaps: dict[int, float] = {}
     for status in statuses(mesh):
-        if status.requests_running == running:
-            gaps[status.steps] = status.step_gap_seconds
+        if status.load.requests_running == running:
+            gaps[status.counters.steps] = status.load.step_gap_seconds
         elif gaps:
             break
     return list(gaps.values())[2:]  # The first two came before everyone was running.
@@ -67,7 +66,10 @@ def _step_seconds(waiting: int) -> float:
         assert batch is not None
         in_flight = zip(batch.sequence_ids, batch.token_counts, strict=True)
         done = [id for id, count in in_flight if scheduler.running[id].remaining == count]
-        scheduler.complete(ForwardComplete(sequence_ids=done, token_ids=[1] * len(done)))
+        result = ForwardComplete()
+        for id in done:
+            result.outcomes.add(sequence_id=id, token_id=1)
+        scheduler.complete(result)
         samples.append(time.perf_counter() - started)
     return median(samples)
 

@@ -12,9 +12,10 @@ from typing import Any
 import grpc
 
 from headway.common.network.addresses import LOOPBACK, join_address
+from headway.common.network.protocol import PROTOCOL_VERSION
 from headway.common.service.process import until_first
 from headway.v1.common_pb2 import FINISH_REASON_LENGTH
-from headway.v1.scheduler_pb2 import RankStatus, ServeRequest, ServeResponse, Submission
+from headway.v1.scheduler_pb2 import RankInfo, RankStatus, ServeRequest, ServeResponse, Submission
 from headway.v1.scheduler_pb2_grpc import SchedulerServicer, add_SchedulerServicer_to_server
 
 
@@ -33,7 +34,9 @@ class StandIn(SchedulerServicer):
                     self._arrivals.put_nowait(request.submit)
 
         async def write() -> None:
-            await context.write(ServeResponse(status=self._status))
+            await context.write(
+                ServeResponse(protocol_version=PROTOCOL_VERSION, status=self._status)
+            )
             while True:
                 async for response in self._round():
                     await context.write(response)
@@ -46,8 +49,10 @@ class StandIn(SchedulerServicer):
         ids = [first.id, *[(await self._arrivals.get()).id for _ in range(int(count) - 1)]]
         started = time.monotonic()
         for step in range(1, first.max_tokens + 1):
-            response = ServeResponse(status=self._status, last_submission=ids[-1])
-            finish = FINISH_REASON_LENGTH if step == first.max_tokens else 0
+            response = ServeResponse(
+                protocol_version=PROTOCOL_VERSION, status=self._status, last_submission=ids[-1]
+            )
+            finish = FINISH_REASON_LENGTH if step == first.max_tokens else None
             for id in ids:
                 response.outputs.add(id=id, token_id=300 + step, finish_reason=finish)
             yield response
@@ -55,8 +60,8 @@ class StandIn(SchedulerServicer):
 
 
 async def main(port: str, digest: str, context: str) -> None:
-    status = RankStatus(ready=True, role="mixed", max_model_len=int(context))
-    status.fingerprint.model_config = digest
+    status = RankStatus(info=RankInfo(role="mixed", max_model_len=int(context), max_queue=65_536))
+    status.info.worker.fingerprint.model_config = digest
     server = grpc.aio.server()
     add_SchedulerServicer_to_server(StandIn(status), server)
     server.add_insecure_port(join_address(LOOPBACK, int(port)))

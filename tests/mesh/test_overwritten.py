@@ -3,7 +3,7 @@
 import pytest
 
 from headway.common.model.fingerprint import differences
-from headway.v1.common_pb2 import Fingerprint
+from headway.v1.fingerprint_pb2 import Fingerprint
 from tests.support import tiny
 from tests.support.cluster import bits, wait_until
 

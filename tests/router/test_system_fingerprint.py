@@ -11,7 +11,7 @@ from headway.router import system_fingerprint
 from headway.router.settings import Presenting
 from headway.router.system_fingerprint import SystemFingerprint
 from headway.router.text.vocabulary import Vocabulary
-from headway.v1.common_pb2 import Fingerprint
+from headway.v1.fingerprint_pb2 import Fingerprint
 from tests.support import tiny
 
 RANK = {field.name: "a" for field in Fingerprint.DESCRIPTOR.fields} | {"block_size": 16}

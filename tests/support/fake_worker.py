@@ -6,9 +6,9 @@ So a block that is shared wrongly, freed early or published before it is full fa
 
 from headway.scheduler.policy.cache.windows import Windows
 from headway.scheduler.policy.request import Request
-from headway.v1.common_pb2 import Sampling
+from headway.v1.batch_pb2 import ForwardComplete
+from headway.v1.sampling_pb2 import Sampling
 from headway.v1.scheduler_pb2 import Submission
-from headway.v1.worker_pb2 import ForwardComplete
 
 
 def next_token(tokens):
@@ -59,20 +59,16 @@ class FakeWorker:
         for admission in batch.admitted:
             assert admission.id not in self.sequences
             self.sequences[admission.id] = type(admission).FromString(admission.SerializeToString())
-        for id, block in zip(batch.grown, batch.grown_block_ids, strict=True):
-            self.sequences[id].block_ids.append(block)
-        for id, block in zip(batch.window_grown, batch.window_grown_block_ids, strict=True):
-            self.sequences[id].window_block_ids.append(block)
-        result = ForwardComplete(epoch=batch.epoch, step=batch.step)
+        for new in batch.new_blocks:
+            sequence = self.sequences[new.sequence_id]
+            (sequence.window_block_ids if new.windowed else sequence.block_ids).append(new.block_id)
+        result = ForwardComplete(session=batch.session, step=batch.step)
         in_flight = [
             (self.sequences[i], n)
             for i, n in zip(batch.sequence_ids, batch.token_counts, strict=True)
         ]
-        guessed = iter(batch.draft_token_ids)
-        drafts = {
-            id: [next(guessed) for _ in range(count)]
-            for id, count in zip(batch.sequence_ids, batch.draft_counts, strict=False)
-        }
+        drafts = {draft.sequence_id: [*draft.token_ids] for draft in batch.drafts}
+        scores = {id: [] for id in batch.sequence_ids}
         for id, draft in drafts.items():
             self.sequences[id].token_ids.extend(draft)
         result.group_token_counts.append(sum(batch.token_counts))
@@ -86,7 +82,7 @@ class FakeWorker:
                     self._slots[self._window_slot(sequence, at)] = sequence.token_ids[: at + 1]
                 scoring = sequence.sampling.HasField("prompt_logprobs")
                 if scoring and sequence.scored <= at < sequence.prompt_length - 1:
-                    result.prompt_logprobs[sequence.id].tokens.add(token_id=at + 1)
+                    scores[sequence.id].append({"token_id": at + 1})
             sequence.computed += count
         for sequence, count in in_flight:
             seen = range(max(0, sequence.computed - count - self._window + 1), sequence.computed)
@@ -97,28 +93,31 @@ class FakeWorker:
             if draft := drafts.get(sequence.id, []):
                 del sequence.token_ids[-len(draft) :]
                 sequence.computed -= len(draft)
+            kinds = [{}] if scores[sequence.id] else []
             if sequence.computed == len(sequence.token_ids) and sequence.id in without_mask:
                 sequence.computed -= 1
-                result.deferred.append(sequence.id)
+                kinds = [{"deferred": True}]
             elif sequence.computed == len(sequence.token_ids):
-                self._draw(sequence, draft, result)
+                kinds = [{"token_id": token} for token in self._draw(sequence, draft)]
+            for kind in kinds:
+                scored = scores.pop(sequence.id, None)
+                result.outcomes.add(sequence_id=sequence.id, prompt_logprobs=scored, **kind)
         return result
 
-    def _draw(self, sequence, draft, result):
+    def _draw(self, sequence, draft):
         for guess in [*draft, None]:
             sequence.token_ids.append(next_token(sequence.token_ids))
-            result.sequence_ids.append(sequence.id)
-            result.token_ids.append(sequence.token_ids[-1])
+            yield sequence.token_ids[-1]
             if guess != sequence.token_ids[-1]:
                 return
             sequence.computed += 1
 
     def _run_recurrent(self, batch, in_flight):
-        targets = dict(zip(batch.state_target_rows, batch.state_targets, strict=True))
-        assert len(set(targets.values())) == len(batch.state_targets)
-        assert not {*batch.state_sources} & {*targets.values()}, "the step could not be run again"
+        targets = dict(zip(batch.states.target_rows, batch.states.targets, strict=True))
+        assert len(set(targets.values())) == len(batch.states.targets)
+        assert not {*batch.states.sources} & {*targets.values()}, "the step could not be run again"
         states = []
-        for (sequence, count), source in zip(in_flight, batch.state_sources, strict=True):
+        for (sequence, count), source in zip(in_flight, batch.states.sources, strict=True):
             start = sequence.computed
             assert self.states[source] == sequence.token_ids[:start]
             states += [sequence.token_ids[: start + 1 + row] for row in range(count)]

@@ -14,7 +14,7 @@ from headway.ops.cpu import CpuOps
 from headway.ops.delta import StateSlots
 from headway.ops.interface import Sequences
 from headway.ops.workspace import host_view
-from headway.v1.worker_pb2 import Batch
+from headway.v1.batch_pb2 import Batch
 
 tensor = paddle.to_tensor
 

@@ -7,7 +7,7 @@ from headway.common.steps.cost import StepCost
 from headway.engine.exchange.channels import PeerChannels
 from headway.engine.step import Step
 from headway.engine.token_counter import TokenCounter
-from headway.v1.worker_pb2 import ForwardComplete
+from headway.v1.batch_pb2 import ForwardComplete
 from headway.worker.metrics import StepRecord, WorkerMetrics
 
 

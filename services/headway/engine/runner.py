@@ -1,7 +1,7 @@
 """Runs one step: applies the batch's changes, does the forward pass and samples."""
 
 import time
-from itertools import accumulate, islice
+from itertools import accumulate
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from headway.models.exchange import Exchange
 from headway.ops.delta import StateSlots
 from headway.ops.draws import Ints
 from headway.ops.interface import Sequences
-from headway.v1.worker_pb2 import Batch, ForwardComplete
+from headway.v1.batch_pb2 import Batch, ForwardComplete
 from headway.worker.group.recent_load import RecentLoad
 from headway.worker.metrics import StepRecord, WorkerMetrics
 from headway.worker.watchdog import Watchdog
@@ -113,20 +113,17 @@ class Runner:
     def _apply(self, batch: Batch, grammars: GrammarStates) -> None:
         if batch is self._applied:
             return
-        if batch.epoch != self._applied.epoch:
+        if batch.session != self._applied.session:
             self._sequences.clear()
         self._applied = batch
         for sequence_id in batch.released:
             del self._sequences[sequence_id]
         for admission in batch.admitted:
-            grammar = grammars.get(batch.epoch, admission.id)
+            grammar = grammars.get(batch.session, admission.id)
             self._sequences[admission.id] = Sequence(admission, grammar, grammars.spell)
-        for sequence_id, block in zip(batch.grown, batch.grown_block_ids, strict=True):
-            self._sequences[sequence_id].blocks.append(block)
-        for sequence_id, block in zip(
-            batch.window_grown, batch.window_grown_block_ids, strict=True
-        ):
-            self._sequences[sequence_id].window_blocks.append(block)
+        for new in batch.new_blocks:
+            sequence = self._sequences[new.sequence_id]
+            (sequence.window_blocks if new.windowed else sequence.blocks).append(new.block_id)
 
     def _next_tokens(
         self, ran: list[Sequence], counts: list[int], drafts: list[list[int]]
@@ -157,13 +154,12 @@ class Runner:
 
 def _drafts(batch: Batch) -> list[list[int]]:
     """For each sequence."""
-    tokens = iter(batch.draft_token_ids)
-    counts = batch.draft_counts or [0] * len(batch.sequence_ids)
-    return [[*islice(tokens, count)] for count in counts]
+    drafts = {draft.sequence_id: [*draft.token_ids] for draft in batch.drafts}
+    return [drafts.get(sequence_id, []) for sequence_id in batch.sequence_ids]
 
 
 def _state_slots(batch: Batch) -> StateSlots:
     row_starts = np.array([0, *accumulate(batch.token_counts)], np.int32)
     targets = np.full(row_starts[-1], -1, np.int32)
-    targets[list(batch.state_target_rows)] = batch.state_targets
-    return StateSlots(row_starts, np.array(batch.state_sources, np.int32), targets)
+    targets[list(batch.states.target_rows)] = batch.states.targets
+    return StateSlots(row_starts, np.array(batch.states.sources, np.int32), targets)

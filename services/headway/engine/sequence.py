@@ -7,7 +7,7 @@ from headway.engine.sampling.grammars import GrammarState
 from headway.engine.sampling.penalties import Penalties
 from headway.engine.sampling.thought_limit import Spell
 from headway.ops.draws import FILTERS
-from headway.v1.worker_pb2 import Admission
+from headway.v1.batch_pb2 import Admission
 
 
 class Sequence:

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from headway.v1.common_pb2 import Demand
-from headway.v1.worker_pb2 import Batch, ForwardComplete
+from headway.v1.batch_pb2 import Batch, Demand, ForwardComplete
 
 Copies = tuple[tuple[int, int], ...]  # Of one expert: each is a rank and a slot.
 
@@ -42,7 +41,7 @@ class Step:
     def new_result(self) -> ForwardComplete:
         """With all that is known before the forward pass."""
         return ForwardComplete(
-            epoch=self.batch.epoch,
+            session=self.batch.session,
             step=self.batch.step,
             group_token_counts=self.token_counts.values(),
             group_demand=self.demand,

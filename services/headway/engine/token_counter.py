@@ -1,7 +1,7 @@
 """Stands in for a model: it knows when each sequence would draw a token, and nothing else."""
 
 from headway.engine.step import Step
-from headway.v1.worker_pb2 import ForwardComplete
+from headway.v1.batch_pb2 import ForwardComplete
 
 
 class TokenCounter:
@@ -19,12 +19,9 @@ class TokenCounter:
             del self._remaining[sequence]
         for admission in batch.admitted:
             self._remaining[admission.id] = len(admission.token_ids) - admission.computed
-        drawing = []
         for sequence, count in zip(batch.sequence_ids, batch.token_counts, strict=True):
             self._remaining[sequence] -= count
             if not self._remaining[sequence]:
                 self._remaining[sequence] = 1
-                drawing.append(sequence)
-        result.sequence_ids.extend(drawing)
-        result.token_ids.extend([self._token] * len(drawing))
+                result.outcomes.add(sequence_id=sequence, token_id=self._token)
         return result

@@ -140,5 +140,5 @@ def _log_defaults(vocabulary: Vocabulary) -> None:
 
 
 def _report_ranks(router: Router) -> None:
-    contexts = [link.status.max_model_len for link in router.mesh.ready]
+    contexts = [link.info.max_model_len for link in router.mesh.ready]
     report("ranks", ready=len(contexts), context=max(contexts, default=0))

@@ -7,7 +7,7 @@ from datetime import date
 
 from headway.common.code_digest import code_digest, library_versions
 from headway.router.text.vocabulary import Vocabulary
-from headway.v1.common_pb2 import Fingerprint
+from headway.v1.fingerprint_pb2 import Fingerprint
 
 KEPT = 64  # Fingerprints of ranks. A mesh has one, or two during an upgrade.
 

@@ -10,11 +10,11 @@ log = logging.getLogger(__name__)
 
 
 def context_limit(info: WorkerInfo, asked: int | None) -> int:
-    size = info.fingerprint.block_size
+    capacity, size = info.capacity, info.fingerprint.block_size
     limits = [
-        (asked or info.context_length + 1, "--max-model-len"),
-        (info.context_length, "the model's context"),
-        (info.kv_blocks * size, f"the KV pool, {info.kv_blocks} blocks of {size} tokens"),
+        (asked or capacity.context_length + 1, "--max-model-len"),
+        (capacity.context_length, "the model's context"),
+        (capacity.kv_blocks * size, f"the KV pool, {capacity.kv_blocks} blocks of {size} tokens"),
     ]
     tokens, source = min(limits, key=lambda limit: limit[0])
     level = logging.WARNING if asked and asked > tokens else logging.INFO

@@ -68,7 +68,7 @@ async def _drain(rank: Rank, network: rpc.Network, address: str, seconds: float)
     if rank.session:
         async with network.async_channel(address) as channel:
             with suppress(grpc.RpcError):  # Routers move whatever is left.
-                await WorkerStub(channel).Drain(DrainRequest(epoch=rank.session), timeout=seconds)
+                await WorkerStub(channel).Drain(DrainRequest(session=rank.session), timeout=seconds)
 
 
 async def _keep_worker(rank: Rank, network: rpc.Network, address: str) -> NoReturn:

@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 from grpc import StatusCode
 
 from headway.common.errors import HeadwayError, RequestError, invalid
+from headway.common.network import protocol
 from headway.common.service.process import DETAIL
 from headway.common.steps.limits import MAX_STEP_TOKENS
 from headway.scheduler import limits
@@ -20,24 +21,16 @@ from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.cache.feed import CacheFeed
 from headway.scheduler.policy.cache.windows import Windows
 from headway.scheduler.policy.core import Scheduler
-from headway.scheduler.policy.counters import Counters
 from headway.scheduler.policy.dispatch import Dispatcher
 from headway.scheduler.policy.grammars import Grammars
 from headway.scheduler.policy.prefixes.search import Sources
 from headway.scheduler.policy.request import Progress, Request
 from headway.scheduler.settings import SchedulerPlace, Scheduling
 from headway.scheduler.telemetry import Telemetry
-from headway.v1.common_pb2 import Lease
-from headway.v1.scheduler_pb2 import RankStatus, Submission
-from headway.v1.worker_pb2 import (
-    AttachResponse,
-    Batch,
-    CommandRequest,
-    Compiled,
-    ForwardComplete,
-    Membership,
-    WorkerInfo,
-)
+from headway.v1.batch_pb2 import Batch, ForwardComplete
+from headway.v1.scheduler_pb2 import Counters, RankInfo, RankStatus, Submission
+from headway.v1.transfer_pb2 import Lease
+from headway.v1.worker_pb2 import AttachResponse, CommandRequest, Compiled, Membership, WorkerInfo
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +40,7 @@ MAX_ACCEPTED = 65_536  # Room beyond --max-queue, so that no call is cut for wan
 class Owner(Protocol):
     """The stream of the router that a request came from."""
 
-    def progress(self, progress: Progress, result: ForwardComplete) -> None: ...
+    def progress(self, progress: Progress) -> None: ...
 
     def fail(
         self, request_id: int, error: RequestError, *, in_flight: bool = False, lost_worker: int = 0
@@ -71,8 +64,15 @@ class Rank:
         self._name = f"rank {place.rank} of group {place.group}"
         self._counters = Counters()
         self._ids = itertools.count(1)
-        self._info = WorkerInfo()
-        self._max_model_len = 0
+        self._info = RankInfo(
+            group=place.group,
+            rank=place.rank,
+            role=place.role or "mixed",
+            max_queue=settings.max_queue,
+            http_port=place.http_port,
+            lends_prefixes=not settings.no_prefix_cache,
+        )
+        self._worker = WorkerInfo()  # The latest.
         self._cause = f"its worker at {place.worker} has not answered yet"
         self._dispatcher: Dispatcher | None = None
         self._on_empty: Callable[[], None] | None = None  # Set while a drain awaits its answer.
@@ -112,7 +112,7 @@ class Rank:
         # A draining rank still takes back a hand-off that has nowhere else to go.
         if self._dispatcher is None or (self.draining and not submission.resumed):
             raise self._unavailable()
-        limits.check(submission, self._max_model_len, self._info.vocab_size)
+        limits.check(submission, self._info.max_model_len, self._worker.capacity.vocab_size)
         room = self._settings.max_queue + (MAX_ACCEPTED if submission.accepted else 0)
         if self._dispatcher.waiting + len(self._grammars.pending) >= room:
             raise RequestError(
@@ -121,7 +121,7 @@ class Rank:
             )
         request = Request.of(next(self._ids), submission, time.monotonic())
         if submission.hand_off:
-            request.offer = Lease(address=self._info.address, key=secrets.token_bytes(16))
+            request.offer = Lease(address=self._worker.address, key=secrets.token_bytes(16))
         self._owners[request.id] = owner
         self._telemetry.begin(request, submission)
         if submission.grammar:
@@ -154,10 +154,10 @@ class Rank:
         dispatcher = self._dispatcher
         if kind == "info":
             self._on_worker_info(message.info)
-        elif kind == "group" and message.group.epoch:
-            self._begin_session(message.group.epoch, worker)
-        elif kind == "group":
-            self.end_session(message.group.cause)
+        elif kind == "session_began":
+            self._begin_session(message.session_began, worker)
+        elif kind == "session_ended":
+            self.end_session(message.session_ended)
         elif kind == "membership":
             self._membership = deepcopy(message.membership)
             if dispatcher is not None:
@@ -187,7 +187,7 @@ class Rank:
             dispatcher.mask_ready(message.mask_ready, now)
         elif kind == "drain":
             self._worker_draining = True
-            answer = CommandRequest(epoch=message.drain, drained=True)
+            answer = CommandRequest(session=message.drain, drained=True)
             self._on_empty = lambda: worker.command(answer)
         elif kind == "resume":
             self._worker_draining = False
@@ -196,7 +196,7 @@ class Rank:
 
     def lose_worker(self, cause: str) -> None:
         self._membership = Membership(configured_ranks=self._membership.configured_ranks)
-        self.end_session(cause, lost_worker=self._info.id)
+        self.end_session(cause, lost_worker=self._worker.id)
 
     def end_session(self, cause: str, lost_worker: int = 0) -> None:
         # All that the worker was at work on.
@@ -227,56 +227,42 @@ class Rank:
         self._changed()
 
     def status(self) -> RankStatus:
-        shares_prefixes = self._info.shares_prefixes and not self._settings.no_prefix_cache
         status = RankStatus(
-            group=self._place.group,
-            rank=self._place.rank,
-            role=self._place.role or self._info.role or "mixed",
-            ready=not self.cause,
             cause=self.cause,
             draining=self.draining,
-            fingerprint=self._info.fingerprint,
-            max_model_len=self._max_model_len,
-            http_port=self._place.http_port,
-            worker_http_address=self._info.http_address,
-            prefix_address=self._info.address if shares_prefixes else "",
-            max_queue=self._settings.max_queue,
-            kv_blocks=self._info.kv_blocks,
-            group_ranks=self._membership.ranks,
-            group_configured_ranks=self._membership.configured_ranks,
-            worker_id=self._info.id,
-            **vars(self._counters),
+            info=self._info,
+            membership=self._membership,
+            counters=self._counters,
         )
         if self._dispatcher is not None:
-            self._dispatcher.describe(status)
-            status.epoch = self._membership.epoch
-            status.requests_waiting += len(self._grammars.pending)
-            status.backlog_tokens += self._grammars.backlog
+            status.load.CopyFrom(self._dispatcher.load())
+            status.load.requests_waiting += len(self._grammars.pending)
+            status.load.backlog_tokens += self._grammars.backlog
         return status
 
     def _on_forward_complete(
         self, result: ForwardComplete, dispatcher: Dispatcher, now: float
     ) -> None:
-        tokens, budget = self._counters.step_tokens, self._counters.step_token_budget
+        tokens, budget = self._counters.step_tokens, dispatcher.scheduler.budget
         progress = dispatcher.complete(result, now)
         tokens = self._counters.step_tokens - tokens
 
         def tell() -> None:
             for one in progress:
                 if one.request.id in self._owners:
-                    self._report(one, result, now)
+                    self._report(one, now)
             self._telemetry.batch(tokens, budget)
             self._changed()
 
         asyncio.get_running_loop().call_soon(tell)  # After the next batch has been written.
 
-    def _report(self, progress: Progress, result: ForwardComplete, now: float) -> None:
+    def _report(self, progress: Progress, now: float) -> None:
         request_id, admission = progress.request.id, progress.request.first_admission
         if progress.first and admission is not None:
             admission.prefill_seconds = now - progress.request.arrived - admission.queue_seconds
-        self._owners[request_id].progress(progress, result)
-        if progress.finish or progress.token == -1:
-            self._forget(request_id, "finished" if progress.token != -1 else "failed")
+        self._owners[request_id].progress(progress)
+        if progress.finish or progress.failed:
+            self._forget(request_id, "failed" if progress.failed else "finished")
         elif progress.handed_off:
             loop = asyncio.get_running_loop()
             loop.call_later(self._settings.lease_seconds, self.cancel, request_id)
@@ -303,39 +289,43 @@ class Rank:
         return RequestError(StatusCode.UNAVAILABLE, f"{self._name} is not ready: {self.cause}")
 
     def _on_worker_info(self, info: WorkerInfo) -> None:
+        if mismatch := protocol.mismatch(info.protocol_version, "its worker"):
+            raise HeadwayError(mismatch)
         if self._place.role and info.role not in ("", self._place.role):
             raise HeadwayError(f"--role is {self._place.role}, but its worker's is {info.role}")
-        if 0 < info.max_step_tokens < (self._settings.max_step_tokens or 0):
-            most = info.max_step_tokens
+        if 0 < (most := info.capacity.max_step_tokens) < (self._settings.max_step_tokens or 0):
             log.warning("--max-step-tokens counts as %d, the most that memory allows", most)
-        self._info = info
-        self._max_model_len = limits.context_limit(info, self._settings.max_model_len)
+        self._worker = info
+        self._info.worker.CopyFrom(info)
+        self._info.role = self._place.role or info.role or "mixed"
+        self._info.max_model_len = limits.context_limit(info, self._settings.max_model_len)
 
     @property
     def _step_limit(self) -> int:
-        limits = self._info.max_step_tokens, self._membership.max_step_tokens
+        limits = self._worker.capacity.max_step_tokens, self._membership.max_step_tokens
         return min(filter(None, limits), default=MAX_STEP_TOKENS)
 
     def _begin_session(self, session: int, worker: WorkerLink) -> None:
         def command(request: CommandRequest) -> None:
-            request.epoch = session
+            request.session = session
             worker.command(request)
 
-        info = self._info
-        size = info.fingerprint.block_size
-        windows = Windows(info.window, info.window_blocks, size) if info.window else None
-        settings = (
-            self._settings if info.checks_drafts else replace(self._settings, speculate="off")
+        capacity, size = self._worker.capacity, self._worker.fingerprint.block_size
+        windows = (
+            Windows(capacity.window, capacity.window_blocks, size) if capacity.window else None
         )
-        sources = Sources(peers=info.shares_prefixes, disk=info.has_store)
+        settings = (
+            self._settings if capacity.checks_drafts else replace(self._settings, speculate="off")
+        )
+        sources = Sources(peers=True, disk=self._worker.has_store)
         scheduler = Scheduler(
             settings,
-            info.kv_blocks,
+            capacity.kv_blocks,
             size,
             self._counters,
             command,
             windows,
-            info.state_slots,
+            capacity.state_slots,
             sources,
             step_limit=self._step_limit,
         )

@@ -6,12 +6,13 @@ from collections.abc import AsyncIterator
 import grpc
 
 from headway.common.errors import RequestError, invalid
+from headway.common.network.protocol import PROTOCOL_VERSION
 from headway.common.service.process import until_first
 from headway.scheduler.policy.request import Progress
 from headway.scheduler.rank import Rank
+from headway.v1.batch_pb2 import Outcome
 from headway.v1.scheduler_pb2 import Failure, Output, ServeRequest, ServeResponse
 from headway.v1.scheduler_pb2_grpc import SchedulerServicer
-from headway.v1.worker_pb2 import ForwardComplete
 
 MAX_OUTPUTS_A_MESSAGE = 4096
 
@@ -27,7 +28,7 @@ class RouterStream:
         self._ours: dict[int, int] = {}  # The router's id: the rank's.
         self._theirs: dict[int, int] = {}
         self._last_submission = 0
-        self._updates: list[tuple[int, Progress, ForwardComplete] | Output] = []
+        self._updates: list[tuple[int, Progress] | Output] = []
         self.changed = asyncio.Event()
 
     def on_request(self, request: ServeRequest) -> None:
@@ -44,18 +45,18 @@ class RouterStream:
                 self._ours[request.submit.id] = ours
                 self._theirs[ours] = request.submit.id
 
-    def progress(self, progress: Progress, result: ForwardComplete) -> None:
+    def progress(self, progress: Progress) -> None:
         ours = progress.request.id
-        if progress.token == -1:
-            self.fail(ours, _no_token(ours, result))
+        if progress.failed:
+            self.fail(ours, _cause_of_failure(progress.outcome))
         else:
-            self._updates.append((self._theirs[ours], progress, result))
+            self._updates.append((self._theirs[ours], progress))
 
     def fail(
         self, request_id: int, error: RequestError, *, in_flight: bool = False, lost_worker: int = 0
     ) -> None:
         output = _failure(self._theirs[request_id], error)
-        output.failure.aboard = in_flight
+        output.failure.in_flight = in_flight
         output.failure.lost_worker_id = lost_worker
         self._note(output)
 
@@ -69,6 +70,7 @@ class RouterStream:
             self.changed.clear()
         outputs = [item if isinstance(item, Output) else _output(*item) for item in updates]
         return ServeResponse(
+            protocol_version=PROTOCOL_VERSION,
             outputs=outputs,
             status=self._rank.status(),
             last_submission=self._last_submission,
@@ -78,9 +80,7 @@ class RouterStream:
 
     def close(self) -> None:
         self._rank.cache_feed.leave(self)
-        for ours in reversed(
-            list(self._theirs)
-        ):  # Queued ones first, so that none of them is admitted.
+        for ours in reversed([*self._theirs]):  # Queued ones first, so that none is admitted.
             self._rank.cancel(ours)
 
     def _note(self, output: Output) -> None:
@@ -125,27 +125,29 @@ class SchedulerService(SchedulerServicer):
             stream.close()
 
 
-def _no_token(request_id: int, result: ForwardComplete) -> RequestError:
-    if request_id in result.grammar_errors:
-        cause = result.grammar_errors[request_id]
-        return invalid(f"the constraint cannot be followed any further: {cause}")
-    return RequestError(grpc.StatusCode.INTERNAL, result.errors[request_id])
+def _cause_of_failure(outcome: Outcome) -> RequestError:
+    if outcome.HasField("grammar_error"):
+        return invalid(f"the constraint cannot be followed any further: {outcome.grammar_error}")
+    return RequestError(grpc.StatusCode.INTERNAL, outcome.error)
 
 
 def _failure(theirs: int, error: RequestError) -> Output:
     return Output(id=theirs, failure=Failure(code=error.code.value[0], message=error.message))
 
 
-def _output(theirs: int, progress: Progress, result: ForwardComplete) -> Output:
-    request = progress.request
-    output = Output(id=theirs, token_id=progress.token, finish_reason=progress.finish)
-    if request.id in result.logprobs:
-        later = result.later_logprobs[request.id].tokens
-        output.logprobs.CopyFrom([result.logprobs[request.id], *later][progress.earlier])
-    if request.id in result.prompt_logprobs:
-        output.prompt_logprobs.extend(result.prompt_logprobs[request.id].tokens)
+def _output(theirs: int, progress: Progress) -> Output:
+    request, outcome = progress.request, progress.outcome
+    output = Output(id=theirs)
+    if outcome.prompt_logprobs:
+        output.prompt_logprobs.extend(outcome.prompt_logprobs)
+    if outcome.HasField("token_id"):
+        output.token_id = outcome.token_id
+    if outcome.HasField("logprobs"):
+        output.logprobs.CopyFrom(outcome.logprobs)
+    if progress.finish:
+        output.finish_reason = progress.finish
     if progress.first and request.first_admission is not None:
-        output.boarding.CopyFrom(request.first_admission)
+        output.first_admission.CopyFrom(request.first_admission)
     if progress.handed_off and request.offer is not None:
         output.lease.CopyFrom(request.offer)
     return output

@@ -10,8 +10,9 @@ from headway.engine.token_counter import TokenCounter
 from headway.simulator.clock import Clock
 from headway.simulator.experts import SimulatedExperts, SimulatedLoad
 from headway.simulator.settings import Simulating
+from headway.v1.batch_pb2 import Batch
 from headway.v1.exchange_pb2 import PeerMessage
-from headway.v1.worker_pb2 import AttachResponse, Batch
+from headway.v1.worker_pb2 import AttachResponse
 from headway.worker.group.member import Ends, Member
 from headway.worker.group.placement.holdings import FREE, Job
 

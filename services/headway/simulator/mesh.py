@@ -19,8 +19,8 @@ from headway.simulator.group import SimulatedGroup
 from headway.simulator.rank import SimulatedRank
 from headway.simulator.settings import Simulating
 from headway.simulator.transfers import Surroundings
-from headway.v1.common_pb2 import Lease
 from headway.v1.scheduler_pb2 import ServeResponse, Submission
+from headway.v1.transfer_pb2 import Lease
 
 MAX_OUTPUT_TOKENS = 10_000_000  # Of one run. Samples keep the time of each.
 
@@ -129,9 +129,9 @@ class SimulatedMesh:
             resumed=index in self._choices,
         )
         # Ranks that are loading experts get requests only if all are, and then keep them waiting.
-        known = [v for v in (self._decoders if lease else self._prefillers) if v.status.kv_blocks]
-        ready = [view for view in known if view.status.ready]
-        lenders = [view for view in self.ranks if view.status.ready]
+        known = [v for v in (self._decoders if lease else self._prefillers) if v.info.max_queue]
+        ready = [view for view in known if not view.status.cause]
+        lenders = [view for view in self.ranks if view.prefix_address and not view.status.cause]
         choice = self._balancer.choose(ready or known, submission, lenders)
         self._choices[index] = choice
         choice.rank.sent(submission.id, choice.tokens)

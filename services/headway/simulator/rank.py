@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from headway.scheduler.policy.cache.feed import CacheFeed
 from headway.scheduler.policy.core import Scheduler
-from headway.scheduler.policy.counters import Counters
 from headway.scheduler.policy.dispatch import Dispatcher
 from headway.scheduler.policy.prefixes.search import Sources
 from headway.scheduler.policy.request import Progress, Request
@@ -13,9 +12,11 @@ from headway.scheduler.settings import Scheduling
 from headway.simulator.clock import Clock
 from headway.simulator.settings import Simulating
 from headway.simulator.transfers import SimulatedTransfers, Surroundings
-from headway.v1.common_pb2 import Fingerprint, Lease
-from headway.v1.scheduler_pb2 import RankStatus, ServeResponse, Submission
-from headway.v1.worker_pb2 import AttachResponse, Batch, Membership
+from headway.v1.batch_pb2 import Batch, Capacity
+from headway.v1.fingerprint_pb2 import Fingerprint
+from headway.v1.scheduler_pb2 import Counters, RankInfo, RankStatus, ServeResponse, Submission
+from headway.v1.transfer_pb2 import Lease
+from headway.v1.worker_pb2 import AttachResponse, Membership, WorkerInfo
 
 
 class SimulatedRank:
@@ -43,7 +44,12 @@ class SimulatedRank:
             self.transfers.on_command,
             sources=Sources(peers=True, disk=simulating.disk_blocks > 0),
         )
-        self._fingerprint = Fingerprint(block_size=simulating.block_size)
+        worker = WorkerInfo(
+            fingerprint=Fingerprint(block_size=simulating.block_size),
+            capacity=Capacity(kv_blocks=simulating.kv_blocks),
+            address=self.transfers.address,
+        )
+        self._info = RankInfo(max_queue=scheduling.max_queue, lends_prefixes=True, worker=worker)
         self._feed = CacheFeed()
         self._feed.follow(self.scheduler.pool)
         self._last_submission = 0
@@ -82,7 +88,7 @@ class SimulatedRank:
             self._membership = message.membership
             if self._session:
                 self._tell([])
-        elif session := message.group.epoch:
+        elif session := message.session_began:
             self._session = session
             self.transfers.session = session
             eager = self._scheduling.dispatch == "eager"
@@ -96,15 +102,11 @@ class SimulatedRank:
 
     def _tell(self, progress: list[Progress]) -> None:
         status = RankStatus(
-            ready=not self._membership.cause,
-            epoch=self._membership.epoch,
-            fingerprint=self._fingerprint,
-            prefix_address=self.transfers.address,
-            max_queue=self._scheduling.max_queue,
-            kv_blocks=self.scheduler.pool.size,
-            step_token_budget=self.counters.step_token_budget,
+            cause=self._membership.cause,
+            info=self._info,
+            membership=self._membership,
+            load=self._dispatcher.load(),
         )
-        self._dispatcher.describe(status)
         response = ServeResponse(
             status=status, last_submission=self._last_submission, cache=self._feed.take(self)
         )

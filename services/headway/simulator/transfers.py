@@ -102,7 +102,7 @@ class SimulatedTransfers:
         def report(at_peer: int) -> None:
             address = find.hint.address if at_peer > on_disk else ""
             blocks = max(at_peer, on_disk)
-            found = Found(epoch=self.session, id=find.id, blocks=blocks, address=address)
+            found = Found(session=self.session, id=find.id, blocks=blocks, address=address)
             self._clock.after(2 * self._delay, self._to_scheduler, AttachResponse(found=found))
 
         hint = find.hint
@@ -140,7 +140,7 @@ class SimulatedTransfers:
             blocks = 0
         whole = blocks == len(pull.block_ids)
         ended = TransferEnded(
-            epoch=self.session, id=pull.id, whole=whole, blocks=blocks, seconds=seconds
+            session=self.session, id=pull.id, whole=whole, blocks=blocks, seconds=seconds
         )
         self._to_scheduler(AttachResponse(transfer_ended=ended))
         self.end_lease(pull.id)
@@ -149,7 +149,7 @@ class SimulatedTransfers:
         if (peer := self._around.workers.get(address)) is None:
             then(0)
             return
-        inquiry.epoch = peer.session
+        inquiry.session = peer.session
         inquiry.key = str(next(self._around.numbers)).encode()
         peer._inquiries[inquiry.key] = then
         self._clock.after(2 * self._delay, peer._to_scheduler, AttachResponse(inquiry=inquiry))
@@ -159,4 +159,6 @@ class SimulatedTransfers:
             self._clock.after(2 * self._delay, then, blocks)
 
     def _end(self, id: int) -> None:
-        self._to_scheduler(AttachResponse(transfer_ended=TransferEnded(epoch=self.session, id=id)))
+        self._to_scheduler(
+            AttachResponse(transfer_ended=TransferEnded(session=self.session, id=id))
+        )

@@ -11,7 +11,8 @@ from headway.engine import devices
 from headway.engine.emulated import EmulatedRunner
 from headway.engine.settings import Compute
 from headway.models.loading.source import ModelConfig
-from headway.v1.common_pb2 import Fingerprint
+from headway.v1.batch_pb2 import Capacity
+from headway.v1.fingerprint_pb2 import Fingerprint
 from headway.v1.worker_pb2 import WorkerInfo
 from headway.worker.group.membership import Group
 from headway.worker.metrics import WorkerMetrics
@@ -39,9 +40,11 @@ class EmulatedStartup:
                 block_size=compute.block_size,
                 tokenizer=tokenizer_digest(folder),
             ),
-            kv_blocks=compute.kv_blocks or DEFAULT_KV_BLOCKS,
-            context_length=spec.context_length,
-            vocab_size=spec.vocab_size,
+            capacity=Capacity(
+                kv_blocks=compute.kv_blocks or DEFAULT_KV_BLOCKS,
+                context_length=spec.context_length,
+                vocab_size=spec.vocab_size,
+            ),
         )
 
     def load(

@@ -8,12 +8,12 @@ import socket
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from headway.common.code_digest import code_digest
 from headway.common.errors import HeadwayError
 from headway.common.host import numa
 from headway.common.model import model_files
 from headway.common.network import mesh_secret, rpc, tls
 from headway.common.network.addresses import is_loopback, join_address, split_addresses
+from headway.common.network.protocol import PROTOCOL_VERSION
 from headway.common.network.settings import Links
 from headway.common.service.probes import Probes
 from headway.common.service.process import DETAIL, report
@@ -32,7 +32,7 @@ from headway.worker.kv.sharing import Sharing
 from headway.worker.metrics import WorkerMetrics
 from headway.worker.service import WorkerService
 from headway.worker.settings import MAX_RANKS, Storing, WorkerPlace
-from headway.worker.startup import PLANNER, PLUMBING, Startup
+from headway.worker.startup import Startup
 from headway.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def run(
     info.address = addresses[place.rank]
     info.role = place.role or ""
     info.http_address = f"{info.address.rpartition(':')[0]}:{probes.port}"
-    info.shares_prefixes = True
+    info.protocol_version = PROTOCOL_VERSION
     info.has_store = bool(storing.kv_cache_dir)
     hello = Hello(
         rank=place.rank,
@@ -74,8 +74,8 @@ def run(
         role=info.role,
         exchange=compute.exchange,
         redundant_experts=compute.redundant_experts,
-        planner=code_digest(["worker/group"], PLUMBING - PLANNER, with_common=False),
-        max_step_tokens=info.max_step_tokens,
+        protocol_version=PROTOCOL_VERSION,
+        max_step_tokens=info.capacity.max_step_tokens,
     )
     ending = SimpleQueue[Exception | None]()  # Another thread's failure, or None for SIGTERM.
     group = Group(hello.rank, hello.ranks, compute.redundant_experts)

@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from headway.common.service.probes import new_registry, seconds_buckets
-from headway.v1.worker_pb2 import Batch, ForwardComplete
+from headway.v1.batch_pb2 import Batch, ForwardComplete
 from headway.worker.group.placement.holdings import Holdings
 from headway.worker.settings import WorkerPlace
 

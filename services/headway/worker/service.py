@@ -12,15 +12,14 @@ from headway.common.service.process import DETAIL
 from headway.engine.exchange.channels import GroupBrokenError, PeerChannels
 from headway.engine.sampling.grammars import GrammarStates
 from headway.engine.step import ProtocolError, Step
+from headway.v1.batch_pb2 import Batch, ForwardComplete
 from headway.v1.worker_pb2 import (
     AttachRequest,
     AttachResponse,
-    Batch,
     CommandRequest,
     CommandResponse,
     DrainRequest,
     DrainResponse,
-    ForwardComplete,
     WorkerInfo,
 )
 from headway.v1.worker_pb2_grpc import WorkerServicer
@@ -76,7 +75,7 @@ class WorkerService(WorkerServicer):
         with suppress(grpc.RpcError):
             for command in request_iterator:
                 if command.HasField("drained"):
-                    self._group.on_drained(command.epoch)
+                    self._group.on_drained(command.session)
                 elif command.HasField("compile") or command.HasField("drop_grammar"):
                     self._grammars.on_command(command)
                 else:
@@ -85,7 +84,7 @@ class WorkerService(WorkerServicer):
 
     def Drain(self, request: DrainRequest, context: grpc.ServicerContext) -> DrainResponse:
         seconds = min(context.time_remaining(), MAX_DRAIN_SECONDS)
-        self._group.drain(request.epoch, seconds, whole_group=request.whole_group)
+        self._group.drain(request.session, seconds, whole_group=request.whole_group)
         return DrainResponse()
 
     def _compute(self, requests: Iterator[AttachRequest], stream: SchedulerStream) -> None:
@@ -131,5 +130,6 @@ class WorkerService(WorkerServicer):
                 log.log(level, "a step broke off: %s", cause)
             finally:
                 self._group.close_step(result, cause)
-        for sequence_id in result.deferred:  # Only now, so the scheduler hears of that first.
-            self._grammars.report_when_ready(batch.epoch, sequence_id)
+        for outcome in result.outcomes:  # Only now, so the scheduler hears of a deferral first.
+            if outcome.deferred:
+                self._grammars.report_when_ready(batch.session, outcome.sequence_id)

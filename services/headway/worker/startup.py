@@ -23,7 +23,8 @@ from headway.engine.memory import (
 )
 from headway.engine.settings import Compute
 from headway.models.loading.source import ModelConfig, ModelSource
-from headway.v1.common_pb2 import Fingerprint
+from headway.v1.batch_pb2 import Capacity
+from headway.v1.fingerprint_pb2 import Fingerprint
 from headway.v1.worker_pb2 import WorkerInfo
 from headway.worker.group.membership import Group
 from headway.worker.group.placement.holdings import Holdings
@@ -118,14 +119,16 @@ class Startup:
                 code=code_digest(["engine", "models", "ops", "worker"], PLUMBING),
                 libraries=f"{library_versions('llguidance', 'numpy')} / paddle {_paddle_version()}",
             ),
-            kv_blocks=self._memory.kv_blocks,
-            window=spec.window,
-            window_blocks=window_blocks(spec, self._memory.kv_blocks, compute),
-            state_slots=state_slots(spec, self._memory.kv_blocks, compute),
-            context_length=spec.context_length,
-            vocab_size=spec.vocab_size,
-            checks_drafts=True,
-            max_step_tokens=self._memory.step_tokens,
+            capacity=Capacity(
+                kv_blocks=self._memory.kv_blocks,
+                window=spec.window,
+                window_blocks=window_blocks(spec, self._memory.kv_blocks, compute),
+                state_slots=state_slots(spec, self._memory.kv_blocks, compute),
+                context_length=spec.context_length,
+                vocab_size=spec.vocab_size,
+                checks_drafts=True,
+                max_step_tokens=self._memory.step_tokens,
+            ),
         )
 
     def load(
@@ -151,7 +154,7 @@ class Startup:
             report("loading", done=loaded, total=spec.layers)
 
         started = time.monotonic()
-        kv_blocks = self.info.kv_blocks
+        kv_blocks = self.info.capacity.kv_blocks
         kv_tokens = kv_blocks * compute.block_size
         positions = min(spec.context_length, kv_tokens)
         share = Share(self._rank, len(self._addresses), experts, self._memory.slots)
@@ -161,11 +164,11 @@ class Startup:
         load = None
         if moves_experts and compute.rebalance_seconds:
             load = RecentLoad(compute.rebalance_seconds, group.review)
-        window_count = self.info.window_blocks
-        state_count = self.info.state_slots
+        window_count = self.info.capacity.window_blocks
+        state_count = self.info.capacity.state_slots
         kv = KvCache(spec, self._ops, kv_blocks, window_count, compute, state_count)
         if self._gpu and compute.kernels == "native":
-            tokens = self.info.max_step_tokens
+            tokens = self.info.capacity.max_step_tokens
             warm_up.warm_up(decoder, kv, compute.block_size, tokens, share.ranks)
             nccl_bytes = gpu_memory.nccl_bytes(spec, share.ranks, compute)
             warm_up.check_room_for_nccl(self._gpu.number, nccl_bytes)
@@ -185,7 +188,7 @@ class Startup:
             f" and {window_count} window blocks" if window_count else "",
             f" and {state_count} state slots" if state_count else "",
             format_bytes(pool_bytes(spec, kv_blocks, compute)),
-            self.info.max_step_tokens,
+            self.info.capacity.max_step_tokens,
         )
         metrics.holdings = Holdings(len(spec.sparse_layers), spec.experts, experts, share.slots)
         if moves_experts:

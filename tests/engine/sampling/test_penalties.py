@@ -1,7 +1,7 @@
 import pytest
 
 from headway.engine.sampling.penalties import FORCED, Penalties
-from headway.v1.common_pb2 import Sampling
+from headway.v1.sampling_pb2 import Sampling
 
 TEXTS = {3: b"\n", 4: b".</", 5: b"t>a", 6: b"<", 7: b"t>", 8: b"</", 9: b"t>"}
 

@@ -18,7 +18,7 @@ def check(ranks, n, length=1):
 def fill(ranks, index, waiting):
     link = ranks.mesh.links[str(index)]
     response = ServeResponse(status=link.status)
-    response.status.requests_waiting = waiting
+    response.status.load.requests_waiting = waiting
     link.update(response)
 
 

@@ -8,15 +8,20 @@ from headway.router.ranks.balancer import REQUEST_TOKENS, Balancer
 from headway.router.ranks.view import RankView
 from headway.v1.scheduler_pb2 import RankStatus, ServeResponse, Submission
 
-IDLE = {"kv_blocks": 10**6, "max_queue": 1000, "fingerprint": {"block_size": 4}, "epoch": 1}
 SYSTEM = list(range(2000))
 
 
-def rank(cached=(), salt="", **status):
+def rank(
+    cached=(), salt="", epoch=1, max_queue=1000, kv_blocks=10**6, address="", weights="", **load
+):
+    fingerprint = {"block_size": 4, "model_weights": weights}
+    worker = {"address": address, "capacity": {"kv_blocks": kv_blocks}, "fingerprint": fingerprint}
+    info = {"max_queue": max_queue, "lends_prefixes": True, "worker": worker}
+    status = RankStatus(info=info, membership={"epoch": epoch}, load=load)
     hashes, view = [], RankView()
     extend_hashes(hashes, list(cached), 4, salt)
     cache = {"stored": map(short_name, hashes)}
-    view.update(ServeResponse(status=RankStatus(**IDLE | status), cache=cache))
+    view.update(ServeResponse(status=status, cache=cache))
     return view
 
 
@@ -42,7 +47,9 @@ def test_what_a_rank_has_reported_is_not_counted_twice():
     view = rank()
     send([view], [0] * 10, [0] * 20)
     view.update(
-        ServeResponse(status={"backlog_tokens": 10, "requests_waiting": 1}, last_submission=1)
+        ServeResponse(
+            status={"load": {"backlog_tokens": 10, "requests_waiting": 1}}, last_submission=1
+        )
     )
     assert (view.backlog, view.requests) == (30, 2)
 
@@ -83,7 +90,7 @@ def test_the_step_in_flight_sets_groups_apart_but_not_the_ranks_of_one():
 
 
 def lenders(*caches, **status):
-    return [rank(cache, prefix_address=f"rank-{at}", **status) for at, cache in enumerate(caches)]
+    return [rank(cache, address=f"rank-{at}", **status) for at, cache in enumerate(caches)]
 
 
 def hint(balancer, ranks, prompt, among=None, **fields):
@@ -102,7 +109,7 @@ def test_a_popular_prefix_spreads_as_far_as_fetching_it_is_cheap():
 
 def test_a_hint_names_the_longest_prefix_at_a_rank_with_the_same_fingerprint():
     idle, short, long = lenders((), SYSTEM[:400], SYSTEM[:800])
-    other = rank(SYSTEM, prefix_address="other", fingerprint={"block_size": 4, "code": "x"})
+    other = rank(SYSTEM, address="other", weights="other")
     among = [idle, short, long, other]
     assert hint(Balancer(), [idle], SYSTEM, among) == ("rank-2", 800, False)
     assert hint(Balancer(), [long], SYSTEM, among) is None

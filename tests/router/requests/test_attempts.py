@@ -6,6 +6,7 @@ import itertools
 import pytest
 
 from headway import RequestError
+from headway.common.network.protocol import PROTOCOL_VERSION
 from headway.common.service.tracing import Span
 from headway.router.memory import Account, MemoryBudget
 from headway.router.metrics import RequestMetrics
@@ -38,16 +39,15 @@ class Ranks:
             )
 
     def say(self, index, *outputs, ready=True, context=99, read=2**63, **fields):
-        status = {"role": self.roles[index], "ready": ready, "epoch": self.epoch}
-        status |= {
-            "max_model_len": context,
-            "max_queue": 99,
-            "kv_blocks": 99,
-            "fingerprint": {"block_size": 9},
+        worker = {"capacity": {"kv_blocks": 99}, "fingerprint": {"block_size": 9}} | self.ids
+        info = {"role": self.roles[index], "max_model_len": context, "max_queue": 99}
+        status = {
+            "cause": "" if ready else "it is away",
+            "info": info | {"worker": worker},
+            "membership": {"epoch": self.epoch},
         }
-        response = ServeResponse(
-            status=status | self.ids, outputs=outputs, last_submission=read, **fields
-        )
+        fields = {"protocol_version": PROTOCOL_VERSION, "last_submission": read} | fields
+        response = ServeResponse(status=status, outputs=outputs, **fields)
         self.mesh.links[str(index)]._on_response(response)
 
     async def form(self):
@@ -61,7 +61,7 @@ class Ranks:
     async def fall(self, in_flight=True):
         for index, sent in enumerate(self.sent):
             failed = [
-                Output(id=id, failure={"code": UNAVAILABLE, "aboard": in_flight}) for id in sent
+                Output(id=id, failure={"code": UNAVAILABLE, "in_flight": in_flight}) for id in sent
             ]
             sent.clear()
             self.say(index, *failed, ready=False)
@@ -72,7 +72,7 @@ class Ranks:
         self.mesh.links["0"]._on_end("cut")
         self.sent[0].clear()
         await settle()
-        self.ids |= {"worker_id": next(self._new_ids)} if "worker" in dead else {}
+        self.ids |= {"id": next(self._new_ids)} if "worker" in dead else {}
         await self.form()
 
     def attempts(self, *prompt, max_tokens=5, **fields):
@@ -287,3 +287,13 @@ async def test_without_max_tokens_a_replay_goes_on_in_a_smaller_context():
     await settle()
     assert [submission.max_tokens for submission in ranks.sent[0].values()] == [88]
     task.cancel()
+
+
+@run
+async def test_a_rank_of_another_protocol_version_gets_nothing_and_is_reported_by_name():
+    ranks = Ranks("mixed", "mixed")
+    ranks.say(0, protocol_version=PROTOCOL_VERSION + 1)
+    assert f"scheduler at 0: it has protocol version {PROTOCOL_VERSION + 1}," in ranks.mesh.cause
+    ranks.say(1)
+    tasks = [await ranks.start(1) for _ in range(3)]
+    assert [len(sent) for sent in ranks.sent] == [0, len(tasks)]

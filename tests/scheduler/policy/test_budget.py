@@ -9,8 +9,7 @@ from headway.scheduler.policy.cost.arrivals import Arrivals
 from headway.scheduler.policy.cost.budget import FLOOR, Work, make_budget
 from headway.scheduler.policy.cost.step_times import StepTimes
 from headway.scheduler.settings import Scheduling
-from headway.v1.common_pb2 import Demand
-from headway.v1.worker_pb2 import ForwardComplete
+from headway.v1.batch_pb2 import Demand, ForwardComplete
 from tests.figures.budget import Mix, outcome
 
 TIMED = Scheduling(target_step_ms=1000)

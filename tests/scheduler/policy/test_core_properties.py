@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from headway.scheduler.policy.core import Scheduler
-from headway.scheduler.policy.counters import Counters
 from headway.scheduler.policy.dispatch import Dispatcher
 from headway.scheduler.settings import Scheduling
+from headway.v1.scheduler_pb2 import Counters
 from tests.support.fake_worker import (
     FakeWorker,
     check_other_pools,
@@ -78,15 +78,13 @@ class OneRank(RuleBasedStateMachine):
     def on_batch(self, batch):
         assert self.batch is None, "two batches in flight"
         assert batch.sequence_ids, "a step without work"
-        assert sum(batch.token_counts) <= (
-            self.limits.max_step_tokens or self.counters.step_token_budget
-        )
+        assert sum(batch.token_counts) <= (self.limits.max_step_tokens or self.core.budget)
         assert len(self.core.running) <= self.limits.max_running
         decoding = {id for id, r in self.core.running.items() if r.remaining == 1} - self.deferred
         known = set(batch.sequence_ids) - {admission.id for admission in batch.admitted}
         assert not [id for id in known & self.deferred if not self.core.running[id].preempted]
         assert decoding <= set(batch.sequence_ids), "a stream stalled"
-        self.longest_draft = max([self.longest_draft, *batch.draft_counts])
+        self.longest_draft = max([self.longest_draft, *(len(d.token_ids) for d in batch.drafts)])
         self.batch, self.in_flight = batch, [self.core.running[id] for id in batch.sequence_ids]
 
     @rule(
@@ -130,17 +128,18 @@ class OneRank(RuleBasedStateMachine):
         result = self.worker.run(self.batch, without_mask)
         if self.limits.speculate == "lookup":  # Any draft pays, if steps all take the same time.
             result.seconds = 0.01
-        self.deferred |= set(result.deferred)
-        SEEN.update(deferrals=len(result.deferred))
+        deferred = {outcome.sequence_id for outcome in result.outcomes if outcome.deferred}
+        self.deferred |= deferred
+        SEEN.update(deferrals=len(deferred))
         self.batch, self.in_flight = None, []
         for progress in self.dispatcher.complete(result, self.now):
             id = progress.request.id
             tokens, scores = self.live[id]
             for score in result.prompt_logprobs[id].tokens:
                 assert score.token_id == scores.pop(0)
-            if progress.token is not None:
+            if progress.outcome.HasField("token_id"):
                 assert not scores
-                assert progress.token == tokens.pop(0)
+                assert progress.outcome.token_id == tokens.pop(0)
                 assert bool(progress.finish) == (not tokens)
             if progress.finish:
                 del self.live[id]

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from headway.scheduler.policy.cost.drafts import REMEMBERED, Drafts
 from headway.scheduler.policy.lookup import Lookup
-from headway.v1.common_pb2 import Demand
-from headway.v1.worker_pb2 import ForwardComplete
+from headway.v1.batch_pb2 import Demand, ForwardComplete
 from tests.support.fake_worker import request
 
 TEXT = list(range(100, 160))

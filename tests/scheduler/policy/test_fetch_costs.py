@@ -1,5 +1,6 @@
 from headway.scheduler.policy.cost.fetch_costs import TRUSTED_SECONDS, FetchCosts
-from headway.v1.worker_pb2 import ForwardComplete, Pull, TransferEnded
+from headway.v1.batch_pb2 import ForwardComplete
+from headway.v1.worker_pb2 import Pull, TransferEnded
 
 
 def measured(fetches, *, always=False):

@@ -2,11 +2,11 @@ import pytest
 
 from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.core import LOOK_AHEAD, Scheduler
-from headway.scheduler.policy.counters import Counters
 from headway.scheduler.policy.dispatch import Dispatcher
 from headway.scheduler.policy.queue.order import WaitingQueue
 from headway.scheduler.settings import Scheduling
-from headway.v1.common_pb2 import Lease
+from headway.v1.scheduler_pb2 import Counters
+from headway.v1.transfer_pb2 import Lease
 from headway.v1.worker_pb2 import TransferEnded
 from tests.support.fake_worker import FakeWorker, request
 

@@ -13,13 +13,12 @@ from headway.router.ranks.view import RankView
 from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.cache.feed import CacheFeed
 from headway.scheduler.policy.core import Scheduler
-from headway.scheduler.policy.counters import Counters
 from headway.scheduler.policy.dispatch import Dispatcher
 from headway.scheduler.policy.prefixes import holds, leaders
 from headway.scheduler.policy.prefixes import search as prefixes
 from headway.scheduler.policy.prefixes.search import Sources
 from headway.scheduler.settings import Scheduling
-from headway.v1.scheduler_pb2 import RankStatus, ServeResponse, Submission
+from headway.v1.scheduler_pb2 import Counters, RankStatus, ServeResponse, Submission
 from headway.v1.worker_pb2 import Found, Inquiry, TransferEnded
 from tests.support.fake_worker import (
     FakeWorker,
@@ -59,14 +58,13 @@ class Rank:
         self.feed.follow(self.core.pool)
 
     def report_to(self, router, view):
-        status = RankStatus(
-            epoch=1,
-            max_queue=1000,
-            kv_blocks=self.core.pool.size,
-            prefix_address=self.address,
-            fingerprint={"block_size": self.mesh.block_size},
-        )
-        self.dispatcher.describe(status)
+        worker = {
+            "address": self.address,
+            "capacity": {"kv_blocks": self.core.pool.size},
+            "fingerprint": {"block_size": self.mesh.block_size},
+        }
+        info = {"max_queue": 1000, "lends_prefixes": True, "worker": worker}
+        status = RankStatus(info=info, membership={"epoch": 1}, load=self.dispatcher.load())
         view.update(ServeResponse(status=status, last_submission=1, cache=self.feed.take(router)))
 
     def hear_command(self):
@@ -97,7 +95,7 @@ class Rank:
 
     def on_find(self, find):
         def found(blocks, address=""):
-            answer = Found(epoch=1, id=find.id, blocks=blocks, address=address)
+            answer = Found(session=1, id=find.id, blocks=blocks, address=address)
             self.mesh.later(lambda: self.dispatcher.found(answer, 0.0))
 
         stored = len(self.mesh.read_disk(find.hashes)[0])
@@ -147,7 +145,7 @@ class Rank:
     def close(self, id, **fields):
         if id in self.open:
             self.open.remove(id)
-            ended = TransferEnded(epoch=1, id=id, **fields)
+            ended = TransferEnded(session=1, id=id, **fields)
             self.mesh.later(lambda: self.dispatcher.transfer_ended(ended, 0.0))
 
     def step(self):
@@ -155,7 +153,7 @@ class Rank:
         assert batch.sequence_ids, "a step without work"
         for progress in self.dispatcher.complete(self.worker.run(batch), 0.0):
             expected, settle, _ = self.mesh.live[progress.request.id]
-            assert progress.token == expected.pop(0)
+            assert progress.outcome.token_id == expected.pop(0)
             settle()
             if progress.finish:
                 assert not self.mesh.live.pop(progress.request.id)[0]
@@ -184,7 +182,7 @@ class Mesh:
 
     def ask(self, address, inquiry, then):
         peer = self.ranks[address]
-        inquiry.epoch = 1
+        inquiry.session = 1
         inquiry.key = str(next(self.ids)).encode()
         peer.inquiries[inquiry.key] = then
         self.later(lambda: peer.dispatcher.inquiry(inquiry))
@@ -310,8 +308,8 @@ def test_a_fetch_that_brings_no_state_counts_no_token_as_cached():
     rank.core.blocks.states.pool = BlockPool(rank.mesh.slots)  # Its blocks outlast its states.
     new = request(9, [*prefix, 9])
     rank.dispatcher.submit(new, 0.0)
-    rank.dispatcher.found(Found(epoch=1, id=9, blocks=12), 0.0)
-    rank.dispatcher.transfer_ended(TransferEnded(epoch=1, id=9), 0.0)
+    rank.dispatcher.found(Found(session=1, id=9, blocks=12), 0.0)
+    rank.dispatcher.transfer_ended(TransferEnded(session=1, id=9), 0.0)
     assert new in rank.core.in_flight
     assert new.first_admission.cached_tokens == new.computed == 0
 

@@ -5,8 +5,8 @@ from itertools import count
 import pytest
 
 from headway.scheduler.policy.core import Scheduler
-from headway.scheduler.policy.counters import Counters
 from headway.scheduler.settings import Scheduling
+from headway.v1.scheduler_pb2 import Counters
 from tests.support.fake_worker import FakeWorker, expected_output, request
 
 BLOCK_SIZE, SLOTS = 16, 12

@@ -13,11 +13,10 @@ from headway.common.steps.block_hash import short_name
 from headway.router.ranks.view import RankView
 from headway.scheduler.policy.cache.feed import CacheFeed
 from headway.scheduler.policy.core import Scheduler
-from headway.scheduler.policy.counters import Counters
 from headway.scheduler.policy.dispatch import Dispatcher
 from headway.scheduler.settings import Scheduling
-from headway.v1.common_pb2 import Lease
-from headway.v1.scheduler_pb2 import ServeResponse
+from headway.v1.scheduler_pb2 import Counters, ServeResponse
+from headway.v1.transfer_pb2 import Lease
 from headway.v1.worker_pb2 import TransferEnded
 from tests.support.fake_worker import (
     FakeWorker,
@@ -58,7 +57,7 @@ class Side:
 
     def close(self, id, whole=False):
         if self.open.pop(id, None):
-            self.reports.append(TransferEnded(epoch=1, id=id, whole=whole))
+            self.reports.append(TransferEnded(session=1, id=id, whole=whole))
 
     def hear_report(self):
         self.dispatcher.transfer_ended(self.reports.popleft(), 0.0)
@@ -122,7 +121,7 @@ class HandOff(RuleBasedStateMachine):
         assert batch.sequence_ids, "a step without work"
         for progress in side.dispatcher.complete(side.worker.run(batch), 0.0):
             old = progress.request
-            assert progress.token == self.live[old.id].pop(0)
+            assert progress.outcome.token_id == self.live[old.id].pop(0)
             if side is self.decode:  # As the router does.
                 self.prefill.dispatcher.cancel(old.id, 0.0)
             if progress.finish:

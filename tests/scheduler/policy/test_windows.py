@@ -4,8 +4,8 @@ from itertools import count
 
 from headway.scheduler.policy.cache.windows import Windows
 from headway.scheduler.policy.core import Scheduler
-from headway.scheduler.policy.counters import Counters
 from headway.scheduler.settings import Scheduling
+from headway.v1.scheduler_pb2 import Counters
 from tests.support.fake_worker import FakeWorker, request
 
 WINDOW, BLOCK_SIZE = 8, 4

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from headway.scheduler.policy.core import Scheduler
-from headway.scheduler.policy.counters import Counters
 from headway.scheduler.policy.dispatch import Dispatcher
 from headway.scheduler.settings import Scheduling
+from headway.v1.scheduler_pb2 import Counters
 from headway.worker.group.member import Ends, Member
 from headway.worker.group.placement.holdings import FREE, Holdings
 from tests.support.fake_worker import FakeWorker, expected_output, request
@@ -63,12 +63,12 @@ class Rank:
     def hear_worker(self):
         message = self.up.popleft()
         kind = message.WhichOneof("kind")
-        if kind == "group":
+        if kind in ("session_began", "session_ended"):
             SEEN["requests given back"] += len(self.live)
             self.live.clear()
             self.owed = None
             core = Scheduler(Scheduling(max_step_tokens=4), 8, 2, Counters())
-            session, eager = message.group.epoch, self.group.eager
+            session, eager = message.session_began, self.group.eager
             self.dispatcher = session and Dispatcher(core, session, self.down.append, eager=eager)
         elif kind == "membership":
             self.membership = message.membership
@@ -80,7 +80,7 @@ class Rank:
             SEEN["crossed wakes"] += len(self.down) == formed
         else:
             for progress in self.dispatcher.complete(message.forward_complete, 0.0):
-                assert progress.token == self.live[progress.request.id].pop(0)
+                assert progress.outcome.token_id == self.live[progress.request.id].pop(0)
                 if progress.finish:
                     assert not self.live.pop(progress.request.id)
                     SEEN["finished"] += 1
@@ -102,7 +102,7 @@ class Rank:
         assert step.number == self.group.taken[self.epoch, self.rank] + 1, "skipped or doubled"
         self.group.taken[self.epoch, self.rank] = step.number
         SEEN["empty batches"] += not step.batch.sequence_ids
-        SEEN["stand-ins"] += not step.batch.epoch
+        SEEN["stand-ins"] += not step.batch.session
         SEEN["shrunken steps"] += len(step.token_counts) < self.group.size
 
     def can_finish(self):
@@ -114,8 +114,8 @@ class Rank:
 
     def finish(self):
         step, self.step = self.step, None
-        if step.batch.epoch != self.session:
-            self.session, self.model = step.batch.epoch, FakeWorker(2)
+        if step.batch.session != self.session:
+            self.session, self.model = step.batch.session, FakeWorker(2)
         self.member.end_step(self.model.run(step.batch) if self.session else step.new_result())
 
     def break_off(self):
@@ -341,7 +341,7 @@ class Group(RuleBasedStateMachine):
     @invariant()
     def one_batch_in_flight(self):
         for rank in self.ranks.values():
-            assert max(Counter(batch.epoch for batch in rank.down).values(), default=0) <= 1
+            assert max(Counter(batch.session for batch in rank.down).values(), default=0) <= 1
 
     def settle(self):
         self.time_passes(30_000)

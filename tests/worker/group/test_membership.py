@@ -12,7 +12,8 @@ from headway.common.network import rpc
 from headway.common.network.settings import Links
 from headway.engine.emulated import EmptyCache
 from headway.engine.sampling.grammars import GrammarStates
-from headway.v1.worker_pb2 import Batch, CommandRequest, WorkerInfo
+from headway.v1.batch_pb2 import Batch
+from headway.v1.worker_pb2 import CommandRequest, WorkerInfo
 from headway.worker.group import member
 from headway.worker.group.membership import Group
 from headway.worker.group.placement.holdings import Holdings
@@ -46,13 +47,11 @@ class Worker:
 
     def attach(self):
         self.group.attach(SimpleNamespace(put=self._hear))
-        while not (session := self.next("group").epoch):
-            pass
-        return session
+        return self.next("session_began")
 
     def _hear(self, message):
-        if message.group.epoch:
-            self.on_session(message.group.epoch)
+        if message.session_began:
+            self.on_session(message.session_began)
         self.told.put(message)
 
     def next(self, kind):
@@ -61,10 +60,10 @@ class Worker:
         return getattr(message, kind)
 
     def command(self, session, **fields):
-        self.service.Command(iter([CommandRequest(epoch=session, **fields)]), None)
+        self.service.Command(iter([CommandRequest(session=session, **fields)]), None)
 
     def step(self, session, number):
-        batch = Batch(epoch=session, step=number, sequence_ids=[1], token_counts=[1])
+        batch = Batch(session=session, step=number, sequence_ids=[1], token_counts=[1])
         self.group.submit(batch)
         step, channels = self.group.open_step(batch)
         self.group.close_step(step.new_result())

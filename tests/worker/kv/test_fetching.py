@@ -39,7 +39,7 @@ class Worker:
         return self._told.get(timeout=30)
 
     def command(self, **fields):
-        self.sharing.on_command(CommandRequest(epoch=1, **fields))
+        self.sharing.on_command(CommandRequest(session=1, **fields))
 
 
 @pytest.fixture

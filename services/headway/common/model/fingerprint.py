@@ -11,7 +11,7 @@ from headway.common.model.model_files import (
     tokenizer_folder,
     uses_hub,
 )
-from headway.v1.common_pb2 import Fingerprint
+from headway.v1.fingerprint_pb2 import Fingerprint
 
 PIN_REVISION = "give every service the same model, and pin a hub model's commit with --revision"
 SAME_FILES = (

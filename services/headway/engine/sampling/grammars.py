@@ -109,11 +109,11 @@ class GrammarStates:
     def on_command(self, command: CommandRequest) -> None:
         with self._lock:
             if command.HasField("drop_grammar"):
-                self._states.pop((command.epoch, command.drop_grammar), None)
-            elif command.epoch == self._group.session:
+                self._states.pop((command.session, command.drop_grammar), None)
+            elif command.session == self._group.session:
                 order = command.compile
-                self._states[command.epoch, order.id] = None
-                job = partial(self._compile, command.epoch, order)
+                self._states[command.session, order.id] = None
+                job = partial(self._compile, command.session, order)
                 self._compiling.submit(hash(order.grammar), job)
 
     def report_when_ready(self, session: int, sequence_id: int) -> None:

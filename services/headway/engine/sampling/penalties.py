@@ -4,7 +4,7 @@ from array import array
 from collections import Counter
 
 from headway.engine.sampling.thought_limit import Spell, ThoughtLimit
-from headway.v1.common_pb2 import Sampling
+from headway.v1.sampling_pb2 import Sampling
 
 BANNED = -1e30  # Finite, so that a grammar which allows nothing else still gets a token.
 FORCED = -BANNED

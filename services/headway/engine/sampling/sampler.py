@@ -14,11 +14,11 @@ from headway.engine.settings import LOGIT_ROWS
 from headway.models.decoder import Decoder
 from headway.ops.draws import FILTERS, Drawn, Draws, noise
 from headway.ops.interface import Ops
+from headway.v1.batch_pb2 import ForwardComplete, Outcome
 from headway.v1.common_pb2 import TokenLogprobs
-from headway.v1.worker_pb2 import ForwardComplete
 
 MASK_WAIT_SECONDS = 0.01  # For LOGIT_ROWS rows. A sequence whose mask takes longer is deferred.
-FAILED = -1
+NOT_FINITE = -1  # In place of a token, from the `sample` operation.
 
 
 class Pick(NamedTuple):
@@ -41,13 +41,53 @@ class Sampled(NamedTuple):
     row: int
 
 
+class _Outcomes:
+    """Whatever goes wrong with one sequence fails that sequence alone."""
+
+    def __init__(self, result: ForwardComplete) -> None:
+        self._add = result.outcomes.add
+        self._scored: dict[int, Outcome] = {}  # Those that have only scores of a prompt so far.
+        self.failed: set[int] = set()
+
+    def score(self, pick: Pick, sampled: Sampled) -> None:
+        outcome = self._scored[pick.sequence.id] = self._next(pick)
+        _copy_scores(sampled, pick, outcome.prompt_logprobs.add())
+
+    def draw(self, pick: Pick, sampled: Sampled) -> None:
+        pick.sequence.computed = pick.position
+        pick.sequence.append(sampled.token)
+        outcome = self._next(pick)
+        outcome.token_id = sampled.token
+        if pick.alternatives >= 0:
+            _copy_scores(sampled, pick, outcome.logprobs)
+
+    def defer(self, pick: Pick) -> None:
+        pick.sequence.computed -= 1
+        self._next(pick).deferred = True
+
+    def fail(self, pick: Pick, error: Exception) -> None:
+        self.failed.add(pick.sequence.id)
+        outcome = self._next(pick)
+        if isinstance(error, GrammarError):
+            outcome.grammar_error = str(error)
+        elif isinstance(error, FloatingPointError):
+            outcome.error = str(error)
+        else:
+            outcome.error = f"sampling failed: {first_line(error)}"
+
+    def _next(self, pick: Pick) -> Outcome:
+        outcome = self._scored.pop(pick.sequence.id, None) or self._add()
+        outcome.sequence_id = pick.sequence.id
+        return outcome
+
+
 def sample(model: Decoder, hidden: Tensor, picks: list[Pick], result: ForwardComplete) -> None:
     """`hidden` has a row for each pick. Fills `result`, and appends drawn tokens to sequences.
 
     A row that follows a draft is drawn only once that very token has been. So it gets the penalties
     and the mask that it would get in a step of its own.
     """
-    failed: set[int] = set()
+    outcomes = _Outcomes(result)
     for start in range(0, len(picks), LOGIT_ROWS):
         part = picks[start : start + LOGIT_ROWS]
         rows = hidden if len(part) == len(picks) else hidden[start : start + LOGIT_ROWS]
@@ -59,7 +99,7 @@ def sample(model: Decoder, hidden: Tensor, picks: list[Pick], result: ForwardCom
         for depth in sorted(by_depth):
             if due := [row for row in by_depth[depth] if _is_due(part[row], deadline)]:
                 own = _take_rows(logits, due)
-                _sample_rows(model.ops, own, [part[row] for row in due], deadline, failed, result)
+                _sample_rows(model.ops, own, [part[row] for row in due], deadline, outcomes)
 
 
 def find_picks(ran: list[Sequence], counts: list[int], drafts: list[list[int]]) -> list[Pick]:
@@ -101,43 +141,20 @@ def _take_rows(logits: Tensor, rows: list[int]) -> Tensor:
 
 
 def _sample_rows(
-    ops: Ops,
-    logits: Tensor,
-    picks: list[Pick],
-    deadline: float,
-    failed: set[int],
-    result: ForwardComplete,
+    ops: Ops, logits: Tensor, picks: list[Pick], deadline: float, outcomes: _Outcomes
 ) -> None:
-    """Whatever goes wrong with one sequence fails that sequence alone."""
     deferred = {pick for pick in picks if not _has_mask(pick, deadline)}
-    for pick, outcome in zip(picks, _draw(ops, logits, picks, deferred), strict=True):
-        sequence = pick.sequence
-        if sequence.id in failed:
+    for pick, sampled in zip(picks, _draw(ops, logits, picks, deferred), strict=True):
+        if pick.sequence.id in outcomes.failed:
             continue
         if pick in deferred:
-            sequence.computed -= 1
-            result.deferred.append(sequence.id)
-        elif isinstance(outcome, Exception):
-            failed.add(sequence.id)
-            result.sequence_ids.append(sequence.id)
-            result.token_ids.append(FAILED)
-            _note_error(sequence.id, outcome, result)
+            outcomes.defer(pick)
+        elif isinstance(sampled, Exception):
+            outcomes.fail(pick, sampled)
         elif pick.given >= 0:
-            _copy_scores(outcome, pick, result.prompt_logprobs[sequence.id].tokens.add())
+            outcomes.score(pick, sampled)
         else:
-            _append(outcome, pick, result)
-
-
-def _append(sampled: Sampled, pick: Pick, result: ForwardComplete) -> None:
-    sequence = pick.sequence
-    sequence.computed = pick.position
-    sequence.append(sampled.token)
-    result.sequence_ids.append(sequence.id)
-    result.token_ids.append(sampled.token)
-    if pick.alternatives >= 0 and pick.depth:
-        _copy_scores(sampled, pick, result.later_logprobs[sequence.id].tokens.add())
-    elif pick.alternatives >= 0:
-        _copy_scores(sampled, pick, result.logprobs[sequence.id])
+            outcomes.draw(pick, sampled)
 
 
 def _draw(
@@ -156,19 +173,10 @@ def _draw(
         ]
     return [
         FloatingPointError("the model gave logits that are not finite")
-        if token == FAILED
+        if token == NOT_FINITE
         else Sampled(token, drawn, row)
         for row, token in enumerate(drawn.ids.tolist())
     ]
-
-
-def _note_error(sequence_id: int, error: Exception, result: ForwardComplete) -> None:
-    if isinstance(error, GrammarError):
-        result.grammar_errors[sequence_id] = str(error)
-    elif isinstance(error, FloatingPointError):
-        result.errors[sequence_id] = str(error)
-    else:
-        result.errors[sequence_id] = f"sampling failed: {first_line(error)}"
 
 
 def _draws(picks: list[Pick], deferred: set[Pick]) -> Draws:

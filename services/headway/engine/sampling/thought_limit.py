@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from headway.v1.common_pb2 import ThoughtBudget
+from headway.v1.sampling_pb2 import ThoughtBudget
 
 Spell = Callable[[list[int]], bytes]
 

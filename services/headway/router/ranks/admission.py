@@ -18,7 +18,7 @@ def check_room(mesh: Mesh, submissions: Sequence[Submission], n: int, tokenizer:
     count = n * len(submissions)
     ranks = _entrances(mesh.ready, submissions, tokenizer)
     away = [link for link in mesh.links.values() if link.cause]
-    places = sum(rank.status.max_queue for rank in ranks + with_role(away, "prefill", "mixed"))
+    places = sum(rank.info.max_queue for rank in ranks + with_role(away, "prefill", "mixed"))
     if 0 < places < count:
         raise invalid(
             f"the call has {count} completions, and the queues have only {places} places in all "
@@ -32,10 +32,10 @@ def check_room(mesh: Mesh, submissions: Sequence[Submission], n: int, tokenizer:
     if decoders and all(rank.full for rank in decoders):
         raise _full("the queue of every decode rank is full (--max-queue)")
     if all(rank.full for rank in ranks):
-        status = ranks[0].status
+        info = ranks[0].info
         raise _full(
-            f"the queue of rank {status.rank} of group {status.group} is full: "
-            f"{status.max_queue} requests are waiting (--max-queue)"
+            f"the queue of rank {info.rank} of group {info.group} is full: "
+            f"{info.max_queue} requests are waiting (--max-queue)"
         )
     room = max(0, sum(rank.room for rank in ranks) - mesh.held)
     if room < count:
@@ -46,16 +46,16 @@ def check_room(mesh: Mesh, submissions: Sequence[Submission], n: int, tokenizer:
 
 
 def with_context(ranks: list[RankLink], tokens: int) -> list[RankLink]:
-    return [rank for rank in ranks if rank.status.max_model_len >= tokens]
+    return [rank for rank in ranks if rank.info.max_model_len >= tokens]
 
 
 def with_tokenizer(ranks: list[RankLink], digest: str) -> list[RankLink]:
     """A worker follows a constraint with its own tokenizer."""
-    return [rank for rank in ranks if rank.status.fingerprint.tokenizer == digest]
+    return [rank for rank in ranks if rank.info.worker.fingerprint.tokenizer == digest]
 
 
 def with_role(ranks: list[RankLink], *roles: str) -> list[RankLink]:
-    return [rank for rank in ranks if rank.status.role in roles]
+    return [rank for rank in ranks if rank.info.role in roles]
 
 
 def _entrances(

@@ -7,8 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from headway.router.ranks.prefixes import Matches, Promise, Promises, Reuse
 from headway.router.ranks.view import RankView
-from headway.v1.common_pb2 import PrefixHint
 from headway.v1.scheduler_pb2 import Submission
+from headway.v1.transfer_pb2 import PrefixHint
 
 # A rank's cost is counted in tokens that stand between a request and its next token.
 REQUEST_TOKENS = 4  # A request that is there already adds a token to several more steps.

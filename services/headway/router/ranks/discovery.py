@@ -47,7 +47,7 @@ class Mesh:
     @property
     def context(self) -> int:
         """The largest context limit of any rank, ready or not; 0 until one has answered."""
-        return max((link.status.max_model_len for link in self.links.values()), default=0)
+        return max((link.info.max_model_len for link in self.links.values()), default=0)
 
     async def run(self, names: Iterable[str]) -> NoReturn:
         followers = [asyncio.create_task(self._follow(name)) for name in names]
@@ -111,7 +111,7 @@ class Mesh:
 
     def _changed(self) -> None:
         listed = set() if self._closed else self._listed()
-        ready = [link for link in self.links.values() if not link.cause and link.address in listed]
+        ready = [link for link in self.links.values() if link.ready and link.address in listed]
         if ready == self.ready and self._closed is None:
             return
         self.ready = ready

@@ -10,15 +10,15 @@ from typing import NoReturn
 import grpc
 
 from headway.common.errors import RequestError
-from headway.common.network import rpc
+from headway.common.network import protocol, rpc
 from headway.common.network.duplex import run_stream
 from headway.common.service.process import DETAIL
 from headway.router.memory import Account
 from headway.router.ranks.outputs import Coalescer, UnreadOutputs
 from headway.router.ranks.view import RankView
-from headway.v1.common_pb2 import Lease
 from headway.v1.scheduler_pb2 import Output, ServeRequest, ServeResponse, Submission
 from headway.v1.scheduler_pb2_grpc import SchedulerStub
+from headway.v1.transfer_pb2 import Lease
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +95,10 @@ class RankLink(RankView):
         self._ids = itertools.count(1)
         self._outbox: asyncio.Queue[ServeRequest] | None = None  # Two for each request, at most.
 
+    @property
+    def ready(self) -> bool:
+        return not self.cause
+
     def submit(self, submission: Submission, tokens: int, account: Account) -> Attempt:
         """`tokens` is what the rank is expected to compute before it draws one. `account` pays
         for unread outputs."""
@@ -141,7 +145,7 @@ class RankLink(RankView):
         if self.status.draining:
             return None
         if attempt.id in self._prefilling:  # Its worker may have taken the scheduler with it.
-            return self._strike(self.status.worker_id)
+            return self._strike(self.info.worker.id)
         return None
 
     def _strike(self, victim: int) -> Strike:
@@ -149,34 +153,36 @@ class RankLink(RankView):
         return self._doubts.setdefault(victim, Strike()) if victim else Strike()
 
     def _on_response(self, response: ServeResponse) -> None:
+        if mismatch := protocol.mismatch(response.protocol_version, "it"):
+            self._set_cause(mismatch)
+            return
         self.update(response)
-        status = self.status
-        self.last_epoch = status.epoch or self.last_epoch
+        self.last_epoch = self.epoch or self.last_epoch
         self._prefilling = {*response.prefilling}
-        if status.ready and status.fingerprint.model_config != self._config_digest:
-            status.ready = False
-            status.cause = "it serves another model than this router: their config.json differ"
-        self._set_cause("" if status.ready else status.cause or "it is not ready")
+        cause = self.status.cause
+        if not cause and self.info.worker.fingerprint.model_config != self._config_digest:
+            cause = "it serves another model than this router: their config.json differ"
+        self._set_cause(cause)
         many = len(response.outputs) >= MANY_OUTPUTS
         for output in response.outputs:
             if (attempt := self.attempts.get(output.id)) is not None:
                 self._on_output(attempt, output)
-                if many and not output.HasField("boarding"):
+                if many and not output.HasField("first_admission"):
                     self._coalescer.add(attempt.wake)
                 else:
                     attempt.wake()
         if many:
             self._coalescer.wait_for_more()
-        while status.ready and self._doubts:
+        while not cause and self._doubts:
             victim, strike = self._doubts.popitem()
-            strike.withdrawn = victim == status.worker_id
+            strike.withdrawn = victim == self.info.worker.id
 
     def _on_output(self, attempt: Attempt, output: Output) -> None:
         if output.HasField("failure"):
             del self.attempts[attempt.id]
             failure = output.failure
             code = _CODES.get(failure.code, grpc.StatusCode.UNKNOWN)
-            strike = self._strike(failure.lost_worker_id) if failure.aboard else None
+            strike = self._strike(failure.lost_worker_id) if failure.in_flight else None
             attempt.fail(
                 RankLostError(failure.message, strike)
                 if code == grpc.StatusCode.UNAVAILABLE

@@ -1,6 +1,7 @@
 """The router's Prometheus series of the ranks behind it."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -8,9 +9,9 @@ from prometheus_client.registry import Collector
 
 from headway.common.network.addresses import join_address
 from headway.router.ranks.discovery import Mesh
-from headway.v1.scheduler_pb2 import RankStatus
+from headway.router.ranks.link import RankLink
 
-# Each is a field of RankStatus, and is served as headway_<field>.
+# Each is a field of Counters, and is served as headway_<field>.
 _COUNTERS = {
     "steps": "Steps that the rank ran, empty ones included.",
     "empty_steps": "Steps that the rank ran with an empty batch.",
@@ -26,22 +27,28 @@ _COUNTERS = {
     "draft_tokens": "Guessed tokens that the rank's steps checked.",
     "accepted_draft_tokens": "Guessed tokens that were right.",
 }
-_GAUGES = {
-    "kv_blocks_in_use": "KV blocks that requests and transfers hold, not merely cached ones.",
-    "kv_blocks": "KV blocks in the pool.",
-    "step_token_budget": "The token budget of the last batch.",
-}
-# Of a group that has split in two, these give the larger part.
+# Each has a name after "headway_", where a RankLink has its value, and its help.
+_GAUGES = (
+    ("kv_blocks", "info.worker.capacity.kv_blocks", "KV blocks in the pool."),
+    (
+        "kv_blocks_in_use",
+        "status.load.kv_blocks_in_use",
+        "KV blocks that requests and transfers hold, not merely cached ones.",
+    ),
+    ("step_token_budget", "status.load.step_token_budget", "The token budget of the last batch."),
+    ("rank_ready", "ready", "1 while the rank takes requests from this router."),
+    ("rank_requests_waiting", "status.load.requests_waiting", "Requests in the rank's queue."),
+    ("rank_requests_running", "status.load.requests_running", "Requests that run at the rank."),
+    (
+        "rank_backlog_tokens",
+        "status.load.backlog_tokens",
+        "Tokens that the rank's requests must compute before they draw their next.",
+    ),
+)
+# Each is a field of Membership. Of a group that has split in two, they give the larger part.
 _GROUP_GAUGES = {
-    "group_ranks": "Members of the group's present epoch; 0 while it can run no step.",
-    "group_configured_ranks": "The ranks that the group has when it is whole.",
-}
-# These are served as headway_rank_<field>.
-_RANK_GAUGES = {
-    "ready": "1 while the rank takes requests from this router.",
-    "requests_waiting": "Requests in the rank's queue.",
-    "requests_running": "Requests that run at the rank.",
-    "backlog_tokens": "Tokens that the rank's requests must compute before they draw their next.",
+    "ranks": "Members of the group's present epoch; 0 while it can run no step.",
+    "configured_ranks": "The ranks that the group has when it is whole.",
 }
 
 
@@ -52,20 +59,17 @@ class RankCollector(Collector):
         self._mesh = mesh
 
     def collect(self) -> Iterator[Metric]:
-        statuses = [link.status for link in self._mesh.links.values() if link.status.role]
+        links = [link for link in self._mesh.links.values() if link.info.role]
         # Prometheus refuses a page with one series twice, so ranks with equal labels are added up.
-        by_label: dict[tuple[str, str], list[RankStatus]] = {}
-        for status in statuses:
-            by_label.setdefault((status.group, str(status.rank)), []).append(status)
-        for kind, prefix, fields in (
-            (CounterMetricFamily, "headway_", _COUNTERS),
-            (GaugeMetricFamily, "headway_", _GAUGES),
-            (GaugeMetricFamily, "headway_rank_", _RANK_GAUGES),
-        ):
-            for field, help in fields.items():
-                family = kind(prefix + field, help, labels=["group", "rank"])
+        by_label: dict[tuple[str, str], list[RankLink]] = {}
+        for link in links:
+            by_label.setdefault((link.info.group, str(link.info.rank)), []).append(link)
+        counters = [(name, f"status.counters.{name}", help) for name, help in _COUNTERS.items()]
+        for kind, series in ((CounterMetricFamily, counters), (GaugeMetricFamily, _GAUGES)):
+            for name, path, help in series:
+                family = kind(f"headway_{name}", help, labels=["group", "rank"])
                 for labels, same in by_label.items():
-                    family.add_metric(labels, _total(same, field))
+                    family.add_metric(labels, _total(same, path))
                 yield family
         fetched = CounterMetricFamily(
             "headway_prefix_fetched_tokens",
@@ -74,25 +78,28 @@ class RankCollector(Collector):
         )
         for labels, same in by_label.items():
             for source in ("peer", "disk"):
-                fetched.add_metric([*labels, source], _total(same, f"{source}_fetched_tokens"))
+                tokens = _total(same, f"status.counters.{source}_fetched_tokens")
+                fetched.add_metric([*labels, source], tokens)
         yield fetched
         info = GaugeMetricFamily("headway_rank_info", "Always 1.", labels=["group", "rank", "role"])
         for labels, same in by_label.items():
-            info.add_metric([*labels, same[0].role], 1)
+            info.add_metric([*labels, same[0].info.role], 1)
         yield info
 
         for field, help in _GROUP_GAUGES.items():
             largest: dict[str, int] = {}
-            for status in statuses:
-                largest[status.group] = max(largest.get(status.group, 0), getattr(status, field))
-            family = GaugeMetricFamily(f"headway_{field}", help, labels=["group"])
+            for link in links:
+                group, ranks = link.info.group, getattr(link.status.membership, field)
+                largest[group] = max(largest.get(group, 0), ranks)
+            family = GaugeMetricFamily(f"headway_group_{field}", help, labels=["group"])
             for group, ranks in largest.items():
                 family.add_metric([group], ranks)
             yield family
 
-        waiting = _total(statuses, "requests_waiting") + self._mesh.held
-        running = _total(statuses, "requests_running")
-        usage = _total(statuses, "kv_blocks_in_use") / max(1, _total(statuses, "kv_blocks"))
+        waiting = _total(links, "status.load.requests_waiting") + self._mesh.held
+        running = _total(links, "status.load.requests_running")
+        blocks = _total(links, "info.worker.capacity.kv_blocks")
+        usage = _total(links, "status.load.kv_blocks_in_use") / max(1, blocks)
         for name, help, value in (
             ("requests_waiting", "Requests in all queues, and held by this router.", waiting),
             ("requests_running", "Requests that run at any rank.", running),
@@ -106,12 +113,12 @@ def scrape_targets(mesh: Mesh) -> list[dict[str, Any]]:
     targets = []
     for link in mesh.links.values():
         host = link.address.rpartition(":")[0].strip("[]")
-        if link.status.http_port:
-            targets.append(join_address(host, link.status.http_port))
-        if link.status.worker_http_address:
-            targets.append(link.status.worker_http_address)
+        if link.info.http_port:
+            targets.append(join_address(host, link.info.http_port))
+        if link.info.worker.http_address:
+            targets.append(link.info.worker.http_address)
     return [{"targets": targets}]
 
 
-def _total(statuses: list[RankStatus], field: str) -> float:
-    return sum(float(getattr(status, field)) for status in statuses)
+def _total(links: list[RankLink], path: str) -> float:
+    return float(sum(map(attrgetter(path), links)))

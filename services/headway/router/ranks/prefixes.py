@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from headway.common.steps.block_hash import MIN_SHARED_TOKENS, extend_hashes, short_name
 from headway.router.ranks.view import RankView
-from headway.v1.common_pb2 import PrefixHint
 from headway.v1.scheduler_pb2 import Submission
+from headway.v1.transfer_pb2 import PrefixHint
 
 MAX_MATCHED_BLOCKS = 1024  # Bounds the hashing that one request costs the router.
 PATIENCE = 2  # A request waits for a rank that is behind by up to so many times what it gains.

@@ -25,7 +25,7 @@ class RankView:
     def update(self, response: ServeResponse) -> None:
         self.status = response.status
         # As bytes: a view would keep a whole message alive.
-        self.fingerprint = response.status.fingerprint.SerializeToString()
+        self.fingerprint = self.status.info.worker.fingerprint.SerializeToString()
         while self._unseen and self._unseen[0][0] <= response.last_submission:
             self._unseen_tokens -= self._unseen.popleft()[1]
         if response.HasField("cache"):
@@ -37,26 +37,27 @@ class RankView:
 
     def mark_lost(self) -> None:
         """Its counters and labels stay, for the metrics."""
-        for gauge in ("ready", "requests_waiting", "requests_running", "kv_blocks_in_use"):
-            self.status.ClearField(gauge)
-        self.status.group_ranks = 0
+        self.status.ClearField("load")
+        self.status.membership.ranks = 0
         self._unseen.clear()
         self._unseen_tokens = 0
         self._recount()
 
     def _recount(self) -> None:
         """Every choice reads these of every rank, and a message's fields are slow to read."""
-        status = self.status
-        waiting = self.status.requests_waiting + len(self._unseen)
-        self.epoch = status.epoch
-        self.block_size = status.fingerprint.block_size
-        self.prefix_address = status.prefix_address
-        self.fetch_cost = status.fetch_cost
-        self.requests = waiting + status.requests_running
-        self.room = max(0, status.max_queue - waiting)  # Free places in its queue.
+        info, load = self.status.info, self.status.load
+        self.info = info
+        worker = info.worker
+        waiting = load.requests_waiting + len(self._unseen)
+        self.epoch = self.status.membership.epoch
+        self.block_size = worker.fingerprint.block_size
+        self.prefix_address = worker.address if info.lends_prefixes else ""
+        self.fetch_cost = load.fetch_cost
+        self.requests = waiting + load.requests_running
+        self.room = max(0, info.max_queue - waiting)  # Free places in its queue.
         self.full = not self.room
-        self.free_tokens = (status.kv_blocks - status.kv_blocks_in_use) * self.block_size
-        self.backlog = status.backlog_tokens + self._unseen_tokens
-        self.step_tokens = min(self.backlog, status.step_token_budget or self.backlog)
+        self.free_tokens = (worker.capacity.kv_blocks - load.kv_blocks_in_use) * self.block_size
+        self.backlog = load.backlog_tokens + self._unseen_tokens
+        self.step_tokens = min(self.backlog, load.step_token_budget or self.backlog)
         # Committed steps end for a whole group at once: only the rest sets its ranks apart.
-        self.queued = max(0, status.backlog_tokens - status.committed_tokens) + self._unseen_tokens
+        self.queued = max(0, load.backlog_tokens - load.committed_tokens) + self._unseen_tokens

@@ -26,9 +26,9 @@ from headway.router.requests.quarantine import (
     Quarantine,
 )
 from headway.router.requests.validation import check_length, extended
-from headway.v1.common_pb2 import Lease
 from headway.v1.inference_pb2 import GenerateResponse
 from headway.v1.scheduler_pb2 import Output, Submission
+from headway.v1.transfer_pb2 import Lease
 
 MAX_LOSSES = 32  # Ranks lost in a row with no token in between, whoever is to blame.
 QUARANTINE_LOSSES = MAX_LOSSES // 2  # So that a culprit that gets no strike ends alone.
@@ -164,7 +164,7 @@ class Attempts:
         if not self._resumed:
             ranks = self._fit_context(ranks)
         # The lost rank's group may have to load its experts, or be unable to go on.
-        ranks = [rank for rank in ranks if rank.status.epoch != self._lost_epoch] or ranks
+        ranks = [rank for rank in ranks if rank.epoch != self._lost_epoch] or ranks
         return self._submit(
             with_role(ranks, "prefill", "mixed") or ranks,
             decoders=with_role(ranks, "decode") or with_role(ranks, "mixed"),
@@ -192,15 +192,15 @@ class Attempts:
         self._choice = choice
         rank = choice.rank
         if not self._original.max_tokens:  # A rank can come back with a smaller KV pool.
-            room = rank.status.max_model_len - self._prompt_length
+            room = rank.info.max_model_len - self._prompt_length
             self._max_tokens = min(self._max_tokens, room)
         self.fingerprint = rank.fingerprint
         hand_off = (
-            rank.status.role == "prefill"
+            rank.info.role == "prefill"
             and not self._is_suspect
             and any(decoder.fingerprint == rank.fingerprint for decoder in decoders)
         )
-        self._span.event("sent", {"group": rank.status.group, "rank": rank.status.rank})
+        self._span.event("sent", {"group": rank.info.group, "rank": rank.info.rank})
         submission = extended(
             work, max_tokens=self._max_tokens, hand_off=hand_off, hint=choice.hint
         )
@@ -233,8 +233,8 @@ class Attempts:
             return ready
         if self._is_suspect:  # It must not take the rest of a group down.
             links = self._routing.mesh.links.values()
-            lost = Counter(link.status.group for link in links if not link.status.group_ranks)
-            ready = [rank for rank in ready if not _is_depleted(rank, lost[rank.status.group])]
+            lost = Counter(link.info.group for link in links if not link.status.membership.ranks)
+            ready = [rank for rank in ready if not _is_depleted(rank, lost[rank.info.group])]
         if self._has_output:
             ready = [rank for rank in ready if rank.fingerprint == self.fingerprint]
         ranks = with_context(ready, self._prompt_length + self._max_tokens)
@@ -246,7 +246,7 @@ class Attempts:
         """The ranks whose context holds the request. An unset max_tokens is taken from the
         smallest of them, so that it does not depend on which one is chosen."""
         roomy = with_context(ranks, self._prompt_length + max(self._max_tokens, 1))
-        contexts = [rank.status.max_model_len for rank in roomy or ranks]
+        contexts = [rank.info.max_model_len for rank in roomy or ranks]
         context = min(contexts) if roomy else max(contexts)
         check_length(self._prompt_length, self._max_tokens, context)
         if not self._max_tokens:
@@ -300,5 +300,5 @@ class Attempts:
 
 def _is_depleted(rank: RankLink, known_losses: int) -> bool:
     """Whether its group has lost half of its ranks. The router may know of a loss before it."""
-    whole = rank.status.group_configured_ranks
-    return 0 < whole <= 2 * max(known_losses, whole - rank.status.group_ranks)
+    whole = rank.status.membership.configured_ranks
+    return 0 < whole <= 2 * max(known_losses, whole - rank.status.membership.ranks)

@@ -10,7 +10,7 @@ from headway.router.requests.output_text import OutputText
 from headway.router.requests.validation import Prepared
 from headway.router.text.vocabulary import Vocabulary
 from headway.v1.inference_pb2 import GenerateResponse, Timings, Usage
-from headway.v1.scheduler_pb2 import Boarding, Output
+from headway.v1.scheduler_pb2 import FirstAdmission, Output
 
 MAX_TOKENS_A_RESPONSE = 256
 
@@ -74,10 +74,10 @@ class Completion:
         if output.HasField("logprobs"):
             response.logprobs.append(output.logprobs)
         if not self._last_at:
-            self._first_token(output.boarding)
+            self._first_token(output.first_admission)
         self._text.push(output.token_id, output.finish_reason, response)
 
-    def _first_token(self, admission: Boarding) -> None:
+    def _first_token(self, admission: FirstAdmission) -> None:
         self._last_at = time.monotonic()
         self.usage.cached_tokens = admission.cached_tokens
         seconds = self._last_at - self._arrived

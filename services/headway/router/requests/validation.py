@@ -14,8 +14,8 @@ from headway.router.text.constraints.grammar import build_grammar
 from headway.router.text.thoughts import Thinking
 from headway.router.text.tools import ToolUse
 from headway.router.text.vocabulary import Vocabulary, too_long
-from headway.v1.common_pb2 import Ban, Sampling, ThoughtBudget
 from headway.v1.inference_pb2 import GenerateRequest
+from headway.v1.sampling_pb2 import Ban, Sampling, ThoughtBudget
 from headway.v1.scheduler_pb2 import Submission
 
 MAX_ALTERNATIVES = 20

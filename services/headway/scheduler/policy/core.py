@@ -9,7 +9,6 @@ from headway.scheduler.policy.cache.windows import Windows
 from headway.scheduler.policy.cost.budget import Work, make_budget
 from headway.scheduler.policy.cost.drafts import Drafts
 from headway.scheduler.policy.cost.fetch_costs import FetchCosts
-from headway.scheduler.policy.counters import Counters
 from headway.scheduler.policy.prefixes.holds import Holds
 from headway.scheduler.policy.prefixes.search import Prefixes, Sources
 from headway.scheduler.policy.prefixes.transfers import Transfers
@@ -17,14 +16,14 @@ from headway.scheduler.policy.queue import order
 from headway.scheduler.policy.queue.overdue import Overdue
 from headway.scheduler.policy.request import Jump, Progress, Request
 from headway.scheduler.settings import Scheduling
+from headway.v1.batch_pb2 import Batch, Demand, ForwardComplete, Outcome
 from headway.v1.common_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
     FINISH_REASON_UNSPECIFIED,
-    Demand,
 )
-from headway.v1.scheduler_pb2 import Boarding
-from headway.v1.worker_pb2 import Batch, CommandRequest, ForwardComplete, Found, TransferEnded
+from headway.v1.scheduler_pb2 import Counters, FirstAdmission
+from headway.v1.worker_pb2 import CommandRequest, Found, TransferEnded
 
 LOOK_AHEAD = 32  # Bounds the search for requests that can pass one which waits for blocks.
 REPORTED_ARRIVALS = 16  # A batch tells the group the lengths of at most so many new prompts.
@@ -32,7 +31,7 @@ NO_SOURCES = Sources()
 
 
 class Scheduler:
-    """One rank's requests during one epoch. `form_batch` and `complete` alternate."""
+    """One rank's requests during one session. `form_batch` and `complete` alternate."""
 
     def __init__(
         self,
@@ -62,6 +61,8 @@ class Scheduler:
         self._block_size = block_size
         self._counters = counters
         self._budget = make_budget(settings)
+        self.budget = 0  # Of the last batch, in tokens.
+        self.gap_seconds = 0.0  # Before the last step.
         self._drafts = Drafts() if settings.speculate == "lookup" else None
         self._demand = Demand()  # Of the last batch.
         self._next_demand = Demand()
@@ -94,11 +95,6 @@ class Scheduler:
         """The part of the backlog in the running step. A cancelled request is in neither."""
         counts = self.in_flight.items()
         return sum(count - len(one.draft) for one, count in counts if one.id in self.running)
-
-    @property
-    def budget(self) -> int:
-        """Of the last batch."""
-        return self._counters.step_token_budget
 
     def add(self, request: Request) -> None:
         """Hashing happens here, during the forward pass, and not in the gap after it."""
@@ -173,7 +169,7 @@ class Scheduler:
         decoding = len(self.in_flight)
         work = Work(decoding, prefill_tokens=self._ready_tokens - decoding)
         budget = min(self._budget.tokens(work, now), self._step_limit)
-        self._counters.step_token_budget = budget
+        self.budget = budget
         budget -= len(self.in_flight)
 
         # After a preemption there is no room to spare, and a new request would be the next victim.
@@ -208,38 +204,39 @@ class Scheduler:
         ran = self.in_flight
         self.in_flight = {}
         self._count(ran, result)
-        drawn: dict[int, list[int]] = {}
-        for request_id, token in zip(result.sequence_ids, result.token_ids, strict=True):
-            drawn.setdefault(request_id, []).append(token)
-        scores = dict(result.prompt_logprobs)
-        deferred = set(result.deferred)
+        outcomes: dict[int, list[Outcome]] = {}
+        for outcome in result.outcomes:
+            outcomes.setdefault(outcome.sequence_id, []).append(outcome)
         progress = []
         for request, count in ran.items():
-            if request.id in deferred:
+            own = outcomes.get(request.id, [])
+            kind = own[-1].WhichOneof("kind") if own else None
+            if kind == "deferred":
                 request.deferred = True
                 count -= 1
-            tokens = drawn.get(request.id, [])
-            accepted = tokens[:-1]
+            accepted = own[:-1]
             if request.draft:
                 count -= len(request.draft) - len(accepted)
-                self._accept(request, accepted)
+                self._accept(request, [outcome.token_id for outcome in accepted])
             start = request.computed
             end = start + count
             request.computed = end
+            self.blocks.advance(request, start)
             if start < request.prompt_length:
                 self._counters.prefill_tokens += min(end, request.prompt_length) - start
-            self.blocks.advance(request, start)
+                request.scored += len(own[0].prompt_logprobs) if own else 0
             if request.id not in self.running:  # Cancelled during the step.
                 self.blocks.release(request)
                 continue
-            if request.id in scores:
-                request.scored += len(scores[request.id].tokens)
-            for earlier, token in enumerate(accepted):
-                progress.append(Progress(request, token, FINISH_REASON_UNSPECIFIED, False, earlier))
-            if tokens:
-                progress.append(self._append(request, tokens[-1], len(accepted)))
-            elif request.id in scores:
-                progress.append(Progress(request, None, FINISH_REASON_UNSPECIFIED, False))
+            for outcome in accepted:
+                progress.append(Progress(request, outcome))
+            if kind == "token_id":
+                progress.append(self._append(request, own[-1]))
+            elif kind in ("grammar_error", "error"):
+                self._stop(request)
+                progress.append(Progress(request, own[-1], failed=True))
+            elif own and own[-1].prompt_logprobs:
+                progress.append(Progress(request, own[-1]))
             self._leaders.advance(request)
         return progress
 
@@ -262,9 +259,7 @@ class Scheduler:
             room = self.blocks.make_draft_room(request, len(draft), self._changes(request, batch))
             request.draft = draft[:room]
             self.in_flight[request] += room
-        batch.draft_token_ids.extend([token for one in self.in_flight for token in one.draft])
-        if batch.draft_token_ids:
-            batch.draft_counts.extend([len(request.draft) for request in self.in_flight])
+            batch.drafts.add(sequence_id=request.id, token_ids=request.draft)
 
     def _accept(self, request: Request, accepted: list[int]) -> None:
         """The keys and values of its other drafts lie beyond `computed`, and are written over."""
@@ -283,7 +278,8 @@ class Scheduler:
         self._demand.prefilling_ranks = int(prefilled > 0)
         batch.demand.CopyFrom(self._demand)
 
-    def _append(self, request: Request, token: int, earlier: int) -> Progress:
+    def _append(self, request: Request, outcome: Outcome) -> Progress:
+        token = outcome.token_id
         request.tokens.append(token)
         request.drawn += 1
         if request.drawn == 1:
@@ -293,12 +289,12 @@ class Scheduler:
             finish = FINISH_REASON_STOP
         elif len(request.tokens) >= request.max_length:
             finish = FINISH_REASON_LENGTH
-        if finish or token < 0:
+        if finish:
             self._stop(request)
         elif request.offer is not None:
             self._retire(request)
             self.transfers.offer(request, request.offer)
-        return Progress(request, token, finish, request.drawn == 1, earlier)
+        return Progress(request, outcome, finish, request.drawn == 1)
 
     def _find_overdue(self, now: float) -> Request | None:
         """The request that goes first in this batch, whatever its place."""
@@ -444,7 +440,7 @@ class Scheduler:
             hits = min(request.computed, request.prompt_length)
             if request.lease is None:
                 self._counters.prefix_cache_hit_tokens += hits
-            request.first_admission = Boarding(
+            request.first_admission = FirstAdmission(
                 queue_seconds=now - request.arrived,
                 step=step,
                 steps_missed=step - request.arrival_step - 1,
@@ -495,4 +491,4 @@ class Scheduler:
         self._counters.step_tokens += tokens
         if not ran:
             self._counters.empty_steps += 1
-        self._counters.step_gap_seconds = result.gap_seconds
+        self.gap_seconds = result.gap_seconds

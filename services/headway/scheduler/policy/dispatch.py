@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.request import Progress, Request
-from headway.v1.scheduler_pb2 import RankStatus
-from headway.v1.worker_pb2 import Batch, ForwardComplete, Found, Inquiry, TransferEnded, Wake
+from headway.v1.batch_pb2 import Batch, ForwardComplete
+from headway.v1.scheduler_pb2 import Load
+from headway.v1.worker_pb2 import Found, Inquiry, TransferEnded, Wake
 
 
 class Dispatcher:
@@ -51,14 +52,18 @@ class Dispatcher:
     def empty(self) -> bool:
         return not (self.waiting or self._in_flight or self.scheduler.pool.in_use)
 
-    def describe(self, status: RankStatus) -> None:
-        """Fills in the load that routers balance."""
-        status.requests_waiting = self.waiting
-        status.requests_running = self.scheduler.holding
-        status.kv_blocks_in_use = self.scheduler.pool.in_use
-        status.backlog_tokens = self.backlog
-        status.committed_tokens = self.committed
-        status.fetch_cost = self.scheduler.fetch_costs.peer_ratio
+    def load(self) -> Load:
+        scheduler = self.scheduler
+        return Load(
+            requests_waiting=self.waiting,
+            requests_running=scheduler.holding,
+            kv_blocks_in_use=scheduler.pool.in_use,
+            backlog_tokens=self.backlog,
+            committed_tokens=self.committed,
+            step_token_budget=scheduler.budget,
+            step_gap_seconds=scheduler.gap_seconds,
+            fetch_cost=scheduler.fetch_costs.peer_ratio,
+        )
 
     def submit(self, request: Request, now: float) -> None:
         request.arrival_step = self._last_step
@@ -80,17 +85,17 @@ class Dispatcher:
         self._advance(now)
 
     def transfer_ended(self, ended: TransferEnded, now: float) -> None:
-        if ended.epoch == self.session:
+        if ended.session == self.session:
             self.scheduler.transfer_ended(ended, now)
             self._advance(now)
 
     def found(self, found: Found, now: float) -> None:
-        if found.epoch == self.session:
+        if found.session == self.session:
             self.scheduler.found(found, now)
             self._advance(now)
 
     def inquiry(self, inquiry: Inquiry) -> None:
-        if inquiry.epoch == self.session:
+        if inquiry.session == self.session:
             self.scheduler.prefixes.on_inquiry(inquiry)
 
     def mask_ready(self, request_id: int, now: float) -> None:
@@ -98,11 +103,11 @@ class Dispatcher:
         self._advance(now)
 
     def wake(self, wake: Wake, now: float) -> None:
-        if wake.epoch == self.session and wake.step > self._last_step and not self._in_flight:
+        if wake.session == self.session and wake.step > self._last_step and not self._in_flight:
             self._form_batch(now, even_empty=True)
 
     def complete(self, result: ForwardComplete, now: float) -> list[Progress]:
-        if (result.epoch, result.step) != (self.session, self._last_step) or not self._in_flight:
+        if (result.session, result.step) != (self.session, self._last_step) or not self._in_flight:
             return []
         self._in_flight = False
         while self._arrivals:
@@ -127,7 +132,7 @@ class Dispatcher:
             return False
         self._last_step = batch.step
         self._in_flight = True
-        batch.epoch = self.session
+        batch.session = self.session
         self._send(batch)
         self._let_held_in()
         self._next_is_fixed = self._eager and bool(self.scheduler.waiting)

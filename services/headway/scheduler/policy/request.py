@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from headway.scheduler.policy.lookup import Lookup
-from headway.v1.common_pb2 import FinishReason, Lease, PrefixHint, Sampling
-from headway.v1.scheduler_pb2 import Boarding, Submission
-from headway.v1.worker_pb2 import Admission, Found
+from headway.v1.batch_pb2 import Admission, Outcome
+from headway.v1.common_pb2 import FINISH_REASON_UNSPECIFIED, FinishReason
+from headway.v1.sampling_pb2 import Sampling
+from headway.v1.scheduler_pb2 import FirstAdmission, Submission
+from headway.v1.transfer_pb2 import Lease, PrefixHint
+from headway.v1.worker_pb2 import Found
 
 Place = tuple[float, int]  # In the queue; see order.py. Ties go to the lower request id.
 
@@ -47,7 +50,7 @@ class Request:
     state_targets: dict[int, int] = field(default_factory=dict)  # Slots being written, by position.
     latest_saved: bytes = b""  # The hash of a saved state that its next one supersedes.
     hashes: list[bytes] = field(default_factory=list)  # Of its full blocks of tokens.
-    first_admission: Boarding | None = None  # When it first got its blocks, and its waits.
+    first_admission: FirstAdmission | None = None  # When it first got its blocks, and its waits.
     drawn: int = 0  # Tokens drawn at this rank.
     lookup: Lookup | None = None
     draft: list[int] = field(default_factory=list)  # What the step in flight checks after `tokens`.
@@ -111,14 +114,14 @@ class Request:
 
 
 class Progress(NamedTuple):
-    """One token that a step gave a request."""
+    """One outcome of a step, and what it means for the request."""
 
     request: Request
-    token: int | None  # None if only its prompt was scored; -1 if its logits were not finite.
-    finish: "FinishReason.ValueType"
-    first: bool  # Whether this is the first token that this rank drew for it.
-    earlier: int = 0  # The tokens that the same step gave it before this one.
+    outcome: Outcome
+    finish: "FinishReason.ValueType" = FINISH_REASON_UNSPECIFIED
+    first: bool = False  # Whether it has the first token that this rank drew for the request.
+    failed: bool = False
 
     @property
     def handed_off(self) -> bool:
-        return self.first and not self.finish and self.token != -1 and bool(self.request.offer)
+        return self.first and not self.finish and self.request.offer is not None

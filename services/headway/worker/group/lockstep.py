@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 from headway.engine.step import Placement, Step
-from headway.v1.common_pb2 import Demand
+from headway.v1.batch_pb2 import Batch, Demand
 from headway.v1.exchange_pb2 import Leave, PeerMessage, StepHeader
-from headway.v1.worker_pb2 import Batch
 
 
 class Lockstep:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from headway.engine.step import Placement, ProtocolError, Step
+from headway.v1.batch_pb2 import Batch, ForwardComplete
 from headway.v1.exchange_pb2 import Join, LayerExperts, PeerMessage
-from headway.v1.worker_pb2 import AttachResponse, Batch, ForwardComplete, Membership
+from headway.v1.worker_pb2 import AttachResponse, Membership
 from headway.worker.group.lockstep import Lockstep
 from headway.worker.group.placement.holdings import Holdings, Job
 from headway.worker.group.placement.plan import Pause, Plan, make_plan
@@ -117,7 +118,7 @@ class Member:
     @property
     def must_stand_in(self) -> bool:
         """Whether `batch` is an empty one of its own, for want of a session."""
-        return self.batch is not None and not self.batch.epoch
+        return self.batch is not None and not self.batch.session
 
     def absences(self) -> str:
         """What became of each rank that the plan lacks."""

@@ -10,8 +10,9 @@ from contextlib import contextmanager, suppress
 from headway.common.service.process import DETAIL
 from headway.engine.exchange.channels import GroupBrokenError, PeerChannels, PeerOutbox
 from headway.engine.step import ProtocolError, Step
+from headway.v1.batch_pb2 import Batch, ForwardComplete
 from headway.v1.exchange_pb2 import PeerMessage
-from headway.v1.worker_pb2 import AttachResponse, Batch, ForwardComplete, Membership
+from headway.v1.worker_pb2 import AttachResponse, Membership
 from headway.worker.group.member import Ends, Load, Member, Planning
 from headway.worker.group.placement.balance import START_ABOVE
 from headway.worker.group.placement.holdings import Holdings, Job

@@ -10,7 +10,7 @@ import grpc
 
 from headway.common.errors import HeadwayError
 from headway.common.model.fingerprint import differences
-from headway.common.network import rpc
+from headway.common.network import protocol, rpc
 from headway.common.service.process import DETAIL
 from headway.engine.exchange.channels import PeerOutbox
 from headway.v1.exchange_pb2 import Hello, PeerMessage
@@ -70,6 +70,8 @@ class Peers(ExchangeServicer):
     def _refusal(self, theirs: Hello) -> str:
         ours = self._hello
         pair = f"rank {ours.rank} and rank {theirs.rank}"
+        if different := protocol.mismatch(theirs.protocol_version, f"rank {theirs.rank}"):
+            return different
         if theirs.ranks != ours.ranks:
             return f"{pair} differ: group size {ours.ranks} against {theirs.ranks}"
         for flag in ("role", "exchange"):
@@ -83,8 +85,6 @@ class Peers(ExchangeServicer):
             return f"rank {theirs.rank} dialled rank {ours.rank}: check --rank and --peers"
         if different := differences(ours.fingerprint, theirs.fingerprint):
             return f"{pair} differ: {different}"
-        if theirs.planner != ours.planner:
-            return f"{pair} differ: their builds of Headway place experts in different ways"
         return ""
 
     def _keep_dialling(self, peer: int) -> None:

@@ -7,14 +7,8 @@ is lost or the group cannot go on.
 from collections.abc import Callable
 
 from headway.engine.step import ProtocolError
-from headway.v1.worker_pb2 import (
-    AttachResponse,
-    Batch,
-    ForwardComplete,
-    GroupState,
-    Membership,
-    Wake,
-)
+from headway.v1.batch_pb2 import Batch, ForwardComplete
+from headway.v1.worker_pb2 import AttachResponse, Membership, Wake
 
 
 class Session:
@@ -46,12 +40,12 @@ class Session:
         self._woken = False
         self._draining = False
         self._answered = False
-        self._to_scheduler(AttachResponse(group=GroupState(epoch=id)))
+        self._to_scheduler(AttachResponse(session_began=id))
 
     def end(self, cause: str) -> None:
         if self.id:
             self.id = 0
-            self._to_scheduler(AttachResponse(group=GroupState(cause=cause)))
+            self._to_scheduler(AttachResponse(session_ended=cause))
 
     def describe(self, membership: Membership) -> None:
         """Tells the scheduler, if that is news to it."""
@@ -60,11 +54,11 @@ class Session:
         self._told = membership
         self._to_scheduler(AttachResponse(membership=membership))
         if membership.cause and not self.id:
-            self._to_scheduler(AttachResponse(group=GroupState(cause=membership.cause)))
+            self._to_scheduler(AttachResponse(session_ended=membership.cause))
 
     def accepts(self, batch: Batch) -> bool:
         """A batch of a session that has ended is dropped."""
-        if not self.id or batch.epoch != self.id:
+        if not self.id or batch.session != self.id:
             return False
         if batch.step != self._step:
             raise ProtocolError(f"a batch for step {batch.step} came during step {self._step}")
@@ -73,10 +67,10 @@ class Session:
     def wake(self) -> None:
         if not self._woken:
             self._woken = True
-            self._to_scheduler(AttachResponse(wake=Wake(epoch=self.id, step=self._step)))
+            self._to_scheduler(AttachResponse(wake=Wake(session=self.id, step=self._step)))
 
     def complete(self, result: ForwardComplete) -> None:
-        if self.id and result.epoch == self.id:
+        if self.id and result.session == self.id:
             self._step += 1
             self._woken = False
             self._to_scheduler(AttachResponse(forward_complete=result))

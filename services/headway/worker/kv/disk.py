@@ -42,7 +42,7 @@ class Disk:
         self._transfers = transfers
         fingerprint = info.fingerprint.SerializeToString(deterministic=True)
         self._owner = hashlib.sha256(fingerprint).digest()
-        self._has_tails = info.window > 1 or info.state_slots > 0
+        self._has_tails = info.capacity.window > 1 or info.capacity.state_slots > 0
         self._finding = ThreadPoolExecutor(FIND_THREADS)
         self._late: set[Future[int]] = set()  # Searches that have outlasted FIND_SECONDS.
         self._writing = ThreadPoolExecutor(1)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from headway.common.network import rpc
-from headway.v1.common_pb2 import Fingerprint
+from headway.v1.fingerprint_pb2 import Fingerprint
 from headway.v1.transfer_pb2 import CopyRequest, LocateRequest
 from headway.v1.transfer_pb2_grpc import TransferStub
 from headway.v1.worker_pb2 import AttachResponse, Find, Found, Pull
@@ -44,7 +44,7 @@ class Fetching:
         self._network = network
 
     def on_find(self, session: int, find: Find) -> None:
-        found = Found(epoch=session, id=find.id)
+        found = Found(session=session, id=find.id)
         if self._finds.acquire(blocking=False):
             self._finding.submit(self._find, find, found)
         else:
@@ -79,7 +79,7 @@ class Fetching:
             found.peer_failed = True
         finally:
             self._finds.release()
-            self._transfers.tell_scheduler(found.epoch, AttachResponse(found=found))
+            self._transfers.tell_scheduler(found.session, AttachResponse(found=found))
 
     def _ask_peer(self, find: Find) -> int:
         """It waits for no more than the hint names, or two ranks could wait for each other."""

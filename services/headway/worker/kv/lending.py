@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import grpc
 
 from headway.common.model.fingerprint import differences
-from headway.v1.common_pb2 import Fingerprint
+from headway.v1.fingerprint_pb2 import Fingerprint
 from headway.v1.transfer_pb2 import CopyRequest, CopyResponse, LocateRequest, LocateResponse
 from headway.v1.transfer_pb2_grpc import TransferServicer
 from headway.v1.worker_pb2 import AttachResponse, Inquiry, InquiryAnswer, Offer
@@ -103,7 +103,7 @@ class Lending(TransferServicer):
         with self._changed:
             self._answers[key] = None
         if session := self._transfers.session:
-            inquiry = Inquiry(epoch=session, key=key, hashes=hashes, wait=wait, lend=lend)
+            inquiry = Inquiry(session=session, key=key, hashes=hashes, wait=wait, lend=lend)
             self._transfers.tell_scheduler(session, AttachResponse(inquiry=inquiry))
         else:
             self._answer(key, 0)

@@ -34,7 +34,7 @@ class Sharing:
         self._fetching = Fetching(self.transfers, self._disk, info.fingerprint, network)
 
     def on_command(self, command: CommandRequest) -> None:
-        kind, session = command.WhichOneof("kind"), command.epoch
+        kind, session = command.WhichOneof("kind"), command.session
         if kind == "abort":
             self.transfers.abort(session, command.abort)
         elif kind == "offer":

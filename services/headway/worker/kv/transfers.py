@@ -94,12 +94,12 @@ class Transfers:
         with self._lock:
             if not session or session != self.session:
                 return None
-            self._open[order.id] = Transfer(TransferEnded(epoch=session, id=order.id), blocks)
+            self._open[order.id] = Transfer(TransferEnded(session=session, id=order.id), blocks)
             return self._open[order.id]
 
     def abort(self, session: int, id: int) -> None:
         transfer = self._open.get(id)
-        if transfer is not None and transfer.report.epoch == session:
+        if transfer is not None and transfer.report.session == session:
             self.close(transfer)
 
     def is_open(self, transfer: Transfer) -> bool:
@@ -147,7 +147,7 @@ class Transfers:
             self._seconds.observe(transfer.report.seconds)
         for callback in transfer.on_close:
             callback()
-        self.tell_scheduler(transfer.report.epoch, AttachResponse(transfer_ended=transfer.report))
+        self.tell_scheduler(transfer.report.session, AttachResponse(transfer_ended=transfer.report))
 
     def tell_scheduler(self, session: int, message: AttachResponse) -> None:
         self._group.tell_scheduler(session, message)

@@ -9,10 +9,10 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 from headway.common import sampling
 from headway.common.errors import invalid
 from headway.router.memory import Account
+from headway.router.ranks.view import RankView
 from headway.router.requests.gathered import Gathered
 from headway.v1.common_pb2 import FINISH_REASON_LENGTH, TokenLogprobs
 from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse
-from headway.v1.scheduler_pb2 import RankStatus
 
 _COPIED = {
     *sampling.PARAMETERS,
@@ -113,11 +113,11 @@ class Choice:
         )
 
 
-def load(ranks: list[RankStatus], held: int) -> Any:
-    running = sum(rank.requests_running for rank in ranks)
-    waiting = sum(rank.requests_waiting for rank in ranks) + held
-    used = sum(rank.kv_blocks_in_use * rank.fingerprint.block_size for rank in ranks)
-    room = sum(rank.kv_blocks * rank.fingerprint.block_size for rank in ranks)
+def load(ranks: Sequence[RankView], held: int) -> Any:
+    running = sum(rank.status.load.requests_running for rank in ranks)
+    waiting = sum(rank.status.load.requests_waiting for rank in ranks) + held
+    used = sum(rank.status.load.kv_blocks_in_use * rank.block_size for rank in ranks)
+    room = sum(rank.info.worker.capacity.kv_blocks * rank.block_size for rank in ranks)
     return vllm.SchedulerLoad(
         num_running_reqs=running,
         num_waiting_reqs=waiting,
@@ -126,7 +126,7 @@ def load(ranks: list[RankStatus], held: int) -> Any:
         max_total_num_tokens=min(room, sampling.INT32_MAX),
         token_usage=used / max(room, 1),
         num_waiting_uncached_tokens=min(
-            sum(rank.backlog_tokens for rank in ranks), sampling.INT32_MAX
+            sum(rank.status.load.backlog_tokens for rank in ranks), sampling.INT32_MAX
         ),
     )
 

@@ -117,7 +117,7 @@ class VllmService(VllmEngineServicer):
             timestamp=datetime.now(UTC).isoformat(),
             version=f"headway {version('headway')}",
             dp_rank_count=1,
-            loads=[messages.load([link.status for link in mesh.ready], mesh.held)],
+            loads=[messages.load(mesh.ready, mesh.held)],
         )
 
 

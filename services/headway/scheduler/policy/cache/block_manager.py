@@ -9,7 +9,7 @@ from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.cache.states import States
 from headway.scheduler.policy.cache.windows import Windows
 from headway.scheduler.policy.request import Request
-from headway.v1.worker_pb2 import Batch
+from headway.v1.batch_pb2 import Batch
 
 
 class _Claim(NamedTuple):
@@ -126,8 +126,8 @@ class BlockManager:
             return tokens
         blocks = self.windows.extend(request, tokens)
         if batch is not None:
-            batch.window_grown.extend([request.id] * len(blocks))
-            batch.window_grown_block_ids.extend(blocks)
+            for block in blocks:
+                batch.new_blocks.add(sequence_id=request.id, block_id=block, windowed=True)
         return min(tokens, self.windows.room(request))
 
     def spare_drafts(self, decoding: int) -> float:
@@ -174,8 +174,7 @@ class BlockManager:
     def _add_block(self, request: Request, batch: Batch | None) -> None:
         request.blocks.append(self.pool.take_one())
         if batch is not None:
-            batch.grown.append(request.id)
-            batch.grown_block_ids.append(request.blocks[-1])
+            batch.new_blocks.add(sequence_id=request.id, block_id=request.blocks[-1])
 
     def _lacks_block(self, request: Request) -> bool:
         return len(request.tokens) > len(request.blocks) * self.block_size

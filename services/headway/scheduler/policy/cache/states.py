@@ -3,7 +3,7 @@
 from headway.common.steps.limits import SLOTS_PER_REQUEST
 from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.request import Request
-from headway.v1.worker_pb2 import Batch
+from headway.v1.batch_pb2 import Batch
 
 # The next turn of a chat may not repeat a prompt's last tokens, such as those that open a thought.
 LOOSE_END = 8
@@ -55,10 +55,10 @@ class States:
             for position in self._worth_saving(request, count):
                 if position not in request.state_targets and self.pool.available:
                     request.state_targets[position] = self.pool.take_one()
-            batch.state_sources.append(-1 if request.state_slot is None else request.state_slot)
+            batch.states.sources.append(-1 if request.state_slot is None else request.state_slot)
             for position, slot in request.state_targets.items():
-                batch.state_target_rows.append(first_row + position - request.computed - 1)
-                batch.state_targets.append(slot)
+                batch.states.target_rows.append(first_row + position - request.computed - 1)
+                batch.states.targets.append(slot)
             first_row += count
 
     def advance(self, request: Request) -> None:

@@ -8,8 +8,7 @@ from headway.scheduler.policy.cost.arrivals import Arrivals
 from headway.scheduler.policy.cost.step_times import Costs, StepTimes
 from headway.scheduler.policy.cost.ttft_model import best_chunk
 from headway.scheduler.settings import Scheduling
-from headway.v1.common_pb2 import Demand
-from headway.v1.worker_pb2 import ForwardComplete
+from headway.v1.batch_pb2 import Demand, ForwardComplete
 
 FLOOR = 32  # Prefill tokens that a batch may have, however slow steps are.
 START = 64  # Before any step has been timed.

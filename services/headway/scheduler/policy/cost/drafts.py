@@ -8,8 +8,7 @@ from itertools import islice
 
 from headway.scheduler.policy.lookup import Lookup
 from headway.scheduler.policy.request import Request
-from headway.v1.common_pb2 import Demand
-from headway.v1.worker_pb2 import ForwardComplete
+from headway.v1.batch_pb2 import Demand, ForwardComplete
 
 LEAST_CHANCE = 0.15  # Of a guess that is worth weighing.
 LEAST_GAIN = 1.05  # In the rate of tokens that drafts must promise, since step times are noisy.

@@ -4,7 +4,8 @@ import math
 from typing import Literal
 
 from headway.scheduler.policy.cost.step_times import Costs, StepTimes
-from headway.v1.worker_pb2 import ForwardComplete, Pull, TransferEnded
+from headway.v1.batch_pb2 import ForwardComplete
+from headway.v1.worker_pb2 import Pull, TransferEnded
 
 Source = Literal["peer", "disk"]
 

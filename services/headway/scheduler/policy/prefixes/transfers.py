@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from headway.scheduler.policy.cache.block_manager import BlockManager
 from headway.scheduler.policy.cost.fetch_costs import FetchCosts
-from headway.scheduler.policy.counters import Counters
 from headway.scheduler.policy.request import Request
-from headway.v1.common_pb2 import Lease
+from headway.v1.scheduler_pb2 import Counters
+from headway.v1.transfer_pb2 import Lease
 from headway.v1.worker_pb2 import CommandRequest, Offer, Pull, TransferEnded
 
 
