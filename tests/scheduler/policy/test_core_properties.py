@@ -135,7 +135,7 @@ class OneRank(RuleBasedStateMachine):
         for progress in self.dispatcher.complete(result, self.now):
             id = progress.request.id
             tokens, scores = self.live[id]
-            for score in result.prompt_logprobs[id].tokens:
+            for score in progress.outcome.prompt_logprobs:
                 assert score.token_id == scores.pop(0)
             if progress.outcome.HasField("token_id"):
                 assert not scores
