@@ -25,6 +25,8 @@ struct alignas(16) uint4 {
 using std::max;
 using std::min;
 
+// C libraries differ in the last bit of this one, and tests/numerics has recorded bits.
+#define log1pf(x) float(std::log1p(double(x)))
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
