@@ -13,7 +13,8 @@ from headway.engine.sampling.job_pool import JobPool
 from headway.engine.settings import Compute
 from headway.engine.step import Placement, Step
 from headway.models.loading.source import ModelSource
-from headway.v1.worker_pb2 import Batch, Compile
+from headway.v1.batch_pb2 import Batch
+from headway.v1.worker_pb2 import Compile
 from headway.worker.metrics import WorkerMetrics
 from headway.worker.settings import WorkerPlace
 from headway.worker.watchdog import Watchdog
@@ -65,10 +66,10 @@ class Rank:
                 block_ids=self.blocks(index),
                 window_block_ids=self.blocks(index),
             )
-        batch.state_sources.extend(map(self.state_slot, ids))
+        batch.states.sources.extend(map(self.state_slot, ids))
         self.steps += 1
-        batch.state_targets.extend(map(self.state_slot, ids))
-        batch.state_target_rows.extend(sum(counts[: index + 1]) - 1 for index in ids)
+        batch.states.targets.extend(map(self.state_slot, ids))
+        batch.states.target_rows.extend(sum(counts[: index + 1]) - 1 for index in ids)
         for grammar in self._grammars.values():
             grammar.mask()  # Waits for it, so that no request is deferred.
         grammars = SimpleNamespace(
@@ -76,9 +77,9 @@ class Rank:
         )
         step = Step(batch, {0: sum(counts)}, self.steps, self._placement)
         result = self._runner.run(step, PeerChannels(1, {}), grammars)
-        assert not (result.errors or result.grammar_errors or result.deferred)
-        prompts = [s for index in ids for s in result.prompt_logprobs[index].tokens]
-        return prompts + [result.logprobs[index] for index in sorted(result.logprobs)]
+        assert {outcome.WhichOneof("kind") for outcome in result.outcomes} <= {"token_id", None}
+        prompts = [score for outcome in result.outcomes for score in outcome.prompt_logprobs]
+        return prompts + [one.logprobs for one in result.outcomes if one.HasField("logprobs")]
 
     def stored_bytes(self, index, tokens):
         """The whole blocks and the state of a request, as a transfer or the disk gets them."""
