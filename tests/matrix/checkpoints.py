@@ -10,7 +10,7 @@ import numpy as np
 
 from headway.models.families import FAMILIES
 from headway.models.loading.source import ModelConfig
-from headway.models.loading.tensors import BLOCKS, SCALES
+from headway.weights.codecs.mxfp4 import BLOCKS, SCALES
 from tests.matrix import vocabularies
 from tests.support import families, tiny
 

@@ -25,7 +25,7 @@ def test_the_first_and_last_of_a_deep_model(tmp_path, layers, activations, wide)
     model, _ = lone_rank(source, CpuOps(1, precision=compute.precision), 8)
     held = 0
     for layer, slots in model.expert_slots.items():
-        for stack in (slots.gate_up, slots.down):
+        for stack in slots.matrices.values():
             assert stack.format == ("int8" if layer in wide else "int4")
             assert stack.rounds_inputs == (activations == "auto")
             held += np.prod(stack.tensor.shape)

@@ -13,8 +13,8 @@ from unittest import mock
 
 import numpy as np
 
-from headway.models.loading import dummy
 from headway.ops.precision import KV_DTYPES, PRECISIONS, Precision
+from headway.weights.sources import dummy
 from tests.numerics import driver
 from tests.support import families
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from headway.models.loading.checkpoint import Checkpoint
+from headway.weights.sources.checkpoint import Checkpoint
 from tests.support import tiny
 
 DATA = Path(__file__).parents[1] / "data/families"

@@ -62,7 +62,7 @@ def one_pass(model, exchange, tokens, wanted, kv_dtype="float32"):
     sequences = [batch._replace(window=window) for window in {0, spec.window}]
     slots = StateSlots(batch.row_starts, sources=ints([-1]), targets=ints([-1] * count))
     states = slots if spec.recurrent_layers else None
-    hidden = model(ints(tokens), sequences, caches, exchange, list(wanted), states=states)
+    hidden = model.forward(ints(tokens), sequences, caches, exchange, list(wanted), states=states)
     return model.logits(hidden).numpy()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from headway.models.families import granite
 from headway.models.families.config import Config
-from headway.models.loading.weights import layer_shapes
+from headway.models.loading.layout import Layout
 from headway.ops import bfloat16
 
 SPECIAL = ["<|end|>", "<|role|>", "<|say|>"]
@@ -61,7 +61,7 @@ def draw(spec, family, seed=0, *, head):
         "model.norm.weight": (spec.hidden_size,),
     }
     for layer in range(spec.layers):
-        shapes |= layer_shapes(spec, family.tensor_names[0], layer)
+        shapes |= {name: one.shape for name, one in Layout(spec, family).layer_needs(layer).items()}
     if head:
         shapes["lm_head.weight"] = (spec.vocab_size, spec.hidden_size)
     rng, values = np.random.default_rng(seed), {}

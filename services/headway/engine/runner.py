@@ -86,7 +86,7 @@ class Runner:
         if ran:
             wanted = [pick.row for pick in picks]
             states = _state_slots(batch) if self._model.spec.recurrent_layers else None
-            hidden = self._model(
+            hidden = self._model.forward(
                 token_ids, sequences, self.kv.caches, meter, wanted, on_layer, states
             )
             for sequence, count, draft in zip(ran, counts, drafts, strict=True):

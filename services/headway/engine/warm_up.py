@@ -58,7 +58,7 @@ def warm_up(model: Decoder, kv: KvCache, block_size: int, tokens: int, ranks: in
     states = StateSlots(starts, zeros - 1, zeros - 1) if spec.recurrent_layers else None
     try:
         peers = _FullPeers(spec, copies, (ranks - 1) * tokens if spec.sparse_layers else 0)
-        hidden = model(zeros, batches, kv.caches, peers, [*range(tokens)], states=states)
+        hidden = model.forward(zeros, batches, kv.caches, peers, [*range(tokens)], states=states)
         model.logits(hidden[: min(tokens, LOGIT_ROWS)])
         copies.wait()
     except MemoryError as error:

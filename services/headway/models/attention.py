@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import paddle
 from paddle import Tensor
 
 from headway.models.activations import Activations
-from headway.models.loading.attention_weights import AttentionWeights, LatentWeights
 from headway.models.spec import ModelSpec
 from headway.ops.interface import Ops
+from headway.weights.table import Slots
 
 LATENT_NORM_EPSILON = 1e-6  # Whatever rms_norm_eps says.
 
@@ -16,14 +15,14 @@ LATENT_NORM_EPSILON = 1e-6  # Whatever rms_norm_eps says.
 class Attention:
     """Its cache has keys and values."""
 
-    def __init__(self, spec: ModelSpec, ops: Ops, weights: AttentionWeights) -> None:
+    def __init__(self, spec: ModelSpec, ops: Ops, slots: Slots) -> None:
         self.spec = spec
         self.ops = ops
-        self.qkv = ops.pack(weights.qkv, bias=weights.qkv_bias).sensitive()
-        self.qk_norm = None if weights.qk_norm is None else paddle.to_tensor(weights.qk_norm)
-        self.sinks = None if weights.sinks is None else paddle.to_tensor(weights.sinks)
-        self.out = ops.pack(weights.out, bias=weights.out_bias)
-        self.gate = None if weights.gate is None else ops.pack(weights.gate, bias=weights.gate_bias)
+        self.qkv = slots.matrices["qkv"]
+        self.qk_norm = slots.floats.get("qk_norm")
+        self.sinks = slots.floats.get("sinks")
+        self.gate = slots.matrices.get("attention_gate")
+        self.out = slots.matrices["out"]
 
     def forward(self, act: Activations, rotation: Tensor, layout: Any, cache: Tensor) -> None:
         spec, ops = self.spec, self.ops
@@ -45,28 +44,22 @@ class Attention:
 class LatentAttention:
     """Its cache has only latents. Queries are brought to those, in prefill and decode alike."""
 
-    def __init__(self, spec: ModelSpec, ops: Ops, weights: LatentWeights) -> None:
+    def __init__(self, spec: ModelSpec, ops: Ops, slots: Slots) -> None:
         self.spec = spec
         self.ops = ops
-        self.query_down = (
-            None if weights.query_down is None else ops.pack(weights.query_down).sensitive()
-        )
-        self.query_norm = (
-            None if weights.query_norm is None else paddle.to_tensor(weights.query_norm)
-        )
-        self.queries = ops.pack(weights.queries).sensitive()
-        self.latents = ops.pack(weights.latents).sensitive()
-        self.latent_norm = paddle.to_tensor(weights.latent_norm)
-        self.key_up = ops.pack(weights.key_up)
-        self.value_up = ops.pack(weights.value_up)
-        self.out = ops.pack(weights.out)
+        self.query_down = slots.matrices.get("query_down")
+        self.query_norm = slots.floats.get("query_norm")
+        self.queries = slots.matrices["queries"]
+        self.latents = slots.matrices["latents"]
+        self.latent_norm = slots.floats["latent_norm"]
+        self.key_up = slots.matrices["key_up"]
+        self.value_up = slots.matrices["value_up"]
+        self.out = slots.matrices["out"]
 
     def forward(self, act: Activations, rotation: Tensor, layout: Any, cache: Tensor) -> None:
         spec, ops = self.spec, self.ops
-        queries, latents = (
-            act.get("queries", self.queries.rows),
-            act.get("latents", self.latents.rows),
-        )
+        queries = act.get("queries", self.queries.rows)
+        latents = act.get("latents", self.latents.rows)
         attended = act.get("attended", self.out.depth)
         ops.linear(self._query_input(act), self.queries, queries)
         ops.linear(act.normed, self.latents, latents)

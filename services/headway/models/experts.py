@@ -1,7 +1,6 @@
-"""The experts that a rank holds, and its map of where the group holds each one."""
+"""A rank's map of where the group holds each expert."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import paddle
@@ -9,10 +8,8 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from headway.common.steps.limits import FEW_TOKENS
-from headway.models.loading.mlps import MlpWeights
 from headway.models.spec import ModelSpec
 from headway.ops.interface import Ops
-from headway.ops.weights import WeightFormat
 
 WAYS = 12  # Tokens take an expert's copies in turn. This is a multiple of 1, 2, 3, 4 and 6 copies.
 
@@ -22,25 +19,6 @@ Copies = Sequence[tuple[int, int]]  # Of one expert: each is a rank and a slot.
 def is_small_step(spec: ModelSpec, tokens: int) -> bool:
     """Whether reading an expert twice would cost more than any sharing out of its tokens saves."""
     return tokens * spec.top_k <= FEW_TOKENS * spec.experts
-
-
-class ExpertSlots:
-    """Room for some experts of one layer. On a CPU, a slot takes memory only once it is filled."""
-
-    def __init__(self, spec: ModelSpec, ops: Ops, slots: int, sensitive: bool = False) -> None:
-        rounded_to = ops.sensitive_expert_format if sensitive else ops.expert_format
-        stored_as: WeightFormat = "fp8" if spec.fp8 else spec.expert_format or rounded_to
-        new_stack = partial(ops.new_stack, format=stored_as, biased=spec.expert_bias)
-        self.gate_up = new_stack(slots, 2 * spec.expert_size, spec.hidden_size, gated=True)
-        self.down = new_stack(slots, spec.hidden_size, spec.expert_size)
-
-    def fill(self, ops: Ops, slot: int, weights: MlpWeights) -> None:
-        ops.pack_into(self.gate_up, slot, weights.gate_up, gated=True, bias=weights.gate_up_bias)
-        ops.pack_into(self.down, slot, weights.down, bias=weights.down_bias)
-
-    def release(self, ops: Ops, slot: int) -> None:
-        ops.release(self.gate_up, slot)
-        ops.release(self.down, slot)
 
 
 class ExpertMap:

@@ -1,30 +1,24 @@
 """The MLP half of a layer: a mixture of experts, or one dense MLP."""
 
-import paddle
-
 from headway.models.activations import Activations
 from headway.models.exchange import Exchange, Tokens
-from headway.models.experts import ExpertMap, ExpertSlots
-from headway.models.loading.mlps import MlpWeights
-from headway.models.loading.weights import MixtureWeights
+from headway.models.experts import ExpertMap
 from headway.models.spec import ModelSpec
-from headway.ops.bfloat16 import Bits
 from headway.ops.interface import Ops
+from headway.weights.experts import ExpertSlots
+from headway.weights.table import Slots
 
 
 class Mlp:
     """A dense layer's MLP, or a layer's shared experts. Every rank holds all of it."""
 
-    def __init__(
-        self, spec: ModelSpec, ops: Ops, weights: MlpWeights, gate: Bits | None = None
-    ) -> None:
-        """The sigmoid of a token's product with `gate` scales its output."""
+    def __init__(self, spec: ModelSpec, ops: Ops, slots: Slots) -> None:
         self.spec = spec
         self.ops = ops
-        self.size = weights.down.shape[-1]
-        self.gate_up = ops.pack(weights.gate_up, gated=True)
-        self.down = ops.pack(weights.down)
-        self.gate = None if gate is None else ops.pack(gate[None], precise=True)
+        self.gate_up = slots.matrices["gate_up"]
+        self.down = slots.matrices["down"]
+        self.gate = slots.matrices.get("mlp_gate")  # Its product's sigmoid scales a token's output.
+        self.size = self.down.depth
 
     def forward(self, act: Activations) -> None:
         inner = act.get(f"inner {self.size}", self.size)
@@ -40,31 +34,24 @@ class Mixture:
     """The router of one layer, and this rank's share of its experts."""
 
     def __init__(
-        self,
-        spec: ModelSpec,
-        ops: Ops,
-        weights: MixtureWeights,
-        slots: ExpertSlots,
-        expert_map: ExpertMap,
+        self, spec: ModelSpec, ops: Ops, slots: Slots, experts: ExpertSlots, expert_map: ExpertMap
     ) -> None:
         self.spec = spec
         self.ops = ops
-        self.slots = slots
+        self.router = slots.matrices["router"]
+        self.router_rest = slots.matrices.get("router_rest")
+        self.bias = slots.floats.get("choice_bias")
+        self.gate_up = experts.matrices["gate_up"]
+        self.down = experts.matrices["down"]
         self.expert_map = expert_map
-        first, *rest = weights.router
-        bias = None if weights.router_bias is None else weights.router_bias[None]
-        self.router = [ops.pack(first[None], precise=True, bias=bias)]
-        self.router += [ops.pack(term[None], precise=True) for term in rest]
-        self.bias = None if weights.bias is None else paddle.to_tensor(weights.bias)
-        self.shared = None
-        if weights.shared is not None:
-            self.shared = Mlp(spec, ops, weights.shared, weights.shared_gate)
+        self.shared = Mlp(spec, ops, slots) if spec.shared_size else None
 
     def forward(self, act: Activations, layer: int, exchange: Exchange) -> None:
         spec, ops = self.spec, self.ops
         own = act.routed
-        for index, term in enumerate(self.router):
-            ops.linear(own.x, term, act.scores, accumulate=index > 0)
+        ops.linear(own.x, self.router, act.scores)
+        if self.router_rest is not None:
+            ops.linear(own.x, self.router_rest, act.scores, accumulate=True)
         routing = spec.routing
         ops.route(
             act.scores,
@@ -86,7 +73,7 @@ class Mixture:
 
     def run_experts(self, layer: int, exchange: Exchange, own: Tokens | None) -> None:
         """Runs this rank's experts on the tokens of the whole group."""
-        gate_up, down, first = self.slots.gate_up, self.slots.down, self.expert_map.first_place
+        gate_up, down, first = self.gate_up, self.down, self.expert_map.first_place
         clamp = self.spec.expert_clamp
         for turn in exchange.turns:
             tokens = exchange.gather(layer, turn, own)

@@ -22,7 +22,7 @@ class Loader:
         self, source: ModelSource, model: Decoder, metrics: WorkerMetrics, stall_seconds: float
     ) -> None:
         self._source = source
-        self._layers = sorted(model.expert_slots.items())
+        self._layers = list(model.expert_slots.values())
         self._ops = model.ops.beside()
         self._metrics = metrics
         self._stall_seconds = stall_seconds
@@ -63,9 +63,9 @@ class Loader:
         return ""
 
     def _run(self, job: Job) -> None:
-        layer, slots = self._layers[job.layer]
+        slots = self._layers[job.layer]
         if job.expert == FREE:
             slots.release(self._ops, job.slot)
             return
-        slots.fill(self._ops, job.slot, self._source.layers.expert(layer, job.expert))
+        slots.load(self._ops, job.slot, job.expert)
         self._metrics.expert_loads.inc()

@@ -116,7 +116,7 @@ class Startup:
                 block_size=compute.block_size,
                 model_spec=source.config.spec_digest,
                 tokenizer=tokenizer_digest(folder),
-                code=code_digest(["engine", "models", "ops", "worker"], PLUMBING),
+                code=code_digest(["engine", "models", "ops", "weights", "worker"], PLUMBING),
                 libraries=f"{library_versions('llguidance', 'numpy')} / paddle {_paddle_version()}",
             ),
             capacity=Capacity(
@@ -182,7 +182,7 @@ class Startup:
             format_bytes(weight_bytes(spec, len(experts), compute)),
             f" with experts {experts[0]} to {experts[-1]}" if experts else "",
             time.monotonic() - started,
-            ", ".join(sorted(set(decoder.formats.values()))),
+            ", ".join(sorted(decoder.weights.formats)),
             f"GPU {gpu.number}: {gpu.name}" if (gpu := self._gpu) else f"threads: {self._threads}",
             kv_blocks,
             f" and {window_count} window blocks" if window_count else "",

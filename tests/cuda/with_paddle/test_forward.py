@@ -33,7 +33,7 @@ class Rank:
         batch = Sequences(ints([0, rows]), ints(range(start, end)), ints([0, 4]), ints(blocks), 12)
         batches = [batch._replace(window=window) for window in {0, self.model.spec.window}]
         states = StateSlots(batch.row_starts, ints([-1]), ints([-1] * rows))
-        hidden = self.model(
+        hidden = self.model.forward(
             TOKENS[start:end], batches, self.kv.caches, self.exchange, range(rows), states=states
         )
         return self.model.logits(hidden).numpy()

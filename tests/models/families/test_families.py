@@ -11,14 +11,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from headway.common.errors import HeadwayError
 from headway.models.families import FAMILIES, qwen3_5
-from headway.models.loading.checkpoint import Checkpoint
+from headway.models.loading.layout import Layout
 from headway.models.loading.source import ModelConfig, ModelSource
-from headway.models.loading.weights import layer_shapes
 from headway.ops import bfloat16
 from headway.ops.cpu import CpuOps
 from headway.ops.paddle_backend import PaddleOps
 from headway.ops.precision import Precision
 from headway.ops.weights import Mxfp4
+from headway.weights.sources.checkpoint import Checkpoint
 from tests.support import families, tiny
 from tests.support.families import DATA, EXPECTED, TOLERANCE, WITHOUT, tensors
 from tests.support.ops import logits, lone_rank
@@ -182,29 +182,6 @@ def test_a_vision_tower_that_was_saved_inside_the_text_part(tmp_path):
     assert_array_equal(logits(tmp_path), logits(DATA / "qwen3_5_moe_text"))
 
 
-def test_weights_are_registered_by_name_with_their_formats():
-    source = ModelSource(DATA / "qwen2_moe")
-    model, _ = lone_rank(source, CpuOps(1, precision=Precision("int8")), 8)
-    state = model.state_dict()
-    assert state.keys() == model.formats.keys()
-    first = {name: one for name, one in model.formats.items() if name.startswith("layers.0.")}
-    assert first == {
-        "layers.0.attention_norm": "float32",
-        "layers.0.attention.qkv": "int8",
-        "layers.0.attention.qkv_bias": "float32",
-        "layers.0.attention.out": "int8",
-        "layers.0.mlp_norm": "float32",
-        "layers.0.mlp.router.0": "bfloat16",
-        "layers.0.mlp.slots.gate_up": "int8",
-        "layers.0.mlp.slots.down": "int8",
-        "layers.0.mlp.shared.gate_up": "int8",
-        "layers.0.mlp.shared.down": "int8",
-        "layers.0.mlp.shared.gate": "bfloat16",
-    }
-    assert state["layers.0.mlp.slots.down"] is model.expert_slots[0].down.tensor
-    assert_array_equal(state["tables.norm"], source.tensors.floats("model.norm.weight"))
-
-
 @pytest.mark.parametrize(
     ("family", "change", "cause"),
     [
@@ -290,8 +267,8 @@ def test_mxfp4_halves_must_be_bytes(tmp_path):
 def test_mxfp4_experts_stay_four_bits_in_memory(tmp_path, int8):
     source = ModelSource(families.write(tmp_path, "gpt_oss", hidden_size=64), "dummy")
     model, _ = lone_rank(source, CpuOps(1, precision=Precision("int8" if int8 else None)), 8)
-    state = model.state_dict()
-    held = [state[name] for name, stored_as in model.formats.items() if stored_as == "mxfp4"]
+    stacks = [one for slots in model.expert_slots.values() for one in slots.matrices.values()]
+    held = [one.tensor for one in stacks if one.format == "mxfp4"]
     weights = 3 * 5 * 3 * 64 * 64  # Layers, experts, matrices, and their shape.
     assert sum(math.prod(one.shape) * one.element_size() for one in held) == weights * 17 // 32
 
@@ -366,7 +343,9 @@ def test_a_full_size_config_gives_the_models_size(tmp_path, name, billions, acti
 
 def test_gpt_oss_20b_has_the_tensors_of_the_published_checkpoint(tmp_path):
     config = full_size(tmp_path, "gpt-oss-20b")
-    shapes = layer_shapes(config.spec, config.family.tensor_names[0], 0)
+    shapes = {
+        name: one.shape for name, one in Layout(config.spec, config.family).layer_needs(0).items()
+    }
     assert {name.removeprefix("model.layers.0."): shape for name, shape in shapes.items()} == {
         "input_layernorm.weight": (2880,),
         "mlp.experts.down_proj_bias": (32, 2880),
@@ -392,7 +371,9 @@ def test_gpt_oss_20b_has_the_tensors_of_the_published_checkpoint(tmp_path):
 
 def test_deepseek_v3_has_the_attention_tensors_of_the_published_checkpoint(tmp_path):
     config = full_size(tmp_path, "DeepSeek-V3")
-    shapes = layer_shapes(config.spec, config.family.tensor_names[0], 0)
+    shapes = {
+        name: one.shape for name, one in Layout(config.spec, config.family).layer_needs(0).items()
+    }
     published = {
         "kv_a_layernorm.weight": (512,),
         "kv_a_proj_with_mqa.weight": (576, 7168),

@@ -87,7 +87,11 @@ def test_it_stays_eight_bits_in_memory(tmp_path, int8):
     families.write_full_size(tmp_path, "Qwen3-30B-A3B", quantization_config=FP8, **shape)
     source = ModelSource(tmp_path, "dummy")
     model, _ = lone_rank(source, CpuOps(1, precision=Precision("int8" if int8 else None)), 8)
-    held = sum(math.prod(one.shape) * one.element_size() for one in model.state_dict().values())
+    held = sum(
+        math.prod(one.shape) * one.element_size()
+        for slots in model.weights.parts.values()
+        for one in [*slots.floats.values(), *(stack.tensor for stack in slots.matrices.values())]
+    )
     assert held == pytest.approx(source.config.spec.weight_bytes(8), rel=0.01)
     assert held < 1.1 * source.config.spec.layer_weights(8)
 

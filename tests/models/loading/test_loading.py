@@ -7,9 +7,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from headway.common.errors import HeadwayError
 from headway.common.model.model_files import end_token_ids
 from headway.models.loading.source import ModelConfig, ModelSource
+from headway.ops.cpu import CpuOps
 from headway.ops.paddle_backend import PaddleOps
 from tests.support import tiny
-from tests.support.ops import logits
+from tests.support.ops import logits, lone_rank
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -34,7 +35,8 @@ def test_every_way_to_store_the_same_weights_loads_the_same(tiny_model, tmp_path
         ]
     ):
         assert_array_equal(logits(tiny.write(tmp_path / str(index), **how)), expected)
-    assert len(ModelSource(tmp_path / "1").read_tables()) == 1
+    tied, _ = lone_rank(ModelSource(tmp_path / "1"), CpuOps(1), 8)
+    assert tied.weights.parts["ends"].matrices.keys() == {"embedding"}
     assert_allclose(logits(tiny.write(tmp_path / "half", dtype="F16")), expected, atol=1e-2)
 
 

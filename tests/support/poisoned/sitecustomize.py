@@ -25,7 +25,7 @@ from pathlib import Path
 if "worker" in sys.orig_argv:
     from headway.engine.sampling import grammars
     from headway.engine.sequence import Sequence
-    from headway.models.loading.weights import LayerReader
+    from headway.models.loading.layout import Layout
     from headway.worker.watchdog import Watchdog
 
     admit = Sequence.__init__
@@ -87,7 +87,7 @@ if "worker" in sys.orig_argv:
         note_progress = Watchdog.note_progress
         Watchdog.note_progress = note_progress_slowly
     if "LOADER_GATE" in os.environ:
-        read_expert = LayerReader.expert
-        LayerReader.expert = read_when_open
+        read_expert = Layout.expert
+        Layout.expert = read_when_open
     Sequence.__init__ = admit_with_faults
     grammars.LLMatcher = FaultyMatcher

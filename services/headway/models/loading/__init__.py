@@ -1,1 +1,1 @@
-"""Reads and checks a checkpoint's files. Nothing here needs Paddle."""
+"""Which tensors a model has, and which slots they fill. Nothing here needs Paddle."""

@@ -2,11 +2,8 @@
 
 import dataclasses
 import functools
-import math
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, Literal
 
 from headway.common.errors import HeadwayError
 from headway.common.model.model_files import (
@@ -18,20 +15,13 @@ from headway.common.model.model_files import (
 from headway.common.sampling import MODEL_DEFAULTS
 from headway.models.families import FAMILIES
 from headway.models.families.config import Config
-from headway.models.families.family import HEAD, Family, TensorNames
+from headway.models.families.family import Family
 from headway.models.families.quantization import add_quantization
-from headway.models.loading.checkpoint import Checkpoint
-from headway.models.loading.dummy import DummyTensors
-from headway.models.loading.tensors import FP8_SCALES, LoadFormat, Shape, Tensors
-from headway.models.loading.weights import (
-    LayerReader,
-    find_names,
-    layer_shapes,
-    precise_names,
-    unused_names,
-)
+from headway.models.loading.layout import Layout, unused_names
 from headway.models.spec import ModelSpec
-from headway.ops.bfloat16 import Bits
+from headway.weights.sources.checkpoint import Checkpoint
+from headway.weights.sources.dummy import DummyTensors
+from headway.weights.tensors import Tensors
 
 # Fields of generation_config.json that are used, or that ask nothing of a server.
 _GENERATION_FIELDS = {
@@ -87,23 +77,26 @@ class ModelConfig:
 
 
 class ModelSource:
-    def __init__(self, folder: Path, load_format: LoadFormat = "safetensors") -> None:
+    """The `tensors` are just those that the config implies, and the `layout` tells their use."""
+
+    def __init__(
+        self, folder: Path, load_format: Literal["safetensors", "dummy"] = "safetensors"
+    ) -> None:
         self.config = ModelConfig(folder)
         spec, family = self.config.spec, self.config.family
-        unused = functools.partial(unused_names, spec, family)
-        checkpoint = None if load_format == "dummy" else Checkpoint(folder, unused)
-        present = {} if checkpoint is None else checkpoint.entries
-        names = find_names(spec, family, present)
-        # A tied table may be stored under either name, or under both.
-        self._tables = [names.embedding, HEAD]
-        if spec.tied_head:
-            self._tables = [name for name in self._tables if name in present] or [names.embedding]
-        self.files = [] if checkpoint is None else checkpoint.files
-        self.tensors: Tensors = checkpoint or DummyTensors(
-            self._shapes(names), zero_centred_norms=spec.zero_centred_norms
-        )
-        self.layers = LayerReader(spec, family, names, self.tensors)
-        self._weight_warnings = [_DUMMY] if checkpoint is None else self._check(checkpoint, names)
+        self.tensors: Tensors
+        self.files: list[Path] = []
+        if load_format == "dummy":
+            self.layout = Layout(spec, family)
+            shapes = {name: stored.shape for name, stored in self.layout.needs().items()}
+            self.tensors = DummyTensors(shapes, zero_centred_norms=spec.zero_centred_norms)
+            self._weight_warnings = [_DUMMY]
+        else:
+            checkpoint = Checkpoint(folder, functools.partial(unused_names, spec, family))
+            self.tensors, self.files = checkpoint, checkpoint.files
+            self.layout = Layout(spec, family, checkpoint.entries)
+            needs = self.layout.needs(most=len(checkpoint.entries))  # More would fail anyway.
+            self._weight_warnings = checkpoint.check(needs)
 
     def warnings(self) -> list[str]:
         warnings = []
@@ -116,35 +109,6 @@ class ModelSource:
                 f"generation_config.json has fields that are not applied: {self.config.unapplied}"
             )
         return warnings + self._weight_warnings
-
-    def read_tables(self) -> list[Bits]:
-        """The embedding and the output head, or one table that is both."""
-        tables = [self.tensors.matrix(name) for name in self._tables]
-        if self.config.spec.tied_head and len(tables) == 2 and np.array_equal(tables[0], tables[1]):
-            tables.pop()
-        return tables
-
-    def _shapes(self, names: TensorNames, most: float = math.inf) -> dict[str, Shape]:
-        """Of every tensor that is read, or of the first layers that have more than `most`."""
-        spec = self.config.spec
-        shapes: dict[str, Shape] = {names.final_norm: (spec.hidden_size,)}
-        shapes |= dict.fromkeys(self._tables, (spec.vocab_size, spec.hidden_size))
-        for layer in range(spec.layers):
-            if len(shapes) <= most:
-                shapes |= layer_shapes(spec, names, layer)
-        return shapes
-
-    def _check(self, checkpoint: Checkpoint, names: TensorNames) -> list[str]:
-        """Requires just the tensors that the config implies. Returns warnings."""
-        present = checkpoint.entries
-        shapes = self._shapes(names, most=len(present))  # Beyond that, the check fails already.
-        checkpoint.check(shapes)
-        for name in sorted(present.keys() - shapes.keys() - checkpoint.unused):
-            raise HeadwayError(f"the checkpoint has {name!r}, which this architecture does not use")
-        others = shapes.keys() - precise_names(self.config.spec, names)
-        rounded = [present[name] for name in others if not name.endswith(FP8_SCALES)]
-        dtypes = {entry.dtype for entry in rounded if len(entry.shape) > 1} & {"F16", "F32"}
-        return [f"the checkpoint's {dtype} weights are rounded to bfloat16" for dtype in dtypes]
 
 
 def _read_text_part(family: Family, config: Config) -> tuple[ModelSpec, list[str]]:

@@ -104,16 +104,4 @@ def _current_stream():
     return SimpleNamespace(stream_base=SimpleNamespace(cuda_stream=_memory.stream()))
 
 
-class _Layer:
-    def __call__(self, *arguments, **options):
-        return self.forward(*arguments, **options)
-
-    def add_sublayer(self, name, layer):
-        """Nothing here reads a layer's state."""
-
-    def register_buffer(self, name, tensor):
-        """Nothing here reads a layer's state."""
-
-
 device = SimpleNamespace(current_stream=_current_stream)
-nn = SimpleNamespace(Layer=_Layer)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headway.models.loading.delta_weights import DELTA, GATED_NORM
-from headway.models.loading.tensors import BLOCKS, FP8_SCALES, Shape
 from headway.ops import bfloat16
 from headway.ops.draws import Floats
 from headway.ops.weights import MXFP4_BLOCK
+from headway.weights.codecs import fp8, mxfp4
+from headway.weights.tensors import Shape
 
 PERIOD = 1_048_573  # A prime, so that the rows of a matrix all start at different numbers.
 BIAS_DEVIATION = 0.01
@@ -31,14 +31,14 @@ class DummyTensors:
         self._norm_mean = 0.0 if zero_centred_norms else 1.0
 
     def matrix(self, name: str, rows: range | None = None) -> bfloat16.Bits:
-        if name.endswith(DELTA + GATED_NORM):
+        if name.endswith("linear_attn.norm.weight"):  # It is never zero-centred.
             cycle = _normal(1.0, 0.1)
         elif name.endswith("norm.weight"):
             cycle = _normal(self._norm_mean, 0.1)
         elif name.endswith("bias"):
             cycle = _normal(0.0, BIAS_DEVIATION)
         else:
-            matrix = name.removesuffix(FP8_SCALES)
+            matrix = name.removesuffix(fp8.SCALES)
             gain = ATTENTION_GAIN if matrix.endswith("o_proj.weight") else 1
             deviation = gain / math.sqrt(self._shapes[matrix][-1])
             cycle = (
@@ -50,16 +50,16 @@ class DummyTensors:
         return bfloat16.widen(self.matrix(name, rows))
 
     def octets(self, name: str, rows: range | None = None) -> NDArray[np.uint8]:
-        if name + FP8_SCALES in self._shapes:
+        if name + fp8.SCALES in self._shapes:
             return self._cut(_fp8_values(), name, rows)
-        if name.endswith(BLOCKS):
+        if name.endswith(mxfp4.BLOCKS):
             return self._cut(_octets(), name, rows)
         depth = self._shapes[name][-1] * MXFP4_BLOCK
         exponent = -round(math.log2(FP4_DEVIATION * math.sqrt(depth)))
         return self._cut(np.full(PERIOD, 127 + exponent, np.uint8), name, rows)
 
     def pin(self) -> str:
-        """The rest of a fingerprint covers the shapes, this code and NumPy's version."""
+        """The rest of a fingerprint covers the shapes, the numerics and NumPy's version."""
         return "dummy"
 
     def verify(self) -> None:

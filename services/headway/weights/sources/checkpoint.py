@@ -17,9 +17,9 @@ from headway.common.errors import HeadwayError, first_line
 from headway.common.host.resources import cpu_quota
 from headway.common.model import file_digests
 from headway.common.model.model_files import WEIGHT_INDEX, read_json
-from headway.models.loading.tensors import BLOCKS, FP8_SCALES, SCALES, Shape
 from headway.ops import bfloat16
 from headway.ops.draws import Floats
+from headway.weights.tensors import Shape, Stored
 
 _SINGLE = "model.safetensors"
 _ROUNDED_AT_ONCE = 1 << 18  # Values. Rounding takes ten times their memory.
@@ -54,9 +54,9 @@ class Checkpoint:
             self.entries |= entries
         self.unused = unused(index.keys() | self.entries.keys())
 
-    def check(self, shapes: dict[str, Shape]) -> None:
-        """Requires these tensors, in these shapes and a supported dtype."""
-        for name, shape in shapes.items():
+    def check(self, needs: dict[str, Stored]) -> list[str]:
+        """Requires just these tensors, besides the unused ones. Returns warnings."""
+        for name, (shape, dtypes, _) in needs.items():
             entry = self.entries.get(name)
             if entry is None:
                 raise HeadwayError(f"the checkpoint lacks the tensor {name}")
@@ -64,11 +64,12 @@ class Checkpoint:
                 raise HeadwayError(
                     f"{name} has shape {list(entry.shape)}, but config.json implies {list(shape)}"
                 )
-            dtypes = ["U8"] if name.endswith((BLOCKS, SCALES)) else ["BF16", "F16", "F32"]
-            if name + FP8_SCALES in shapes:
-                dtypes = ["F8_E4M3"]
             if entry.dtype not in dtypes:
                 raise HeadwayError(f"{name} is {entry.dtype}; supported: {', '.join(dtypes)}")
+        for name in sorted(self.entries.keys() - needs.keys() - self.unused):
+            raise HeadwayError(f"the checkpoint has {name!r}, which this architecture does not use")
+        rounded = {self.entries[name].dtype for name in needs if needs[name].rounded} - {"BF16"}
+        return [f"the checkpoint's {dtype} weights are rounded to bfloat16" for dtype in rounded]
 
     def matrix(self, name: str, rows: range | None = None) -> bfloat16.Bits:
         entry = self.entries[name]
@@ -90,27 +91,21 @@ class Checkpoint:
     def octets(self, name: str, rows: range | None = None) -> NDArray[np.uint8]:
         return self._read(name, rows)
 
-    def digest(self) -> str:
-        """Of every byte of its files, whatever their names and wherever they lie."""
-        return _combine(self._file_digests())
-
     def pin(self) -> str:
-        """Returns the `digest`. From now on, reading other bytes than those raises an error."""
-        self._pinned = self._file_digests()
+        """A digest of every byte of its files, whatever their names and wherever they lie."""
+        with ThreadPoolExecutor(cpu_quota()) as threads:
+            digests = list(threads.map(file_digests.sha256, self.files))
+        self._pinned = dict(zip(self.files, digests, strict=True))
         for path in self.files:
             if _stamp(path) != self._stamps[path]:
                 raise HeadwayError(f"{path} changed while it was being opened")
-        return _combine(self._pinned)
+        return hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()[:16]
 
     def verify(self) -> None:
         """Raises HeadwayError unless every file is as it was pinned."""
         for path in self.files:
             if _stamp(path) != self._stamps[path]:
                 self._hash_again(path)
-
-    def _file_digests(self) -> dict[Path, str]:
-        with ThreadPoolExecutor(cpu_quota()) as threads:
-            return dict(zip(self.files, threads.map(file_digests.sha256, self.files), strict=True))
 
     def _hash_again(self, path: Path) -> None:
         """A file that was only touched, or replaced by an equal one, is as good as before."""
@@ -136,10 +131,6 @@ class Checkpoint:
         if size != values.nbytes:
             raise HeadwayError(f"{entry.path} is truncated inside {name}")
         return values
-
-
-def _combine(digests: dict[Path, str]) -> str:
-    return hashlib.sha256("".join(sorted(digests.values())).encode()).hexdigest()[:16]
 
 
 def _stamp(path: Path) -> str:

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from headway.models.loading.dummy import PERIOD, DummyTensors
 from headway.models.loading.source import ModelSource
 from headway.ops import bfloat16
 from headway.ops.checks.driver import ints
 from headway.ops.cpu import CpuOps
+from headway.weights.sources.dummy import PERIOD, DummyTensors
 from tests.support import families
 from tests.support.ops import lone_rank, one_pass
 

@@ -1,6 +1,6 @@
 """What a source of weights provides: a checkpoint's files, or dummy weights."""
 
-from typing import Literal, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,10 +8,15 @@ from numpy.typing import NDArray
 from headway.ops.bfloat16 import Bits
 from headway.ops.draws import Floats
 
-LoadFormat = Literal["safetensors", "dummy"]
 Shape = tuple[int, ...]
-BLOCKS, SCALES = "_blocks", "_scales"  # End the names of the two halves of an MXFP4 tensor.
-FP8_SCALES = "_scale_inv"  # After the name of an FP8 tensor, it names the scales of its blocks.
+
+
+class Stored(NamedTuple):
+    """What a tensor must be in a source."""
+
+    shape: Shape
+    dtypes: tuple[str, ...] = ("BF16", "F16", "F32")
+    rounded: bool = False  # Whether it is read as bfloat16.
 
 
 class Tensors(Protocol):
@@ -24,7 +29,7 @@ class Tensors(Protocol):
         """The same, as float32."""
 
     def octets(self, name: str, rows: range | None = None) -> NDArray[np.uint8]:
-        """The same, of an FP8 tensor or one whose name ends in BLOCKS or SCALES."""
+        """The same, of a tensor with one byte for each item."""
 
     def pin(self) -> str:
         """A digest of the weights. From now on, a read that would give others raises an error."""

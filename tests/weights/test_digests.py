@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from headway.common.model import file_digests
-from headway.models.loading.checkpoint import Checkpoint
+from headway.weights.sources.checkpoint import Checkpoint
 from tests.support import tiny
 from tests.support.hub import MODEL, Hub
 
@@ -75,15 +75,15 @@ def test_ten_rows_of_one_matrix_change_the_digest(tiny_model, tmp_path):
     weights = tiny.tensors()
     weights["model.embed_tokens.weight"][20:30] *= 2
     tuned = tiny.write(tmp_path, weights=weights)
-    assert Checkpoint(tuned).digest() != Checkpoint(tiny_model).digest()
+    assert Checkpoint(tuned).pin() != Checkpoint(tiny_model).pin()
 
 
 def test_one_bit_of_any_tensor_of_any_shard_changes_the_digest(tmp_path):
     checkpoint, rng = Checkpoint(tiny.write(tmp_path, shards=3)), np.random.default_rng(0)
-    digests = {checkpoint.digest()}
+    digests = {checkpoint.pin()}
     for entry in checkpoint.entries.values():
         flip(entry.path, rng.integers(entry.start, entry.end))
-        digests.add(checkpoint.digest())
+        digests.add(Checkpoint(tmp_path).pin())
     assert len(digests) == len(checkpoint.entries) + 1
 
 
@@ -127,9 +127,9 @@ def test_workers_may_hash_one_file_at_once(reads, local):
 
 
 def test_a_hub_file_is_not_read_and_equals_its_copy(reads, downloaded, tmp_path):
-    digest = Checkpoint(downloaded.parent).digest()
+    digest = Checkpoint(downloaded.parent).pin()
     assert not reads
-    assert Checkpoint(shutil.copytree(downloaded.parent, tmp_path / "copy")).digest() == digest
+    assert Checkpoint(shutil.copytree(downloaded.parent, tmp_path / "copy")).pin() == digest
     assert reads == ["model.safetensors"]
 
 

@@ -1,0 +1,1 @@
+"""Where tensors come from. Nothing here needs Paddle."""
