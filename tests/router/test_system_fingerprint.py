@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from headway.common import code_digest
 from headway.router import system_fingerprint
 from headway.router.settings import Presenting
 from headway.router.system_fingerprint import SystemFingerprint
@@ -14,8 +13,7 @@ from headway.router.text.vocabulary import Vocabulary
 from headway.v1.fingerprint_pb2 import Fingerprint
 from tests.support import tiny
 
-RANK = {field.name: "a" for field in Fingerprint.DESCRIPTOR.fields} | {"block_size": 16}
-NO_BEARING = {"block_size", "version", "model_config"}
+RANK = {f.name: "a" if f.type == f.TYPE_STRING else 16 for f in Fingerprint.DESCRIPTOR.fields}
 
 
 def rank(**changes):
@@ -45,9 +43,7 @@ def test_it_follows_every_field_of_a_rank_that_decides_bits(tiny_model, usual):
     assert re.fullmatch("fp_[0-9a-f]{16}", usual)
     system = SystemFingerprint(Vocabulary(tiny_model))
     same = {name for name, value in RANK.items() if system.of(rank(**{name: value * 2})) == usual}
-    assert same == NO_BEARING
-    older = {"code": "", "model_spec": ""}  # A rank of the first release has neither.
-    assert system.of(rank(**older)) != system.of(rank(**older, model_config="b"))
+    assert same == {"block_size"}
 
 
 def test_a_folders_path_and_the_place_of_its_template_play_no_part(folder, usual):
@@ -77,19 +73,16 @@ def test_it_follows_the_tool_format_in_effect(folder):
     assert of(folder) == of(folder, "hermes") != of(folder, "granite")
 
 
-@pytest.mark.parametrize(("module", "matters"), [("detokenizer", True), ("balancer", False)])
-def test_it_follows_the_routers_code(tiny_model, usual, tmp_path, monkeypatch, module, matters):
-    ignored = shutil.ignore_patterns("__pycache__")
-    package = shutil.copytree(code_digest.PACKAGE, tmp_path / "headway", ignore=ignored)
-    monkeypatch.setattr(code_digest, "PACKAGE", package)
-    [path] = package.glob(f"router/**/{module}.py")
-    path.write_text(path.read_text() + "SCALE = 2\n")
-    assert (of(tiny_model) != usual) == matters
-
-
-def test_it_follows_the_routers_libraries(tiny_model, usual, monkeypatch):
-    monkeypatch.setattr(code_digest, "version", lambda name: "0.0")
+def test_it_follows_the_text_version(tiny_model, usual, monkeypatch):
+    monkeypatch.setattr(system_fingerprint, "TEXT_VERSION", system_fingerprint.TEXT_VERSION + 1)
     assert of(tiny_model) != usual
+
+
+@pytest.mark.parametrize("library", ["jinja2", "llguidance", "tokenizers", "headway"])
+def test_it_follows_the_routers_libraries_alone(tiny_model, usual, monkeypatch, library):
+    real = system_fingerprint.version
+    monkeypatch.setattr(system_fingerprint, "version", lambda n: "0" if n == library else real(n))
+    assert (of(tiny_model) == usual) == (library == "headway")
 
 
 def test_it_follows_the_date_only_if_the_template_does(tiny_model, folder, monkeypatch):

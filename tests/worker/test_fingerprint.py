@@ -1,14 +1,14 @@
 """What a rank's fingerprint follows, besides the weights, and what it does not."""
 
-import shutil
+import hashlib
 
+import numpy as np
 import pytest
 
-from headway.common import code_digest
 from headway.common.errors import HeadwayError
-from headway.common.model.fingerprint import differences
+from headway.common.model.fingerprint import differences, kv_digest
 from headway.engine.settings import Compute
-from headway.router import system_fingerprint
+from headway.v1.fingerprint_pb2 import Fingerprint
 from headway.worker import startup
 from headway.worker.metrics import WorkerMetrics
 from headway.worker.settings import WorkerPlace
@@ -16,8 +16,8 @@ from headway.worker.watchdog import Watchdog
 from tests.support import tiny
 
 
-def start(folder):
-    compute = Compute(threads=1, kv_blocks=8, device="cpu")
+def start(folder, **flags):
+    compute = Compute(threads=1, kv_blocks=8, device="cpu", **flags)
     return startup.Startup(str(folder), 0, ["127.0.0.1:1"], compute)
 
 
@@ -33,62 +33,47 @@ def fingerprint(tiny_model):
     return start(tiny_model).info.fingerprint
 
 
-@pytest.fixture
-def package(tmp_path, monkeypatch):
-    """A copy of Headway's sources, which the digest reads in place of the real ones."""
-    ignored = shutil.ignore_patterns("__pycache__", "v1")
-    copy = shutil.copytree(code_digest.PACKAGE, tmp_path / "headway", ignore=ignored)
-    monkeypatch.setattr(code_digest, "PACKAGE", copy)
-    return copy
-
-
-def append(package, pattern, text):
-    [path] = package.glob(pattern)
-    path.write_text(path.read_text() + text)
-
-
-@pytest.mark.parametrize("module", ["families/granite", "draws", "sampler", "model_files"])
-def test_it_follows_code_that_decides_bits(fingerprint, package, tiny_model, module):
-    assert changed(fingerprint, tiny_model) == set()  # Which leaves a record of the digest.
-    append(package, f"**/{module}.py", "SCALE = 2\n")
-    assert changed(fingerprint, tiny_model) == {"code"}
-
-
-def test_it_ignores_comments_docstrings_plumbing_and_moves(fingerprint, package, tiny_model):
-    append(package, "**/rope.py", '\n\n# A comment.\n"""A docstring."""\n')
-    append(package, "**/logs.py", "SCALE = 2\n")
-    append(package, "worker/**/metrics.py", "SCALE = 2\n")
-    [old] = package.glob("**/sampler.py")
-    (old.parent / "moved").mkdir()
-    (old.parent / "moved/__init__.py").write_text('"""A new folder."""\n')
-    new = old.rename(old.parent / "moved" / old.name)
-    before, after = (".".join(p.relative_to(package).with_suffix("").parts) for p in (old, new))
-    for path in package.rglob("*.py"):
-        path.write_text(path.read_text().replace(f"headway.{before} ", f"headway.{after} "))
-    assert changed(fingerprint, tiny_model) == set()
-
-
-def test_every_module_that_is_left_out_exists():
-    listed = code_digest.COMMON_PLUMBING | startup.PLUMBING | system_fingerprint.PLUMBING
-    assert not listed - {path.stem for path in code_digest.PACKAGE.rglob("*.py")}
-
-
-@pytest.mark.parametrize("library", ["numpy", "llguidance"])
-def test_it_follows_libraries(fingerprint, tiny_model, monkeypatch, library):
-    real = code_digest.version
-    monkeypatch.setattr(code_digest, "version", lambda n: "0.0" if n == library else real(n))
+def test_it_follows_the_numerics_version(fingerprint, tiny_model, monkeypatch):
+    monkeypatch.setattr(startup, "NUMERICS_VERSION", 999)
     cause = differences(fingerprint, start(tiny_model).info.fingerprint)
-    assert f"{library} {real(library)}" in cause
-    assert f"{library} 0.0" in cause
-    assert "--revision" not in cause
+    assert cause == f"numerics version {fingerprint.numerics_version} against 999"
+
+
+def test_of_all_packages_it_follows_only_llguidance(fingerprint, tiny_model, monkeypatch):
+    monkeypatch.setattr(startup, "version", lambda package: "0.0")
+    monkeypatch.setattr(np, "__version__", "0.0")
+    assert changed(fingerprint, tiny_model) == {"llguidance_version"}
+
+
+def test_dummy_weights_follow_numpy(tiny_model, monkeypatch):
+    before = start(tiny_model, load_format="dummy").info.fingerprint
+    monkeypatch.setattr(np, "__version__", "0.0")
+    assert start(tiny_model, load_format="dummy").info.fingerprint != before
+
+
+def test_stored_blocks_follow_all_of_it_but_what_decides_masks(fingerprint):
+    def with_another(name):
+        other = Fingerprint.FromString(fingerprint.SerializeToString())
+        setattr(other, name, getattr(other, name) * 2)
+        return other
+
+    names = Fingerprint.DESCRIPTOR.fields_by_name
+    same = {name for name in names if kv_digest(with_another(name)) == kv_digest(fingerprint)}
+    assert same == {"tokenizer", "llguidance_version"}
+
+
+def test_the_digest_of_stored_blocks_is_made_as_the_manual_says():
+    fingerprint = Fingerprint(numerics_version=3, kernels="cpu", tokenizer="t")
+    text = b'{"kernels": "cpu", "numerics_version": 3}'
+    assert kv_digest(fingerprint) == hashlib.sha256(text).digest()
 
 
 def test_it_follows_what_the_files_mean_and_not_where_they_lie(fingerprint, tmp_path):
     assert changed(fingerprint, tiny.write(tmp_path)) == set()
     reworded = tiny.write(tmp_path, _name_or_path="/elsewhere", rope_theta=10000)
-    assert changed(fingerprint, reworded) == {"model_config"}
+    assert changed(fingerprint, reworded) == set()
     other = tiny.write(tmp_path, rope_scaling={"rope_type": "yarn", "factor": 2})
-    assert changed(fingerprint, other) == {"model_config", "model_spec"}
+    assert changed(fingerprint, other) == {"model_config"}
     (tiny.write(tmp_path) / "generation_config.json").write_text('{"eos_token_id": 257}')
     assert changed(fingerprint, tmp_path) == {"tokenizer"}
 

@@ -3,37 +3,17 @@
 import functools
 import hashlib
 import json
+import sys
 from datetime import date
+from importlib.metadata import version
 
-from headway.common.code_digest import code_digest, library_versions
+from headway.common.model.fingerprint import named_values
+from headway.common.model.versions import TEXT_VERSION
 from headway.router.text.vocabulary import Vocabulary
 from headway.v1.fingerprint_pb2 import Fingerprint
 
 KEPT = 64  # Fingerprints of ranks. A mesh has one, or two during an upgrade.
-
-# The router's modules that decide no bits.
-PLUMBING = frozenset(
-    {
-        "balancer",
-        "call",
-        "connections",
-        "discovery",
-        "footprint",
-        "grpc_call",
-        "http_app",
-        "http_call",
-        "http_errors",
-        "http_server",
-        "link",
-        "memory",
-        "merge",
-        "outputs",
-        "quarantine",
-        "security",
-        "system_fingerprint",
-        "thread_pools",
-    }
-)
+LIBRARIES = ("jinja2", "llguidance", "tokenizers")
 
 
 class SystemFingerprint:
@@ -48,8 +28,9 @@ class SystemFingerprint:
             "allowed_specials": vocabulary.allowed_specials,
             "end_ids": vocabulary.end_ids,
             "tool_format": tool_format.name if tool_format else None,
-            "code": code_digest(["router"], PLUMBING),
-            "libraries": library_versions("jinja2", "llguidance", "tokenizers"),
+            "text_version": TEXT_VERSION,
+            "libraries": [*map(version, LIBRARIES)],
+            "python": sys.version_info[:2],  # Its Unicode tables change between releases.
         }
         # Such a template, Granite's for one, makes another prompt of the same chat each day.
         self._dated = "strftime_now" in template.source + template.tool_source
@@ -62,8 +43,5 @@ class SystemFingerprint:
     def _compute(self, rank: bytes, day: str) -> str:
         fingerprint = Fingerprint.FromString(rank)
         fingerprint.ClearField("block_size")
-        if fingerprint.code:  # Then `code` and `model_spec` say the same, and nothing else.
-            fingerprint.ClearField("version")
-            fingerprint.ClearField("model_config")
-        parts = [self._router, day, fingerprint.SerializeToString(deterministic=True).hex()]
+        parts = [self._router, day, named_values(fingerprint)]
         return "fp_" + hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

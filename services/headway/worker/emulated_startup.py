@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from importlib.metadata import version
 
 from headway.common.model import model_files
 from headway.common.model.fingerprint import tokenizer_digest
@@ -35,7 +34,6 @@ class EmulatedStartup:
         self.info = WorkerInfo(
             fingerprint=Fingerprint(
                 model_config=config.digest,
-                version=version("headway"),
                 kernels="emulated",
                 block_size=compute.block_size,
                 tokenizer=tokenizer_digest(folder),

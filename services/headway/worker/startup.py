@@ -6,11 +6,11 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
-from headway.common.code_digest import code_digest, library_versions
 from headway.common.errors import HeadwayError
 from headway.common.host.resources import cpu_quota, format_bytes
 from headway.common.model import model_files
 from headway.common.model.fingerprint import tokenizer_digest
+from headway.common.model.versions import NUMERICS_VERSION
 from headway.common.service.process import report
 from headway.engine import devices, gpu_memory, runtime
 from headway.engine.memory import (
@@ -37,46 +37,6 @@ if TYPE_CHECKING:
     from headway.engine.runner import Runner
 
 log = logging.getLogger(__name__)
-
-# The modules whose results must be the same on every rank of a group.
-PLANNER = frozenset(
-    {"balance", "holdings", "layer", "lockstep", "member", "plan", "rounds", "session"}
-)
-# The modules of a worker that decide no bits.
-PLUMBING = PLANNER | frozenset(
-    {
-        "channels",
-        "communicator",
-        "compatibility",
-        "cpu_memory",
-        "cuda_driver",
-        "devices",
-        "disk",
-        "driver",
-        "emulated",
-        "emulated_startup",
-        "fetching",
-        "gpu_memory",
-        "job_pool",
-        "known_answers",
-        "lending",
-        "loader",
-        "meeting",
-        "membership",
-        "memory",
-        "meter",
-        "peers",
-        "recent_load",
-        "service",
-        "sharing",
-        "small_cases",
-        "startup",
-        "store",
-        "token_counter",
-        "warm_up",
-        "watchdog",
-    }
-)
 
 
 class Startup:
@@ -110,14 +70,12 @@ class Startup:
             fingerprint=Fingerprint(
                 model_config=source.config.digest,
                 model_weights=weights_digest,
-                version=version("headway"),
                 kernels=self._ops.identity,
                 kv_dtype=compute.kv_dtype,
                 block_size=compute.block_size,
-                model_spec=source.config.spec_digest,
                 tokenizer=tokenizer_digest(folder),
-                code=code_digest(["engine", "models", "ops", "weights", "worker"], PLUMBING),
-                libraries=f"{library_versions('llguidance', 'numpy')} / paddle {_paddle_version()}",
+                numerics_version=NUMERICS_VERSION,
+                llguidance_version=version("llguidance"),
             ),
             capacity=Capacity(
                 kv_blocks=self._memory.kv_blocks,
@@ -230,10 +188,3 @@ class Startup:
             if choice == "auto":
                 log.info("the expert exchange uses grpc, because shm needs the native CPU kernels")
         return GrpcExchange(spec, rank, ops.copies)
-
-
-def _paddle_version() -> str:
-    """Its package has one name for CPUs and another for GPUs."""
-    import paddle
-
-    return str(paddle.__version__)

@@ -142,7 +142,8 @@ def test_do_sample_must_be_true_or_false(tmp_path):
 def test_whole_numbers_may_be_written_as_floats(tmp_path, tiny_model):
     floats = {name: float(value) for name, value in tiny.CONFIG.items() if type(value) is int}
     cases.write(tmp_path, {"config.json": floats})
-    assert ModelConfig(tmp_path).spec_digest == ModelConfig(tiny_model).spec_digest
+    assert ModelConfig(tmp_path).spec == ModelConfig(tiny_model).spec
+    assert ModelConfig(tmp_path).digest == ModelConfig(tiny_model).digest
     assert chat(tmp_path) == HI
 
 

@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from headway.common.errors import HeadwayError, first_line
-from headway.common.model import digest_records
 from headway.common.model.model_files import read_json
 
 log = logging.getLogger(__name__)
@@ -17,6 +16,7 @@ log = logging.getLogger(__name__)
 MIN_REMEMBERED_BYTES = 4 << 20  # Less is hashed in a few milliseconds.
 # File times are coarse, so a second edit this soon after the first might not change them.
 SETTLE_SECONDS = 2.0
+MAX_RECORD_BYTES = 256
 
 _SHA256 = re.compile("[0-9a-f]{64}")
 
@@ -76,20 +76,31 @@ def _from_hub(path: Path) -> str | None:
 
 
 def _recall(path: Path) -> str | None:
-    with suppress(RuntimeError):  # The user has no home.
-        return digest_records.read(_record_path(path), stamp(path.stat()))
+    """RuntimeError means that the user has no home."""
+    with suppress(OSError, UnicodeError, RuntimeError), _record_path(path).open("rb") as file:
+        record = file.read(MAX_RECORD_BYTES).decode("ascii")
+        digest = record.partition(" ")[0]
+        if record == _record(digest, path.stat()):
+            return digest
     return None
 
 
 def _remember(path: Path, status: os.stat_result, digest: str) -> None:
     try:
-        digest_records.write(_record_path(path), stamp(status), digest)
+        _record_path(path).parent.mkdir(parents=True, exist_ok=True)
+        _record_path(path).write_text(_record(digest, status), "ascii")
     except (OSError, RuntimeError) as error:
         log.warning(
             "each start will read %s to hash it; point XDG_CACHE_HOME at a writable folder (%s)",
             path,
             first_line(error),
         )
+
+
+def _record(digest: str, status: os.stat_result) -> str:
+    """There is no lock: a record that is half written, damaged or stale fails this check."""
+    check = hashlib.sha256(f"{digest} {stamp(status)}".encode()).hexdigest()
+    return f"{digest} {check}\n"
 
 
 def _record_path(path: Path) -> Path:

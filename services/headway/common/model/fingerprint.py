@@ -19,7 +19,8 @@ SAME_FILES = (
     "running still have the old ones in memory: put those back, or restart all the workers"
 )
 
-_OF_THE_MODEL = {"model_config", "model_weights", "model_spec", "tokenizer"}
+_OF_THE_MODEL = {"model_config", "model_weights", "tokenizer"}
+_OF_MASKS_ALONE = {"tokenizer", "llguidance_version"}
 
 
 def tokenizer_digest(folder: Path) -> str:
@@ -31,6 +32,17 @@ def tokenizer_digest(folder: Path) -> str:
         for token in changes:
             digest.update(json.dumps(token).encode())
     return digest.hexdigest()[:12]
+
+
+def named_values(fingerprint: Fingerprint) -> dict[str, str | int]:
+    """The fields that are set. Unlike its serialised form, this outlasts changes to the proto."""
+    return {field.name: value for field, value in fingerprint.ListFields()}
+
+
+def kv_digest(fingerprint: Fingerprint) -> bytes:
+    """Of what the bytes of a KV block depend on, besides its tokens. The store's keys hold it."""
+    values = {k: v for k, v in named_values(fingerprint).items() if k not in _OF_MASKS_ALONE}
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).digest()
 
 
 def differences(here: Fingerprint, there: Fingerprint) -> str:

@@ -34,6 +34,7 @@ WEIGHT_INDEX = "model.safetensors.index.json"
 _WEIGHTS = ["model*.safetensors", WEIGHT_INDEX]
 # Of a multimodal config, these fields name the whole model.
 _OUTER_FIELDS = ("model_type", "architectures")
+_PROVENANCE = {"_name_or_path", "transformers_version"}
 
 # By hub model: the revision that was asked for, and the commit that its first fetch found.
 _revisions: dict[str, str] = {}
@@ -232,4 +233,6 @@ def _tokenizers_end_ids(folder: Path) -> list[int]:
 
 
 def config_digest(config: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:12]
+    """Where a model was saved, and by which version of transformers, plays no part."""
+    fields = whole_numbers({name: config[name] for name in config.keys() - _PROVENANCE})
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:12]

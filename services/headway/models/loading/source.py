@@ -64,17 +64,6 @@ class ModelConfig:
         self.end_ids = end_token_ids(folder)
         self.unapplied = sorted(generation.keys() - _GENERATION_FIELDS)
 
-    @property
-    def spec_digest(self) -> str:
-        """Unlike `digest`, it is the same for configs that say the same in other words."""
-        fields = dataclasses.asdict(self.spec)
-        fields["sparse_layers"] = sorted(self.spec.sparse_layers)
-        fields["windowed_layers"] = sorted(self.spec.windowed_layers)
-        fields["recurrent_layers"] = sorted(self.spec.recurrent_layers)
-        fields["rope_type"] = type(self.spec.rope).__name__
-        fields["model_type"] = self.family.model_type
-        return config_digest(fields)
-
 
 class ModelSource:
     """The `tensors` are just those that the config implies, and the `layout` tells their use."""

@@ -59,8 +59,8 @@ class DummyTensors:
         return self._cut(np.full(PERIOD, 127 + exponent, np.uint8), name, rows)
 
     def pin(self) -> str:
-        """The rest of a fingerprint covers the shapes, the numerics and NumPy's version."""
-        return "dummy"
+        """The config gives the shapes. NumPy may change its random numbers between versions."""
+        return f"dummy (NumPy {np.__version__})"
 
     def verify(self) -> None:
         """There are no files that could change."""

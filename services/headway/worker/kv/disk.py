@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
+from headway.common.model.fingerprint import kv_digest
 from headway.v1.worker_pb2 import AttachResponse, Offer, Pull, WorkerInfo
 from headway.worker.kv.store import Entry, Store, StoreError
 from headway.worker.kv.transfers import Chunk, Kind, Transfer, TransferClosedError, Transfers
@@ -40,8 +41,7 @@ class Disk:
     def __init__(self, store: Store, transfers: Transfers, info: WorkerInfo) -> None:
         self._store = store
         self._transfers = transfers
-        fingerprint = info.fingerprint.SerializeToString(deterministic=True)
-        self._owner = hashlib.sha256(fingerprint).digest()
+        self._owner = kv_digest(info.fingerprint)
         self._has_tails = info.capacity.window > 1 or info.capacity.state_slots > 0
         self._finding = ThreadPoolExecutor(FIND_THREADS)
         self._late: set[Future[int]] = set()  # Searches that have outlasted FIND_SECONDS.
