@@ -24,7 +24,7 @@ class Fields {
       if (nanobind::isinstance<nanobind::int_>(value)) {
         integers_.emplace(key, nanobind::cast<int>(value));
       } else {
-        arrays_.emplace(key, Buffer(nanobind::cast<Buffer::Array>(value, /*convert=*/false)));
+        arrays_.emplace(key, Buffer(value));
       }
     }
   }

@@ -1,4 +1,4 @@
-// A tensor taken once by DLPack and then passed to kernels at no cost.
+// A tensor, taken by DLPack.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -26,10 +26,18 @@ inline void require(bool holds, const char* rule) {
 
 using Shape = std::initializer_list<int64_t>;
 
+// What DLPack takes for a tensor of the module's device. Each module defines it.
+nanobind::object export_tensor(nanobind::handle tensor);
+
 class Buffer {
  public:
-  using Array = nanobind::ndarray<nanobind::c_contig>;
-  explicit Buffer(Array array) : array_(std::move(array)) {}
+  Buffer() = default;
+
+  // From a tensor, or from a NumPy array.
+  explicit Buffer(nanobind::handle source)
+      : array_(nanobind::cast<Array>(
+            PyObject_CheckBuffer(source.ptr()) ? nanobind::borrow(source) : export_tensor(source),
+            /*convert=*/false)) {}
 
   int size(size_t axis) const {
     require(axis < array_.ndim(), "a tensor has too few dimensions");
@@ -93,6 +101,8 @@ class Buffer {
   }
 
  private:
+  using Array = nanobind::ndarray<nanobind::c_contig>;
+
   static void expect(bool holds, const char* name, const char* fault) {
     if (!holds) throw std::invalid_argument(std::string(name) + fault);
   }

@@ -50,27 +50,26 @@ inline DeltaShape read_delta_shape(const DeltaShapeArgument& numbers) {
   return {key_heads, value_heads, key_size, value_size, taps};
 }
 
-struct DeltaTensors {
-  In qkvz, ba, convolution, a_log, dt_bias, norm, states, out;
-};
+using DeltaWeights = std::array<Buffer, 4>;  // A headway.ops.delta.DeltaWeights.
 
 // `floats(tensor, name, shape)` gives a tensor's elements on the module's device.
 template <class Floats>
-Delta read_delta(const DeltaShapeArgument& numbers, const CheckedSlots& batch,
-                 const DeltaTensors& t, float epsilon, Floats floats) {
+Delta read_delta(In qkvz, In ba, const DeltaShapeArgument& numbers, const DeltaWeights& weights,
+                 const CheckedSlots& batch, In states, float epsilon, In out, Floats floats) {
   const DeltaShape shape = read_delta_shape(numbers);
-  require(batch.slots_needed <= t.states.size(0), "a slot lies beyond the states");
+  const auto& [convolution, a_log, dt_bias, norm] = weights;
+  require(batch.slots_needed <= states.size(0), "a slot lies beyond the states");
   return {shape,
           batch.slots,
-          floats(t.qkvz, "qkvz", Shape{batch.rows, shape.input_width}),
-          floats(t.ba, "ba", Shape{batch.rows, 2 * shape.value_heads}),
-          floats(t.convolution, "convolution", Shape{shape.taps, shape.channels}),
-          floats(t.a_log, "a_log", Shape{shape.value_heads}),
-          floats(t.dt_bias, "dt_bias", Shape{shape.value_heads}),
-          floats(t.norm, "norm", Shape{shape.value_size}),
+          floats(qkvz, "qkvz", Shape{batch.rows, shape.input_width}),
+          floats(ba, "ba", Shape{batch.rows, 2 * shape.value_heads}),
+          floats(convolution, "convolution", Shape{shape.taps, shape.channels}),
+          floats(a_log, "a_log", Shape{shape.value_heads}),
+          floats(dt_bias, "dt_bias", Shape{shape.value_heads}),
+          floats(norm, "norm", Shape{shape.value_size}),
           epsilon,
-          floats(t.states, "states", Shape{kAny, shape.state_size}),
-          floats(t.out, "out", Shape{batch.rows, shape.value_width})};
+          floats(states, "states", Shape{kAny, shape.state_size}),
+          floats(out, "out", Shape{batch.rows, shape.value_width})};
 }
 
 }  // namespace HEADWAY_MODULE

@@ -1,4 +1,5 @@
-// What every extension module shows to Python. headway/ops/native.py is the one caller.
+// What every extension module shows to Python. `Kernels` in headway/ops/interface.py documents the
+// operations, which have the same arguments here.
 #pragma once
 
 #include <nanobind/stl/array.h>
@@ -6,6 +7,7 @@
 #include <nanobind/stl/pair.h>
 
 #include "arguments.h"
+#include "casters.h"
 #include "delta_arguments.h"
 
 namespace headway {
@@ -23,12 +25,6 @@ nanobind::class_<Kernels> define_operations(nanobind::module_& m) {
         "format"_a);
   m.def("cache_shape", &Kernels::cache_shape, "blocks"_a, "block_size"_a, "kv_heads"_a,
         "head_size"_a);
-  nb::class_<Buffer>(m, "Buffer").def(nb::init<Buffer::Array>(), nb::arg().noconvert());
-  nb::class_<Fields>(m, "Fields").def(nb::init<nb::handle>());
-  nb::class_<Packed>(m, "Packed")
-      .def(nb::init<In, const Buffer*, const std::string&, int, int, bool, bool>(), "data"_a,
-           "bias"_a.none(), "format"_a, "columns"_a, "depth"_a, "gated"_a,
-           "rounds_inputs"_a = false);
   nb::class_<Layout>(m, "Layout");
   nb::class_<StateLayout>(m, "StateLayout");
   return nb::class_<Kernels>(m, "Kernels")
@@ -40,22 +36,23 @@ nanobind::class_<Kernels> define_operations(nanobind::module_& m) {
       .def("rms_norm", &Kernels::rms_norm, "x"_a, "weight"_a, "epsilon"_a, "out"_a, kNoGil)
       .def("norm_qk", &Kernels::norm_qk, "qkv"_a, "weight"_a, "query_width"_a, "key_width"_a,
            "group"_a, "epsilon"_a, kNoGil)
-      .def("linear", &Kernels::linear, "x"_a, "weight"_a, "scale"_a, "accumulate"_a, "out"_a,
-           kNoGil)
+      .def("linear", &Kernels::linear, "x"_a, "weight"_a, "out"_a, "scale"_a = 1.0,
+           "accumulate"_a = false, kNoGil)
       .def("swiglu", &Kernels::swiglu, "x"_a, "gate_up"_a, "out"_a, kNoGil)
       .def("gate", &Kernels::gate, "x"_a, "scores"_a, kNoGil)
       .def("attention", &Kernels::attention, "qkv"_a, "rotation"_a, "layout"_a, "cache"_a,
-           "scale"_a, "sinks"_a.none(), "out"_a, kNoGil)
+           "scale"_a, "out"_a, nb::kw_only(), "sinks"_a.none() = nb::none(), kNoGil)
       .def("latent_attention", &Kernels::latent_attention, "queries"_a, "latents"_a, "rotation"_a,
            "layout"_a, "cache"_a, "key_up"_a, "value_up"_a, "scale"_a, "out"_a, kNoGil)
-      .def("gated_delta", &Kernels::gated_delta, "qkvz"_a, "ba"_a, "shape"_a, "convolution"_a,
-           "a_log"_a, "dt_bias"_a, "norm"_a, "layout"_a, "states"_a, "epsilon"_a, "out"_a, kNoGil)
-      .def("route", &Kernels::route, "scores"_a, "bias"_a.none(), "normalise"_a, "sigmoid"_a,
-           "groups"_a, "top_groups"_a, "scale"_a, "ids"_a, "shares"_a, kNoGil)
+      .def("gated_delta", &Kernels::gated_delta, "qkvz"_a, "ba"_a, "shape"_a, "weights"_a,
+           "layout"_a, "states"_a, "epsilon"_a, "out"_a, kNoGil)
+      .def("route", &Kernels::route, "scores"_a, "ids"_a, "shares"_a, nb::kw_only(),
+           "normalise"_a = true, "bias"_a.none() = nb::none(), "sigmoid"_a = false, "groups"_a = 1,
+           "top_groups"_a = 1, "scale"_a = 1.0, kNoGil)
       .def("locate", &Kernels::locate, "ids"_a, "places"_a, "way"_a, "by_row"_a, "by_expert"_a,
            "by_rank"_a, kNoGil)
-      .def("experts", &Kernels::experts, "x"_a, "ids"_a, "gate_up"_a, "down"_a, "first"_a,
-           "clamp"_a.none(), "out"_a, kNoGil)
+      .def("experts", &Kernels::experts, "x"_a, "ids"_a, "gate_up"_a, "down"_a, "first"_a, "out"_a,
+           nb::kw_only(), "clamp"_a.none() = nb::none(), kNoGil)
       .def("combine", &Kernels::combine, "outputs"_a, "shares"_a, "scale"_a, "hidden"_a, kNoGil)
       .def("sample", &Kernels::sample, "logits"_a, "draws"_a, "drawn"_a, kNoGil);
 }

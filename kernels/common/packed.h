@@ -1,6 +1,8 @@
 // A headway.ops.weights.Packed: a stack of weight matrices, with its format and true shape.
 #pragma once
 
+#include <nanobind/stl/string.h>
+
 #include <optional>
 
 #include "buffer.h"
@@ -30,20 +32,19 @@ struct Packed {
   Format format;
   int count, columns, depth;
   bool gated;
-  bool rounds_inputs;  // To bfloat16 for such weights, and to int8 for int8 and int4 ones. CPUs
-                       // only.
+  // To bfloat16 for such weights, and to int8 for int8 and int4 ones. CPUs only.
+  bool rounds_inputs;
 
-  Packed(In data, const Buffer* bias, const std::string& format, int columns, int depth, bool gated,
-         bool rounds_inputs)
-      : data(data),
-        format(format_named(format)),
+  explicit Packed(nanobind::handle packed)
+      : data(packed.attr("tensor")),
+        format(format_named(nanobind::cast<std::string>(packed.attr("format")))),
         count(data.size(0)),
-        columns(columns),
-        depth(depth),
-        gated(gated),
-        rounds_inputs(rounds_inputs) {
-    if (bias) this->bias = *bias;
-    check_matrices(count, columns, depth, this->format);
+        columns(nanobind::cast<int>(packed.attr("columns"))),
+        depth(nanobind::cast<int>(packed.attr("depth"))),
+        gated(nanobind::cast<bool>(packed.attr("gated"))),
+        rounds_inputs(nanobind::cast<bool>(packed.attr("rounds_inputs"))) {
+    if (!packed.attr("bias").is_none()) bias.emplace(packed.attr("bias"));
+    check_matrices(count, columns, depth, format);
   }
 
   int64_t rows() const { return int64_t{columns} * (gated ? 2 : 1); }

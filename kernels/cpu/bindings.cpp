@@ -1,5 +1,4 @@
 // The Python module. It checks every shape and index, so that a kernel never leaves its tensors.
-#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -35,17 +34,26 @@ std::vector<std::string> instruction_sets() {
   return sets;
 }
 
+// The tensor keeps its buffer, so a buffer of the tensor itself would be a cycle that no collector
+// can see.
+nb::object export_tensor(nb::handle tensor) { return tensor.attr("detach")(); }
+
+// The last axis counts bfloat16 weights, or the bytes of another format.
+std::array<int64_t, 4> shape_of(int count, const Weights& weights) {
+  check_matrices(count, weights.columns, weights.depth, weights.format);
+  if (weights.format == Format::kBfloat16) {
+    return {count, weights.panels(), round_up(weights.depth, 2), kPanel};
+  }
+  return {count, weights.panels(), ceil_div(weights.depth, kGroup), weights.group_bytes()};
+}
+
 Weights weights_of(const Packed& packed) {
   Weights weights{nullptr, packed.columns, packed.depth, packed.gated, packed.format};
-  const int64_t count = packed.count, panels = weights.panels();
-  const void* data;
-  if (packed.format == Format::kBfloat16) {
-    data = packed.data.on_host<Bf16>("weights", {count, panels, round_up(packed.depth, 2), kPanel});
-  } else {
-    const int64_t groups = ceil_div(packed.depth, kGroup);
-    data = packed.data.on_host<uint8_t>("weights", {count, panels, groups, weights.group_bytes()});
-  }
-  weights.data = static_cast<const char*>(data);
+  const auto [count, panels, steps, elements] = shape_of(packed.count, weights);
+  const Shape shape = {count, panels, steps, elements};
+  weights.data = packed.format == Format::kBfloat16
+                     ? reinterpret_cast<char*>(packed.data.on_host<Bf16>("weights", shape))
+                     : reinterpret_cast<char*>(packed.data.on_host<uint8_t>("weights", shape));
   weights.rounds_inputs = packed.rounds_inputs;
   if (packed.bias) weights.bias = packed.bias->on_host<float>("bias", {count, packed.rows()});
   return weights;
@@ -86,11 +94,7 @@ class Kernels {
 
   static std::array<int64_t, 4> packed_shape(int count, int columns, int depth, bool gated,
                                              const std::string& format) {
-    const Weights weights{nullptr, columns, depth, gated, format_named(format)};
-    check_matrices(count, columns, depth, weights.format);
-    if (weights.format == Format::kBfloat16)
-      return {count, weights.panels(), round_up(depth, 2), kPanel};
-    return {count, weights.panels(), ceil_div(depth, kGroup), weights.group_bytes()};
+    return shape_of(count, {nullptr, columns, depth, gated, format_named(format)});
   }
 
   // Vector loads run up to one span past the last block, into spare ones.
@@ -150,7 +154,7 @@ class Kernels {
                      width, query_width, key_width, group);
   }
 
-  void linear(In x, const Packed& weights, float scale, bool accumulate, In out) {
+  void linear(In x, const Packed& weights, In out, float scale, bool accumulate) {
     const int64_t rows = x.size(0), depth = x.size(1), columns = out.size(1);
     multiply(pool_,
              {{weights_of(weights.shaped(1, columns, depth, false)),
@@ -173,8 +177,8 @@ class Kernels {
         x.on_host<float>("x", {rows, width}));
   }
 
-  void attention(In qkv, In rotation, const Layout& layout, In cache, float scale,
-                 const Buffer* sinks, In out) {
+  void attention(In qkv, In rotation, const Layout& layout, In cache, float scale, In out,
+                 const Buffer* sinks) {
     const Heads shape = check_attention(qkv, rotation, layout, cache, scale, out);
     const int64_t size = shape.size, heads = shape.queries, kv_heads = shape.keys;
     const int64_t head_elements = layout.block_size * size;
@@ -214,18 +218,17 @@ class Kernels {
     });
   }
 
-  void gated_delta(In qkvz, In ba, const DeltaShapeArgument& shape, In convolution, In a_log,
-                   In dt_bias, In norm, const CheckedSlots& layout, In states, float epsilon,
-                   In out) {
-    const DeltaTensors tensors{qkvz, ba, convolution, a_log, dt_bias, norm, states, out};
+  void gated_delta(In qkvz, In ba, const DeltaShapeArgument& shape, const DeltaWeights& weights,
+                   const CheckedSlots& layout, In states, float epsilon, In out) {
     const auto floats = [](In tensor, const char* name, Shape sizes) {
       return tensor.on_host<float>(name, sizes);
     };
-    headway::gated_delta(pool_, read_delta(shape, layout, tensors, epsilon, floats));
+    headway::gated_delta(
+        pool_, read_delta(qkvz, ba, shape, weights, layout, states, epsilon, out, floats));
   }
 
-  void route(In scores, const Buffer* bias, bool normalise, bool sigmoid, int groups,
-             int top_groups, float scale, In ids, In shares) {
+  void route(In scores, In ids, In shares, bool normalise, const Buffer* bias, bool sigmoid,
+             int groups, int top_groups, float scale) {
     const int64_t rows = scores.size(0), experts = scores.size(1), top_k = ids.size(1);
     const RoutingRule rule{normalise, sigmoid, groups, top_groups, scale};
     check_route(scores, rule, ids);
@@ -246,8 +249,8 @@ class Kernels {
                     rows, top_k, ids.on_host<int32_t>("ids", {rows, top_k}));
   }
 
-  void experts(In x, In ids, const Packed& gate_up, const Packed& down, int64_t first,
-               const ClampArgument& clamp, In out) {
+  void experts(In x, In ids, const Packed& gate_up, const Packed& down, int64_t first, In out,
+               const ClampArgument& clamp) {
     const int64_t rows = x.size(0), width = x.size(1), top_k = ids.size(1);
     const int count = down.count, inner = down.depth;
     const Experts own{weights_of(gate_up.shaped(count, inner, width, true)),

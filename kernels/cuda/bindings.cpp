@@ -1,6 +1,5 @@
 // The Python module. It checks every shape and index, so that a kernel never leaves its tensors.
 #include <nanobind/stl/function.h>
-#include <nanobind/stl/string.h>
 
 #include <vector>
 
@@ -21,6 +20,12 @@ inline namespace HEADWAY_MODULE {
 constexpr int kMaxRows = 1 << 20, kMaxSlots = 1 << 22, kMaxHeads = 1024;
 // Block tables grow with sequences and not with the batch, so their buffer starts out ample.
 constexpr int kTableRoom = 1 << 20;
+constexpr bool kEmulated = HEADWAY_DLPACK_DEVICE == nb::device::cpu::value;
+
+// A stream of -1 asks for no synchronisation: the kernels use the tensor's own stream.
+nb::object export_tensor(nb::handle tensor) {
+  return tensor.attr("__dlpack__")(nb::arg("stream") = kEmulated ? nb::none() : nb::cast(-1));
+}
 
 // A batch's sequences, checked and copied to the GPU once for all layers.
 struct Layout {
@@ -112,7 +117,7 @@ class Kernels {
     if (key_width > 0) norm(query_width, 1, key_width);
   }
 
-  void linear(In x, const Packed& weight, float scale, bool accumulate, In out) {
+  void linear(In x, const Packed& weight, In out, float scale, bool accumulate) {
     dense_product(x, weight, /*gated=*/false, scale, accumulate, out);
   }
 
@@ -157,8 +162,8 @@ class Kernels {
     return {checked, batch, ++layouts_[window]};
   }
 
-  void attention(In qkv, In rotation, const Layout& layout, In cache, float scale,
-                 const Buffer* sinks, In out) {
+  void attention(In qkv, In rotation, const Layout& layout, In cache, float scale, In out,
+                 const Buffer* sinks) {
     const int rows = layout.batch.rows, block_size = layout.checked.block_size;
     if (rows == 0) return;
     check_current(layout);
@@ -228,9 +233,8 @@ class Kernels {
     return {checked, slots, ++state_layouts_};
   }
 
-  void gated_delta(In qkvz, In ba, const DeltaShapeArgument& shape, In convolution, In a_log,
-                   In dt_bias, In norm, const StateLayout& layout, In states, float epsilon,
-                   In out) {
+  void gated_delta(In qkvz, In ba, const DeltaShapeArgument& shape, const DeltaWeights& weights,
+                   const StateLayout& layout, In states, float epsilon, In out) {
     const int rows = layout.checked.rows;
     if (rows == 0) return;
     require(layout.serial == state_layouts_, "a newer layout has replaced this one");
@@ -238,8 +242,7 @@ class Kernels {
       return as<float>(tensor, name, sizes);
     };
     Delta delta =
-        read_delta(shape, layout.checked,
-                   {qkvz, ba, convolution, a_log, dt_bias, norm, states, out}, epsilon, floats);
+        read_delta(qkvz, ba, shape, weights, layout.checked, states, epsilon, out, floats);
     require(delta.shape.key_size <= kMaxDeltaKeySize,
             "a delta layer's keys must have at most 128 elements");
     delta.slots = layout.slots;
@@ -249,8 +252,8 @@ class Kernels {
         context_.scratch<float>("prepared", bucket(rows) * prepared_width(delta.shape)));
   }
 
-  void route(In scores, const Buffer* bias, bool normalise, bool sigmoid, int groups,
-             int top_groups, float scale, In ids, In shares) {
+  void route(In scores, In ids, In shares, bool normalise, const Buffer* bias, bool sigmoid,
+             int groups, int top_groups, float scale) {
     const int rows = rows_of(scores), experts = scores.size(1), top_k = ids.size(1);
     if (rows == 0) return;
     const RoutingRule rule{normalise, sigmoid, groups, top_groups, scale};
@@ -274,8 +277,8 @@ class Kernels {
         rows, top_k, as<int32_t>(ids, "ids", {rows, top_k}));
   }
 
-  void experts(In x, In ids, const Packed& gate_up, const Packed& down, int first,
-               const ClampArgument& clamp, In out) {
+  void experts(In x, In ids, const Packed& gate_up, const Packed& down, int first, In out,
+               const ClampArgument& clamp) {
     const int rows = rows_of(x), width = x.size(1), top_k = ids.size(1);
     if (rows == 0) return;
     const int count = down.count, inner = down.depth;
@@ -465,7 +468,7 @@ void define(nb::module_& m) {
       .def(nb::init<int, Context::Allocate>(), nb::arg("gpu"), nb::arg("allocate"))
       .def("copies", &Kernels::copies, nb::keep_alive<0, 1>())
       .def("use_stream", &Kernels::use_stream, nb::arg("handle"));
-  m.attr("EMULATED") = HEADWAY_DLPACK_DEVICE == nb::device::cpu::value;
+  m.attr("EMULATED") = kEmulated;
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
   m.attr("MAX_LATENT_RANK") = kMaxLatentRank;
   m.attr("MAX_LATENT_WIDTH") = kMaxLatentWidth;

@@ -1,7 +1,7 @@
 """The operations that a back end provides.
 
 Activations are contiguous float32 tensors, and results go into tensors that the caller owns, so a
-step allocates little. Weights and KV caches are laid out as suits the back end that made them.
+step allocates little.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from headway.ops.delta import DeltaShape, DeltaWeights, StateSlots
 from headway.ops.draws import Drawn, Draws, Floats, Ints
-from headway.ops.weights import Packed, Stack, WeightFormat
+from headway.ops.storage import Storage
+from headway.ops.weights import Packed
 
 if TYPE_CHECKING:  # The CUDA kernels are also driven where there is no Paddle.
     from paddle import Tensor
@@ -67,71 +68,8 @@ class Copies(Protocol):
     def write_blocks(self, cache: Tensor, blocks: Ints, data: NDArray[np.uint8]) -> None: ...
 
 
-class Ops(Protocol):
-    # Back ends with the same identity and numerics version give the same bits. Stored prefixes are
-    # filed under it, so its words must not change.
-    identity: str
-    copies: Copies
-    weight_format: WeightFormat  # What it makes of 16-bit weights.
-    expert_format: WeightFormat  # And of those of routed experts.
-    sensitive_expert_format: WeightFormat  # And of those in a model's `sensitive_layers`.
-
-    def pack(
-        self,
-        stack: Stack,
-        *,
-        gated: bool = False,
-        precise: bool = False,
-        bias: Floats | None = None,
-    ) -> Packed:
-        """Weights from [count, out, in]; if gated, [count, 2 * out, in] gate rows first.
-
-        MXFP4 and FP8 ones stay so. A back end rounds neither `precise` ones nor their inputs.
-        bias: [count, rows], in the order of the stack's rows.
-        """
-
-    def new_stack(
-        self,
-        count: int,
-        rows: int,
-        depth: int,
-        *,
-        gated: bool = False,
-        format: WeightFormat | None = None,
-        biased: bool = False,
-    ) -> Packed:
-        """Room for [count, rows, depth], with undefined content, by default in `weight_format`."""
-
-    def pack_into(
-        self,
-        packed: Packed,
-        first: int,
-        stack: Stack,
-        *,
-        gated: bool = False,
-        bias: Floats | None = None,
-    ) -> None:
-        """Fills the matrices from `first` on. Operations may be reading the others meanwhile."""
-
-    def release(self, packed: Packed, index: int) -> None:
-        """Gives the memory of one matrix back, if the device allows. It can be filled again."""
-
-    def beside(self) -> Ops:
-        """A back end on which another thread may call `pack_into` and `release` during a step."""
-
-    def new_cache(
-        self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: str
-    ) -> Tensor:
-        """One layer's keys and values. Blocks lie one after another, from the tensor's start."""
-
-    def new_latent_cache(self, blocks: int, block_size: int, width: int, dtype: str) -> Tensor:
-        """As `new_cache`, with one latent for each token."""
-
-    def new_states(self, slots: int, shape: DeltaShape) -> Tensor:
-        """One recurrent layer's states, float32 [slots, shape.state_size], with undefined content.
-
-        `Copies` takes a slot as a block. The order of its floats is the back end's own.
-        """
+class Kernels(Protocol):
+    """The operations of a forward pass, with the arguments that the extension modules take."""
 
     def layout(self, sequences: Sequences) -> Any:
         """Prepares `sequences` once for the `attention` of every layer with their window.
@@ -297,6 +235,15 @@ class Ops(Protocol):
 
     def combine(self, outputs: Tensor, shares: Tensor, scale: float, hidden: Tensor) -> None:
         """hidden[row] += scale * the sum, in order of choice, of shares * outputs[row]."""
+
+
+class Ops(Storage, Kernels, Protocol):
+    """A back end."""
+
+    # Back ends with the same identity and numerics version give the same bits. Stored prefixes are
+    # filed under it, so its words must not change.
+    identity: str
+    copies: Copies
 
     def sample(self, logits: Tensor, draws: Draws) -> Drawn:
         """Chooses and scores one token for each row of [rows, vocab_size]."""

@@ -6,7 +6,7 @@ sampling are worked out on the host, in NumPy.
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from headway.ops.bfloat16 import Bits, narrow, widen
 from headway.ops.delta import L2_EPSILON, DeltaShape, DeltaWeights, StateSlots
 from headway.ops.draws import Drawn, Draws, Floats, Ints
-from headway.ops.interface import Clamp, Sequences
-from headway.ops.weights import Fp8, Mxfp4, Packed, Stack, WeightFormat, format_of
+from headway.ops.interface import Clamp, Kernels, Sequences
+from headway.ops.storage import Storage
+from headway.ops.weights import Fp8, Mxfp4, Packed, Stack, WeightFormat
 
 Tensor = Any  # Of the library in use.
 
@@ -55,56 +56,23 @@ class SequenceRows(NamedTuple):
     unseen: Tensor  # [rows, slots]
 
 
-class Oracle:
-    """`Ops` in interface.py documents each method."""
-
-    weight_format: WeightFormat = "bfloat16"
-    expert_format: WeightFormat = "bfloat16"
-    sensitive_expert_format: WeightFormat = "bfloat16"
-
+class Oracle(Storage, Kernels):
     def __init__(self, library: Library = NUMPY) -> None:
         self._library = library
         self._xp = library.xp
         self._cache_dtype = "float32"
 
-    def pack(
-        self,
-        stack: Stack,
-        *,
-        gated: bool = False,
-        precise: bool = False,
-        bias: Floats | None = None,
-    ) -> Packed:
-        format = format_of(stack, "bfloat16" if precise else self.weight_format)
-        packed = self.new_stack(*stack.shape, gated=gated, format=format, biased=bias is not None)
-        self.pack_into(packed, 0, stack, gated=gated, bias=bias)
-        return packed
+    def allocate(self, shape: list[int], dtype: str) -> Tensor:
+        return self._library.empty(shape, dtype)
 
-    def new_stack(
-        self,
-        count: int,
-        rows: int,
-        depth: int,
-        *,
-        gated: bool = False,
-        format: WeightFormat | None = None,
-        biased: bool = False,
-    ) -> Packed:
+    def stack_type(
+        self, count: int, rows: int, depth: int, gated: bool, format: WeightFormat
+    ) -> tuple[list[int], str]:
         """It keeps the values that the format stands for, in a dtype that holds them exactly."""
-        format, empty = format or self.weight_format, self._library.empty
-        dtype = "bfloat16" if format in ("bfloat16", "mxfp4") else "float32"
-        tensor = empty([count, rows, depth], dtype)
-        bias = empty([count, rows], "float32") if biased else None
-        return Packed(tensor, format, count, rows, depth, gated, bias)
+        return [count, rows, depth], "bfloat16" if format in ("bfloat16", "mxfp4") else "float32"
 
     def pack_into(
-        self,
-        packed: Packed,
-        first: int,
-        stack: Stack,
-        *,
-        gated: bool = False,
-        bias: Floats | None = None,
+        self, packed: Packed, first: int, stack: Stack, *, bias: Floats | None = None
     ) -> None:
         own = slice(first, first + stack.shape[0])
         if isinstance(stack, Fp8):
@@ -115,25 +83,16 @@ class Oracle:
         if packed.bias is not None and bias is not None:
             packed.bias[own] = self._library.tensor(np.ascontiguousarray(bias))
 
-    def release(self, packed: Packed, index: int) -> None:
-        """The memory stays with the stack."""
-
-    def beside(self) -> Self:
-        return self
-
     def new_cache(
         self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: str
     ) -> Tensor:
         """All the caches in use at one time must have the same dtype."""
         self._cache_dtype = dtype
-        return self._library.empty([blocks * block_size, 2, kv_heads, head_size], dtype)
+        return self.allocate([blocks * block_size, 2, kv_heads, head_size], dtype)
 
     def new_latent_cache(self, blocks: int, block_size: int, width: int, dtype: str) -> Tensor:
         self._cache_dtype = dtype
-        return self._library.empty([blocks * block_size, width], dtype)
-
-    def new_states(self, slots: int, shape: DeltaShape) -> Tensor:
-        return self._library.empty([slots, shape.state_size], "float32")
+        return self.allocate([blocks * block_size, width], dtype)
 
     def layout(self, sequences: Sequences) -> list[SequenceRows]:
         layout = []

@@ -23,9 +23,7 @@ INT4_GAINS = np.arange(30, 38) / 32
 class QuantisedOracle(Oracle):
     def __init__(self, precision: Precision, library: Library = NUMPY) -> None:
         super().__init__(library)
-        self.weight_format = precision.weight_format
-        self.expert_format = precision.expert_format
-        self.sensitive_expert_format = precision.sensitive_expert_format
+        self.precision = precision
 
     def _values(self, bits: Bits, format: WeightFormat) -> Tensor:
         if format not in ("int8", "int4"):

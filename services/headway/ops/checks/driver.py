@@ -128,7 +128,8 @@ class Driver:
 
     def pack_slots(self, stack: Stack, gated: bool = False, bias: Floats | None = None) -> Packed:
         """As a worker loads experts: one by one, and in any order."""
-        rounded_to = self.ops.expert_format if self.as_experts else self.ops.weight_format
+        precision = self.ops.precision
+        rounded_to = precision.expert_format if self.as_experts else precision.weight_format
         format = format_of(stack, "bfloat16" if self.precise else rounded_to)
         packed: Packed = self.ops.new_stack(
             *stack.shape, gated=gated, format=format, biased=bias is not None
@@ -136,7 +137,7 @@ class Driver:
         for slot in reversed(range(packed.count)):
             one = slice(slot, slot + 1)
             own_bias = None if bias is None else bias[one]
-            self.ops.pack_into(packed, slot, matrices(stack, one), gated=gated, bias=own_bias)
+            self.ops.pack_into(packed, slot, matrices(stack, one), bias=own_bias)
         return packed
 
     def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_size: int) -> Tensor:

@@ -1,0 +1,99 @@
+"""How a back end keeps weights, KV caches and states, each laid out as suits it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Protocol, Self
+
+from headway.ops.delta import DeltaShape
+from headway.ops.draws import Floats
+from headway.ops.precision import UNROUNDED, Precision
+from headway.ops.weights import Packed, Stack, WeightFormat, format_of
+
+if TYPE_CHECKING:
+    from paddle import Tensor
+
+
+class Storage(Protocol):
+    """Every back end inherits from it, and writes the methods that have no body."""
+
+    precision: Precision = UNROUNDED  # What it makes of 16-bit weights, and of their inputs.
+
+    def allocate(self, shape: list[int], dtype: str) -> Tensor:
+        """With undefined content, as is all that the other methods make room for."""
+
+    def stack_type(
+        self, count: int, rows: int, depth: int, gated: bool, format: WeightFormat
+    ) -> tuple[list[int], str]:
+        """The shape and the dtype of the tensor that holds such matrices."""
+
+    def new_stack(
+        self,
+        count: int,
+        rows: int,
+        depth: int,
+        *,
+        gated: bool = False,
+        format: WeightFormat | None = None,
+        biased: bool = False,
+    ) -> Packed:
+        """Room for [count, rows, depth], by default in the precision's `weight_format`."""
+        precision = self.precision
+        format = format or precision.weight_format
+        tensor = self.allocate(*self.stack_type(count, rows, depth, gated, format))
+        bias = self.allocate([count, rows], "float32") if biased else None
+        own_format = format in (precision.weight_format, precision.expert_format)
+        rounds_inputs = own_format and precision.activations is not None
+        return Packed(tensor, format, count, rows, depth, gated, bias, rounds_inputs)
+
+    def pack_into(
+        self, packed: Packed, first: int, stack: Stack, *, bias: Floats | None = None
+    ) -> None:
+        """Fills the matrices from `first` on. Operations may be reading the others meanwhile."""
+
+    def pack(
+        self,
+        stack: Stack,
+        *,
+        gated: bool = False,
+        precise: bool = False,
+        bias: Floats | None = None,
+    ) -> Packed:
+        """Weights from [count, out, in]; if gated, [count, 2 * out, in] gate rows first.
+
+        MXFP4 and FP8 ones stay so. A back end rounds neither `precise` ones nor their inputs.
+        bias: [count, rows], in the order of the stack's rows.
+        """
+        format = format_of(stack, "bfloat16" if precise else self.precision.weight_format)
+        packed = self.new_stack(*stack.shape, gated=gated, format=format, biased=bias is not None)
+        if precise:
+            packed = replace(packed, rounds_inputs=False)
+        self.pack_into(packed, 0, stack, bias=bias)
+        return packed
+
+    def release(self, packed: Packed, index: int) -> None:
+        """Gives the memory of one matrix back, if the device allows. It can be filled again."""
+        return
+
+    def beside(self) -> Self:
+        """A back end on which another thread may call `pack_into` and `release` during a step.
+
+        A GPU needs no other: packing takes no scratch, and the stream orders it before later steps.
+        """
+        return self
+
+    def new_cache(
+        self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: str
+    ) -> Tensor:
+        """One layer's keys and values. Blocks lie one after another, from the tensor's start."""
+
+    def new_latent_cache(self, blocks: int, block_size: int, width: int, dtype: str) -> Tensor:
+        """As `new_cache`, with one latent for each token."""
+        return self.allocate([blocks, block_size, width], dtype)
+
+    def new_states(self, slots: int, shape: DeltaShape) -> Tensor:
+        """One recurrent layer's states, float32 [slots, shape.state_size].
+
+        `Copies` takes a slot as a block. The order of its floats is the back end's own.
+        """
+        return self.allocate([slots, shape.state_size], "float32")
