@@ -4,7 +4,6 @@ import importlib.util
 
 import pytest
 
-from headway.ops.cuda import CudaOps
 from tests.cuda import benchmark, builds
 from tests.cuda.memory import TorchMemory, best_memory
 from tests.figures.layer import Model, Plan
@@ -19,7 +18,7 @@ def small_ceilings(monkeypatch):
 
 
 def test_the_benchmark_does_not_time_a_wrong_layer(monkeypatch):
-    monkeypatch.setattr(CudaOps, "combine", lambda *arguments: None)
+    monkeypatch.setattr(builds.module().Kernels, "combine", lambda *arguments: None)
     with pytest.raises(AssertionError, match="from the oracle's"):
         benchmark.run(best_memory(), TOY)
 

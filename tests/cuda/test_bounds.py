@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from headway.ops.checks.driver import (
-    UNTOUCHED,
+from headway.ops.checks.driver import UNTOUCHED
+from headway.ops.checks.inputs import (
     delta_rows,
     delta_weights,
     floats,
@@ -25,7 +25,7 @@ def attend(cuda, position=0, blocks=(0,), size=8, dtype="bfloat16", then=lambda 
 
 
 def test_wrong_shapes_and_dtypes(cuda, rng):
-    packed = cuda.ops.pack(weights(rng, 1, 64, 8))
+    packed = cuda.pack(weights(rng, 1, 64, 8))
     with pytest.raises(ValueError, match="weights has the wrong shape"):
         cuda.ops.linear(cuda.blank(2, 65), packed, cuda.blank(2, 64))
     with pytest.raises(ValueError, match="out has the wrong shape"):

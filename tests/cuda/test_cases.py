@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from headway.doctor.cases import CASES
-from headway.ops.checks.driver import Driver, difference, floats, uniform_draws
+from headway.ops.checks.cases import CASES
+from headway.ops.checks.driver import Driver, difference
+from headway.ops.checks.inputs import floats, uniform_draws
 from headway.ops.oracle import Oracle
 
 ORACLE = Driver(Oracle())
@@ -14,7 +15,7 @@ ORACLE = Driver(Oracle())
 def test_a_kernel_matches_the_oracle(cuda, case):
     error = difference(case.run(cuda), case.run(ORACLE))
     print(f"difference: {error:.1e}")
-    assert error < case.tolerance
+    assert error < case.gpu_tolerance
 
 
 def test_routing_stays_in_range_among_nans(cuda):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from headway.ops.checks.driver import floats, ints
+from headway.ops.checks.inputs import floats, ints
 
 
 def test_rows_of_a_tensor(cuda, rng):

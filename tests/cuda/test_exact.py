@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from headway.doctor import invariance
 from headway.ops import bfloat16
-from headway.ops.checks.driver import (
-    UNTOUCHED,
+from headway.ops.checks.cases import CASES, INVARIANCE, WHOLE
+from headway.ops.checks.driver import UNTOUCHED
+from headway.ops.checks.inputs import (
+    Inputs,
     delta_rows,
     delta_weights,
     floats,
@@ -16,7 +17,6 @@ from headway.ops.checks.driver import (
     uniform_draws,
     weights,
 )
-from headway.ops.checks.small_cases import Inputs
 from headway.ops.delta import DeltaShape
 from headway.ops.interface import Sequences
 
@@ -29,40 +29,37 @@ def same_bits(ours, theirs):
     assert ours.tobytes() == theirs.tobytes()
 
 
-def _embed(driver, inputs, x):
-    return driver.embed(inputs.weights(9, 70), ints(abs(x[:, 0]) * 99 % 9))
+BY_ROW = [case for case in CASES if INVARIANCE in case.checks and "rows" in case.options]
 
 
-def _accumulate(driver, inputs, x):
-    return driver.linear(x, inputs.weights(150, 201), accumulate=True)
-
-
-ROW_BY_ROW = invariance.ROW_BY_ROW | {"embed": _embed, "linear, accumulating": _accumulate}
-
-
-@pytest.mark.parametrize("operation", ROW_BY_ROW)
-def test_a_row_does_not_depend_on_its_batch(cuda, rng, operation):
-    def run(x):
-        return ROW_BY_ROW[operation](cuda, Inputs(rounded=False), x)
-
-    x = floats(rng, 150, 201)
-    whole = run(x)
+@pytest.mark.parametrize("case", BY_ROW, ids=lambda case: case.name)
+def test_a_row_does_not_depend_on_its_batch(cuda, case):
+    run = case.draw(Inputs(rounded=False), **case.options | {"rows": 150})
+    whole = run(cuda, WHOLE)
     assert len(np.unique(whole, axis=0)) > 1
     # With no rows to ask for alternatives, `sample` rightly gives no columns for them.
-    for rows in SIZES[1:] if operation == "sample" else SIZES:
-        same_bits(run(x[150 - rows :]), whole[150 - rows :])
+    for rows in SIZES[1:] if case.operation == "sample" else SIZES:
+        same_bits(run(cuda, slice(150 - rows, None)), whole[150 - rows :])
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-@pytest.mark.parametrize("operation", sorted({*ROW_BY_ROW} - {"embed"}))
-def test_a_row_that_is_not_finite_spoils_no_other(cuda, rng, operation, poison):
-    def run(x):
-        return ROW_BY_ROW[operation](cuda, Inputs(rounded=False), x)
+@pytest.mark.parametrize(
+    "case", [case for case in BY_ROW if case.operation != "embed"], ids=lambda case: case.name
+)
+def test_a_row_that_is_not_finite_spoils_no_other(cuda, case, poison):
+    class Poisoned(Inputs):
+        def floats(self, *shape):
+            values = super().floats(*shape)
+            if shape[0] == 9:
+                values[4] = poison
+            return values
 
-    x = floats(rng, 9, 201)
-    clean = run(x)
-    x[4] = poison
-    same_bits(np.delete(run(x), 4, 0), np.delete(clean, 4, 0))
+    clean, spoilt = (
+        case.draw(kind(rounded=False), **case.options | {"rows": 9})(cuda, WHOLE)
+        for kind in (Inputs, Poisoned)
+    )
+    assert spoilt[4].tobytes() != clean[4].tobytes()
+    same_bits(np.delete(spoilt, 4, 0), np.delete(clean, 4, 0))
 
 
 @pytest.mark.parametrize("length", [40, 140], ids=["strands apart", "strands together"])

@@ -5,6 +5,9 @@ import pytest
 from headway.common.errors import HeadwayError
 from headway.doctor import main as doctor
 from headway.ops import cpu_modules
+from headway.ops.checks.cases import CASES, INVARIANCE
+from headway.ops.checks.known_answers import driver_for
+from headway.ops.cpu import CpuOps
 from headway.ops.precision import PRECISIONS
 from tests.support.wrong_kernels import BEST, one_bit, spoil
 
@@ -17,10 +20,11 @@ def on_cpu(monkeypatch):
 
 @pytest.fixture
 def short_doctor(monkeypatch, on_cpu):
-    """One set, and one case for the oracle."""
+    """One set, and two cases."""
     monkeypatch.setattr(cpu_modules, "instruction_sets", lambda: [BEST])
     monkeypatch.delenv("HEADWAY_CPU_ISA", raising=False)
-    cases = [case for case in doctor.CASES if case.name.startswith("experts rows=1 ")]
+    names = "experts rows=1 ", "linear rows=140 columns=150 "
+    cases = [case for case in doctor.CASES if case.name.startswith(names)]
     monkeypatch.setattr(doctor, "CASES", cases)
 
 
@@ -56,3 +60,10 @@ def test_the_doctor_names_a_wrong_kernel_and_a_half_made_install(monkeypatch, sh
     monkeypatch.setattr(doctor.devices.cuda_driver, "gpu_memories", lambda: [1 << 30])
     with pytest.raises(HeadwayError, match=f"the {BEST} kernel combine fails .*DEVICE=gpu`$"):
         doctor.run()
+
+
+@pytest.mark.parametrize(("operation", "rows"), [("attention", 140), ("gated_delta", 45)])
+def test_a_sequence_that_depends_on_its_chunks_is_found(monkeypatch, operation, rows):
+    spoil(monkeypatch, operation, one_bit, lambda ops, out: out.shape[0] == rows)
+    cases = [one for one in CASES if one.operation == operation and INVARIANCE in one.checks]
+    assert {case.depends_on_batch(driver_for(CpuOps(1))) for case in cases} == {True}

@@ -32,7 +32,7 @@ class Machine:
     def __init__(self, threads: int) -> None:
         module = cpu_modules.load()
         self._kernels = module.Kernels(threads)
-        self._memory = module.Buffer(np.ones(MEMORY_BYTES // 4, np.float32))
+        self._memory = np.ones(MEMORY_BYTES // 4, np.float32)
 
     def measure(self) -> Rates:
         """Memory is read in several patterns, and the best counts."""

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headway.ops.checks.driver import Driver, difference, rounded, weights
+from headway.ops.checks.driver import Driver, difference
+from headway.ops.checks.inputs import rounded, weights
 from headway.ops.oracle import Oracle
 
 
@@ -55,7 +56,7 @@ def stack(rng, count, rows, depth):
 class Layer:
     def __init__(self, driver, model, gate_up, down, copies):
         self.driver, self.model = driver, model
-        pack = driver.pack_slots if driver.as_experts else driver.ops.pack
+        pack = driver.pack_slots if driver.as_experts else driver.pack
         self.weights = [(pack(gate_up, gated=True), pack(down)) for _ in range(copies)]
 
     def prepare(self, x, scores):

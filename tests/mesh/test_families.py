@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from headway.models.families import FAMILIES
-from headway.ops.checks.driver import ints, uniform_draws
+from headway.ops.checks.inputs import ints, uniform_draws
 from headway.ops.cpu import CpuOps
 from tests.support import families
 from tests.support.cluster import PATIENCE

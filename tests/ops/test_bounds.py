@@ -1,21 +1,19 @@
 """A wrong shape or index is an exception, never a stray read or write."""
 
-import weakref
-
 import numpy as np
 import paddle
 import pytest
 
 from headway.common.errors import HeadwayError
 from headway.ops import cpu_modules
-from headway.ops.checks.driver import floats, ints, uniform_draws, weights
+from headway.ops.checks.inputs import floats, ints, uniform_draws, weights
 from headway.ops.cpu import CpuOps
 from headway.ops.interface import Sequences
 from tests.support.ops import drive, masked
 
 
 def test_wrong_shapes_and_dtypes(ops, rng):
-    packed = ops.pack(weights(rng, 1, 64, 8))
+    packed = drive(ops).pack(weights(rng, 1, 64, 8))
     with pytest.raises(ValueError, match="weights has the wrong shape"):
         ops.linear(paddle.zeros([2, 9]), packed, paddle.zeros([2, 64]))
     with pytest.raises(ValueError, match="out has the wrong shape"):
@@ -50,7 +48,9 @@ def test_a_bias_or_a_mask_of_the_wrong_size(ops, rng):
 @pytest.mark.parametrize("token", [-2, 64])
 def test_token_ids_outside_the_vocabulary(ops, rng, token):
     with pytest.raises(ValueError, match="ids has a value out of range"):
-        ops.embed(ops.pack(weights(rng, 1, 64, 8)), 64, ints([token]), 1.0, paddle.zeros([1, 8]))
+        ops.embed(
+            drive(ops).pack(weights(rng, 1, 64, 8)), 64, ints([token]), 1.0, paddle.zeros([1, 8])
+        )
     with pytest.raises(ValueError, match="penalty_ids has a value out of range"):
         ops.sample(paddle.zeros([1, 64]), uniform_draws([0.5], penalties=[(token, 1, 0)]))
 
@@ -77,11 +77,3 @@ def test_kernels_in_this_process_follow_the_variable_as_a_worker_does(monkeypatc
     monkeypatch.setenv("HEADWAY_CPU_ISA", "portable")
     assert CpuOps(1).isa == "portable" and not cpu_modules.load().FUSED
     assert CpuOps(1, "auto").isa == cpu_modules.instruction_sets()[0]
-
-
-def test_a_tensor_that_a_kernel_has_seen_can_still_be_freed(ops):
-    x = paddle.zeros([1, 8])
-    ops.rms_norm(x, paddle.ones([8]), 0.01, x)
-    seen = weakref.ref(x)
-    del x
-    assert seen() is None

@@ -5,7 +5,8 @@ import paddle
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from headway.ops.checks.driver import Driver, delta_rows, delta_weights, ints
+from headway.ops.checks.driver import Driver
+from headway.ops.checks.inputs import delta_rows, delta_weights, ints
 from headway.ops.cpu import ReferenceOps
 from headway.ops.delta import DeltaShape, DeltaWeights, StateSlots
 from headway.ops.oracle import Oracle
@@ -47,7 +48,7 @@ def test_only_targets_are_written_and_a_copied_slot_goes_on_alike(ops, rng):
     rows, arrays = delta_rows(rng, SHAPE, 6), delta_weights(rng, SHAPE)
     size = 4 * SHAPE.state_size
     for backend in ops, PaddleOps():
-        states, elsewhere = (drive(backend).new_states(5, SHAPE) for _ in range(2))
+        states, elsewhere = (drive(backend).ops.new_states(5, SHAPE) for _ in range(2))
         whole = step(backend, arrays, states, rows, [0, 6], [-1], [-1, 3, -1, -1, -1, 1])
         saved = states.numpy()
         assert np.isfinite(saved[[1, 3]]).all() and np.isnan(saved[[0, 2, 4]]).all()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from headway.ops.checks.driver import uniform_draws
+from headway.ops.checks.inputs import uniform_draws
 from headway.ops.cpu import CpuOps
 from headway.ops.draws import noise
 from tests.support.ops import tensor

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from headway.ops.checks.driver import floats, ints, uniform_draws, weights
+from headway.ops.checks.inputs import floats, ints, uniform_draws, weights
 from headway.ops.cpu import ReferenceOps
 from headway.ops.precision import KV_DTYPES
 from tests.support.ops import drive, masked, tensor

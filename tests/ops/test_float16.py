@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from headway.ops import cpu_modules
-from headway.ops.checks.driver import floats, latent_weights
+from headway.ops.checks.inputs import floats, latent_weights
 from headway.ops.cpu import CpuOps
 from headway.ops.paddle_backend import PaddleOps
 from tests.support.ops import drive

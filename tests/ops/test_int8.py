@@ -6,7 +6,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from headway.ops import bfloat16, cpu_modules
-from headway.ops.checks.driver import Driver, floats, ints, weights
+from headway.ops.checks.driver import Driver
+from headway.ops.checks.inputs import floats, ints, weights
 from headway.ops.cpu import CpuOps, ReferenceOps
 from headway.ops.paddle_backend import PaddleOps
 from headway.ops.precision import Precision
@@ -60,7 +61,7 @@ def test_a_weight_moves_by_at_most_half_a_step_of_its_group(ops, rng):
     table = weights(rng, 1, 77, 3 * GROUP)
     table[0, 5] = 0
     out = paddle.zeros([77, 3 * GROUP])
-    ops.embed(ops.pack(table), 77, ints(range(77)), 1.0, out)
+    ops.embed(drive(ops).pack(table), 77, ints(range(77)), 1.0, out)
     groups = bfloat16.widen(table).reshape(-1, GROUP)
     errors = np.abs(out.numpy().reshape(-1, GROUP) - groups)
     assert errors.any()
@@ -96,8 +97,8 @@ def test_a_row_depends_on_neither_its_batch_nor_the_threads_nor_the_instruction_
 
 def test_precise_weights_are_not_rounded_and_the_others_take_the_planned_memory(ops, rng):
     x, weight, out = floats(rng, 3, 128), weights(rng, 1, 64, 128), paddle.zeros([3, 64])
-    ops.linear(tensor(x), ops.pack(weight, precise=True), out, 0.75)
+    ops.linear(tensor(x), drive(ops, precise=True).pack(weight), out, 0.75)
     assert_allclose(out.numpy(), drive(oracle).linear(x, weight[0]), atol=1e-5)
-    assert np.prod(ops.pack(weight).tensor.shape) == weight.size * INT8_BYTES
+    assert np.prod(drive(ops).pack(weight).tensor.shape) == weight.size * INT8_BYTES
     with pytest.raises(ValueError, match="weights has the wrong shape"):
-        ops.linear(paddle.zeros([3, 129]), ops.pack(weight), out)
+        ops.linear(paddle.zeros([3, 129]), drive(ops).pack(weight), out)

@@ -6,7 +6,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from headway.ops import bfloat16
-from headway.ops.checks.driver import Driver, floats, fp8_weights, ints, weights
+from headway.ops.checks.driver import Driver
+from headway.ops.checks.inputs import floats, fp8_weights, ints, weights
 from headway.ops.cpu import ReferenceOps
 from headway.ops.interface import Sequences
 from headway.ops.oracle import Oracle
@@ -86,7 +87,7 @@ def test_arguments_that_do_not_fit(ops, rng, change, cause):
         batch = Sequences(ints([0, 1]), ints([0]), ints([0, 1]), ints([block]), 4, window)
         inputs = [paddle.zeros([1, size]) for size in (PLAIN + ROTARY, RANK + ROTARY, ROTARY)]
         cache = ops.new_latent_cache(2, 4, width, "float32")
-        stacks = ops.pack(layer(rng, 1)[0]), ops.pack(layer(rng, heads)[1])
+        stacks = drive(ops).pack(layer(rng, 1)[0]), drive(ops).pack(layer(rng, heads)[1])
         ops.latent_attention(
             *inputs, ops.layout(batch), cache, *stacks, 1.0, paddle.zeros([1, VALUE])
         )

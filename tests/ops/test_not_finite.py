@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from headway.ops import cpu_modules
-from headway.ops.checks.driver import floats, ints, uniform_draws, weights
+from headway.ops.checks.inputs import floats, ints, uniform_draws, weights
 from headway.ops.cpu import CpuOps
 from headway.ops.paddle_backend import PaddleOps
 from headway.ops.precision import KV_DTYPES, Precision

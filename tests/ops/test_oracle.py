@@ -5,8 +5,10 @@ import paddle
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from headway.doctor.cases import CASES
-from headway.ops.checks.driver import Driver, difference, floats, ints, uniform_draws, weights
+from headway.ops.checks.cases import CASES, WHOLE
+from headway.ops.checks.driver import Driver, difference
+from headway.ops.checks.inputs import floats, ints, uniform_draws, weights
+from headway.ops.draws import FILTERS
 from headway.ops.oracle import Oracle
 from headway.ops.paddle_backend import PaddleOps
 from tests.support.ops import drive, masked, tensor
@@ -26,20 +28,11 @@ def test_the_oracle_is_the_same_on_numpy_and_on_paddle(case):
     )
 
 
-@pytest.mark.parametrize(
-    ("rows", "columns", "depth"),
-    [(1, 1, 1), (1, 300, 64), (2, 129, 17), (7, 33, 100), (13, 259, 72), (230, 140, 1030)],
-)
-def test_linear(ops, rng, rows, columns, depth):
-    x, weight = floats(rng, rows, depth), weights(rng, columns, depth)
-    for accumulate in (False, True):
-        close(drive(ops).linear(x, weight, accumulate), drive(oracle).linear(x, weight, accumulate))
-
-
-@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 1, 1), (2, 129, 17), (37, 70, 100)])
-def test_swiglu(ops, rng, rows, columns, depth):
-    x, gate_up = floats(rng, rows, depth) * 3, weights(rng, 2 * columns, depth)
-    close(drive(ops).swiglu(x, gate_up), drive(oracle).swiglu(x, gate_up))
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_a_kernel_matches_the_oracle(ops, case):
+    """Unlike the doctor's, these inputs have all their bits, and new memory holds NaN."""
+    run = case.prepare(rounded=False)
+    close(run(drive(ops), WHOLE), run(Driver(Oracle(), kv_dtype="float32"), WHOLE))
 
 
 @pytest.mark.parametrize(
@@ -53,39 +46,6 @@ def test_norm_qk_leaves_the_values_alone(ops, rng, queries, keys, group):
     last = qkv[:, -keys - (group or keys) : -keys]
     normed = last / np.sqrt((last**2).mean(1, keepdims=True) + 0.01) * weight[-last.shape[1] :]
     close(ours[:, -keys - last.shape[1] : -keys], normed)
-
-
-def test_embed_and_norm(ops, rng):
-    table, gain, ids = weights(rng, 1, 77, 50), floats(rng, 50), ints(rng.permutation(77))
-
-    def run(ops):
-        embedded, normed = paddle.zeros([77, 50]), paddle.zeros([77, 50])
-        ops.embed(ops.pack(table), 77, ids, 12.0, embedded)
-        ops.rms_norm(embedded, tensor(gain), 0.01, normed)
-        return np.stack([embedded.numpy(), normed.numpy()])
-
-    close(run(ops), run(oracle))
-
-
-@pytest.mark.parametrize(("experts", "top_k"), [(32, 8), (5, 5), (64, 1), (128, 20)])
-def test_route_and_combine(ops, rng, experts, top_k):
-    scores, outputs, hidden = (
-        floats(rng, 9, experts) * 5,
-        floats(rng, 9, top_k, 37),
-        floats(rng, 9, 37),
-    )
-
-    def run(ops):
-        ids, shares, out = (
-            paddle.zeros([9, top_k], "int32"),
-            paddle.zeros([9, top_k]),
-            tensor(hidden),
-        )
-        ops.route(tensor(scores), ids, shares)
-        ops.combine(tensor(outputs), shares, 0.22, out)
-        return np.hstack([ids.numpy(), shares.numpy(), out.numpy()])
-
-    close(run(ops), run(oracle))
 
 
 @pytest.mark.parametrize("normalise", [True, False])
@@ -125,46 +85,29 @@ def test_experts_fill_only_their_own_slots(ops, rng, choices):
     assert_array_equal((ours == 7).all(-1), (inputs[1] < 3) | (inputs[1] > 6))
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.05), ("float16", 0.006)])
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.05), ("float16", 0.006)]
+    "case", [case for case in CASES if case.operation == "attention"], ids=lambda case: case.name
 )
+def test_attention_over_16_bits(ops, case, dtype, tolerance):
+    run = case.prepare(rounded=False)
+    close(run(drive(ops, dtype), WHOLE), run(drive(oracle, dtype), WHOLE), tolerance)
+
+
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "block_size"),
-    [(4, 2, 64, 16), (6, 2, 12, 5), (1, 1, 2, 1), (14, 1, 24, 40)],
+    "case", [case for case in CASES if case.operation == "sample"], ids=lambda case: case.name
 )
-def test_attention(ops, rng, dtype, tolerance, heads, kv_heads, size, block_size):
-    sequences = [floats(rng, length, (heads + 2 * kv_heads) * size) for length in (1, 47, 16)]
-    ours, theirs = (
-        np.vstack(drive(backend, dtype).attention(sequences, heads, kv_heads, block_size, 23))
-        for backend in (ops, oracle)
+def test_sampling_with_masks_of_every_density(ops, rng, case):
+    options = {name: value for name, value in case.options.items() if name in FILTERS}
+    logits, allowed = (
+        tensor(floats(rng, 24, 301) * 3),
+        rng.random((4, 301)) < [[0.5], [0.03], [1], [0]],
     )
-    close(ours, theirs, tolerance)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"temperature": 0},
-        {"temperature": 0.6},
-        {"top_k": 9},
-        {"top_p": 0.7},
-        {"top_p": 1e-9},
-        {"min_p": 0.2},
-        {"temperature": 2, "top_k": 40, "top_p": 0.9, "min_p": 0.1},
-        {"given": 300},
-        {"temperature": 0, "penalties": [(token, 1.5, -1.0) for token in range(0, 301, 2)]},
-    ],
-    ids=lambda options: ",".join(options),
-)
-@pytest.mark.parametrize("masks", [False, True], ids=["free", "masked"])
-def test_sample(ops, rng, options, masks):
-    logits = tensor(floats(rng, 24, 301) * 3)
     draws = uniform_draws([0.0, *rng.random(23)], alternatives=5, **options)
-    if masks:
-        allowed = rng.random((4, 301)) < [[0.5], [0.03], [1], [0]]
-        draws = masked(draws, allowed, np.arange(24) % 5 - 1)
-    ours, theirs = ops.sample(logits, draws), oracle.sample(logits, draws)
-    for field, expected in zip(ours, theirs, strict=True):
+    draws = masked(draws, allowed, np.arange(24) % 5 - 1)
+    for field, expected in zip(
+        ops.sample(logits, draws), oracle.sample(logits, draws), strict=True
+    ):
         close(field, expected)
 
 

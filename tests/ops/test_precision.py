@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from headway.common.errors import HeadwayError
 from headway.models.loading.source import ModelSource
 from headway.ops import bfloat16, cpu_modules
-from headway.ops.checks.driver import Driver, floats, weights
+from headway.ops.checks.driver import Driver
+from headway.ops.checks.inputs import floats, weights
 from headway.ops.cpu import CpuOps, ReferenceOps
 from headway.ops.precision import PRECISIONS, Precision
 from headway.ops.quantised_oracle import QuantisedOracle
@@ -103,15 +104,17 @@ def test_precise_weights_keep_their_inputs(ops, rng):
     x, weight = floats(rng, 3, 128), weights(rng, 1, 64, 128)
     outputs = paddle.zeros([3, 64]), paddle.zeros([3, 64])
     for one, out in zip((ops, CpuOps(1, ops.isa)), outputs, strict=True):
-        one.linear(tensor(x), one.pack(weight, precise=True), out)
+        one.linear(tensor(x), Driver(one, precise=True).pack(weight), out)
     assert_array_equal(*(out.numpy() for out in outputs))
 
 
 def test_int8_activations_spare_the_logits_and_what_attention_reads(tiny_model):
     model, _ = lone_rank(ModelSource(tiny_model), CpuOps(1, None, Precision("int8", "int8")), 8)
-    layer = model._layers[0]
-    spared = [model._tables.head, layer.attention.qkv]
-    rounding = [layer.attention.out, layer.mlp.slots.gate_up, layer.mlp.slots.down]
+    layer, experts = (
+        model.weights.parts[name].matrices for name in ("layers.0", "layers.0.experts")
+    )
+    spared = [model._head, layer["qkv"]]
+    rounding = [layer["out"], experts["gate_up"], experts["down"]]
     assert [packed.rounds_inputs for packed in spared + rounding] == [False] * 2 + [True] * 3
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from headway.ops.checks.driver import floats
+from headway.ops.checks.inputs import floats
 from headway.ops.paddle_backend import PaddleOps
 from tests.support.ops import drive
 

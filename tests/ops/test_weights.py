@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from headway.ops import bfloat16
-from headway.ops.checks.driver import floats, fp8_weights, ints, mxfp4_weights, weights
+from headway.ops.checks.inputs import floats, fp8_weights, ints, mxfp4_weights, weights
 from headway.ops.cpu import CpuOps, ReferenceOps
 from headway.ops.interface import Clamp
 from headway.ops.paddle_backend import PaddleOps
@@ -60,12 +60,16 @@ def test_a_row_of_a_quantised_product_is_right_and_depends_on_nothing_else(ops, 
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_weight_says_its_format_and_quantised_ones_keep_their_size(rng, int8):
     ops, plain = CpuOps(1, precision=Precision("int8" if int8 else None)), weights(rng, 1, 64, 128)
-    assert ops.pack(plain).format == ops.weight_format == ("int8" if int8 else "bfloat16")
-    assert ops.pack(plain, precise=True).format == "bfloat16"
-    packed = ops.pack(mxfp4_weights(rng, 3, 64, 128), gated=True)
+    assert (
+        drive(ops).pack(plain).format
+        == ops.precision.weight_format
+        == ("int8" if int8 else "bfloat16")
+    )
+    assert drive(ops, precise=True).pack(plain).format == "bfloat16"
+    packed = drive(ops).pack(mxfp4_weights(rng, 3, 64, 128), gated=True)
     assert (packed.format, packed.count, packed.columns, packed.depth) == ("mxfp4", 3, 32, 128)
     assert packed.tensor.numpy().nbytes == 3 * 64 * 128 * MXFP4_BYTES
-    packed = ops.pack(fp8_weights(rng, 3, 64, 128))
+    packed = drive(ops).pack(fp8_weights(rng, 3, 64, 128))
     assert (packed.format, packed.tensor.numpy().nbytes) == ("fp8", 3 * 64 * 128 * FP8_BYTES)
 
 
@@ -113,10 +117,11 @@ def test_matrices_that_do_not_suit_their_stack(ops, rng):
         ({"biased": True}, plain, {}, "with a bias if"),
         ({}, plain, {"bias": bias}, "with a bias if"),
         ({"biased": True}, plain, {"bias": bias[:, :7]}, "bias has the wrong shape"),
-        ({"gated": True}, plain, {}, "gated matrices and stacks"),
     ]:
         with pytest.raises(ValueError, match=cause):
-            ops.pack_into(ops.new_stack(1, 8, 32, **room), 0, stack, **options)
+            ops.pack_into(
+                ops.new_stack(1, 8, 32, **{"format": "bfloat16"} | room), 0, stack, **options
+            )
 
 
 def test_weights_that_do_not_suit_their_use(ops, rng):
@@ -125,9 +130,13 @@ def test_weights_that_do_not_suit_their_use(ops, rng):
     with pytest.raises(ValueError, match="no such weight format"):
         ops.new_stack(1, 8, 32, format="int3")
     with pytest.raises(ValueError, match="cannot be MXFP4, FP8 or biased"):
-        ops.embed(ops.pack(mxfp4_weights(rng, 1, 8, 32)), 8, ints([0]), 1.0, paddle.zeros([1, 32]))
+        ops.embed(
+            drive(ops).pack(mxfp4_weights(rng, 1, 8, 32)), 8, ints([0]), 1.0, paddle.zeros([1, 32])
+        )
     with pytest.raises(ValueError, match="weights has the wrong shape"):  # Within the padding.
-        ops.linear(tensor(floats(rng, 1, 8)), ops.pack(weights(rng, 1, 3, 8)), paddle.zeros([1, 4]))
+        ops.linear(
+            tensor(floats(rng, 1, 8)), drive(ops).pack(weights(rng, 1, 3, 8)), paddle.zeros([1, 4])
+        )
     stacks = weights(rng, 1, 8, 8), weights(rng, 1, 8, 4)
     with pytest.raises(ValueError, match="limit and alpha must be positive"):
         drive(ops).experts(floats(rng, 1, 8), ints([[0]]), *stacks, clamp=Clamp(0, 1))

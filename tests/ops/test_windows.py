@@ -5,7 +5,8 @@ import paddle
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from headway.ops.checks.driver import Driver, floats, ints
+from headway.ops.checks.driver import Driver
+from headway.ops.checks.inputs import floats, ints
 from headway.ops.cpu import ReferenceOps
 from headway.ops.interface import Sequences
 from headway.ops.oracle import Oracle

@@ -1,5 +1,7 @@
 """What tests add to the driver in `headway.ops.checks`: masks, and a pass of a whole model."""
 
+import copy
+
 import numpy as np
 import paddle
 
@@ -9,7 +11,8 @@ from headway.engine.kv_cache import new_cache
 from headway.engine.step import Step
 from headway.models.decoder import Decoder, Share
 from headway.models.loading.source import ModelSource
-from headway.ops.checks.driver import Driver, ints
+from headway.ops.checks.driver import Driver
+from headway.ops.checks.inputs import ints
 from headway.ops.cpu import CpuOps
 from headway.ops.delta import StateSlots
 from headway.ops.interface import Sequences
@@ -19,22 +22,18 @@ from headway.v1.batch_pb2 import Batch
 tensor = paddle.to_tensor
 
 
-class PoisonedDriver(Driver):
-    def new_cache(self, *shape):
-        """Every slot starts as NaN, so that reading an unwritten one shows."""
-        cache = super().new_cache(*shape)
-        host_view(cache).view(np.int16)[:] = -1
-        return cache
+def drive(ops, kv_dtype="float32", **options):
+    """For a back end on Paddle's CPU tensors. New memory is NaN, so that reading it shows."""
 
-    def new_states(self, *shape):
-        states = super().new_states(*shape)
-        host_view(states)[:] = np.nan
-        return states
+    def allocate(shape, dtype):
+        new = ops.allocate(shape, dtype)
+        if dtype != "uint8":
+            host_view(new).view(np.int16)[:] = -1
+        return new
 
-
-def drive(ops, kv_dtype="float32"):
-    """For a back end on Paddle's CPU tensors."""
-    return PoisonedDriver(ops, put=tensor, kv_dtype=kv_dtype)
+    poisoned = copy.copy(ops)
+    poisoned.allocate = allocate
+    return Driver(poisoned, put=tensor, kv_dtype=kv_dtype, **options)
 
 
 def masked(draws, allowed, mask_rows):

@@ -3,7 +3,6 @@
 import platform
 import subprocess
 import sys
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -13,11 +12,10 @@ import numpy as np
 from headway.common.errors import HeadwayError, first_line
 from headway.common.host.resources import cpu_quota, format_bytes
 from headway.doctor import collective
-from headway.doctor.cases import CASES, Case
-from headway.doctor.invariance import batch_dependent_kernels
 from headway.engine import compatibility, devices, runtime
 from headway.engine.settings import Compute
 from headway.ops import cpu_modules
+from headway.ops.checks.cases import CASES, INVARIANCE, Case
 from headway.ops.checks.driver import BFLOAT16, FLOAT16, FLOAT32, Array, Driver, difference
 from headway.ops.oracle import Oracle
 from headway.ops.precision import KV_DTYPES, PRECISIONS, Precision
@@ -70,15 +68,11 @@ def _check_gpu(gpu: int) -> list[str]:
     ops = CudaOps(devices.load_extension(), PaddleMemory(gpu))
     _show("kernels", ops.identity)
     check_gpu(ops)
-    answers = {case: case.run(Driver(Oracle())) for case in CASES}
-    errors = _errors(driver_for(ops), answers)
-    by_operation = defaultdict[str, list[float]](list)
-    for case, error in errors.items():
-        by_operation[case.operation].append(error)
-    for operation, found in by_operation.items():
-        _show(operation, f"at most {np.max(found):.1e} from the oracle")
-    problems = _beyond(errors, lambda case: case.tolerance)
-    return problems + _check_invariance(driver_for(ops))
+    errors = _errors(driver_for(ops), {case: case.run(Driver(Oracle())) for case in CASES})
+    for kernel in dict.fromkeys(case.kernel for case in CASES):
+        largest = np.max([error for case, error in errors.items() if case.kernel == kernel])
+        _show(kernel, f"at most {largest:.1e} from the oracle")
+    return _problems(driver_for(ops), errors, lambda case: case.gpu_tolerance)
 
 
 def _check_other_gpus(gpus: range) -> list[str]:
@@ -144,14 +138,13 @@ def _check_cpu_ops(ops: "CpuOps", answers: dict[str, dict[Case, Array]]) -> list
         except HeadwayError as error:
             problems.append(str(error))
         driver = driver_for(ops, kv_dtype=kv_dtype, as_experts=True)
-        errors = _errors(driver, expected)
-        problems += _beyond(errors, partial(_cpu_limit, ops.precision, kv_dtype))
-        problems += _check_invariance(driver)
+        limit = partial(_cpu_limit, ops.precision, kv_dtype)
+        problems += _problems(driver, _errors(driver, expected), limit)
     return problems
 
 
 def _cpu_limit(precision: Precision, kv_dtype: str, case: Case) -> float:
-    is_product = case.operation in PRODUCTS
+    is_product = case.operation in PRODUCTS and not case.options.get("format")
     if is_product and precision.activations:
         return ACTIVATIONS[precision.activations]
     if kv_dtype in CACHES:
@@ -169,17 +162,17 @@ def _errors(driver: Driver, answers: dict[Case, Array]) -> dict[Case, float]:
     return errors
 
 
-def _beyond(errors: dict[Case, float], limit: Callable[[Case], float]) -> list[str]:
-    return [
-        f"{case.name} is {error:.1e} from the oracle (limit {limit(case)})"
-        for case, error in errors.items()
-        if not error < limit(case)
-    ]
-
-
-def _check_invariance(driver: Driver) -> list[str]:
-    return [f"{kernel} depends on its batch" for kernel in batch_dependent_kernels(driver)]
+def _problems(
+    driver: Driver, errors: dict[Case, float], limit: Callable[[Case], float]
+) -> list[str]:
+    problems = []
+    for case, error in errors.items():
+        if not error < limit(case):
+            problems.append(f"{case.name} is {error:.1e} from the oracle (limit {limit(case)})")
+        if INVARIANCE in case.checks and case.depends_on_batch(driver):
+            problems.append(f"{case.kernel} depends on its batch")
+    return problems
 
 
 def _show(name: str, value: str) -> None:
-    print(f"{name:<20}{value}", flush=True)
+    print(f"{name:<19} {value}", flush=True)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol, Self
 
 from headway.ops.delta import DeltaShape
 from headway.ops.draws import Floats
 from headway.ops.precision import UNROUNDED, Precision
-from headway.ops.weights import Packed, Stack, WeightFormat, format_of
+from headway.ops.weights import Packed, Stack, WeightFormat
 
 if TYPE_CHECKING:
     from paddle import Tensor
@@ -32,14 +31,13 @@ class Storage(Protocol):
         count: int,
         rows: int,
         depth: int,
+        format: WeightFormat,
         *,
         gated: bool = False,
-        format: WeightFormat | None = None,
         biased: bool = False,
     ) -> Packed:
-        """Room for [count, rows, depth], by default in the precision's `weight_format`."""
+        """Room for [count, out, in]; if gated, for [count, 2 * out, in], gate rows first."""
         precision = self.precision
-        format = format or precision.weight_format
         tensor = self.allocate(*self.stack_type(count, rows, depth, gated, format))
         bias = self.allocate([count, rows], "float32") if biased else None
         own_format = format in (precision.weight_format, precision.expert_format)
@@ -49,27 +47,10 @@ class Storage(Protocol):
     def pack_into(
         self, packed: Packed, first: int, stack: Stack, *, bias: Floats | None = None
     ) -> None:
-        """Fills the matrices from `first` on. Operations may be reading the others meanwhile."""
+        """Fills the matrices from `first` on. Operations may be reading the others meanwhile.
 
-    def pack(
-        self,
-        stack: Stack,
-        *,
-        gated: bool = False,
-        precise: bool = False,
-        bias: Floats | None = None,
-    ) -> Packed:
-        """Weights from [count, out, in]; if gated, [count, 2 * out, in] gate rows first.
-
-        MXFP4 and FP8 ones stay so. A back end rounds neither `precise` ones nor their inputs.
         bias: [count, rows], in the order of the stack's rows.
         """
-        format = format_of(stack, "bfloat16" if precise else self.precision.weight_format)
-        packed = self.new_stack(*stack.shape, gated=gated, format=format, biased=bias is not None)
-        if precise:
-            packed = replace(packed, rounds_inputs=False)
-        self.pack_into(packed, 0, stack, bias=bias)
-        return packed
 
     def release(self, packed: Packed, index: int) -> None:
         """Gives the memory of one matrix back, if the device allows. It can be filled again."""

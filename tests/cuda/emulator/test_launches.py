@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from headway.doctor.cases import CASES
-from headway.ops.checks.driver import floats, ints, weights
+from headway.ops.checks.cases import CASES
+from headway.ops.checks.inputs import floats, ints, weights
 from headway.ops.interface import Sequences
 from tests.cuda import builds
 from tests.cuda.memory import NumpyMemory, cuda_driver
@@ -27,7 +27,7 @@ def streams(calls):
 def test_every_operation_runs_on_the_callers_stream():
     memory = Watched()
     driver = cuda_driver(memory)
-    cases = {case.name.split()[0]: case for case in reversed(CASES)}.values()
+    cases = {case.operation: case for case in reversed(CASES)}.values()
     assert streams(builds.trace(lambda: [case.run(driver) for case in cases])) == {"77"}
     memory.handle = 99
     driver.ops.follow_stream()
@@ -45,8 +45,8 @@ def test_decode_steps_of_one_bucket_repeat_their_launches_and_buffers(rng):
     memory = Watched()
     driver = cuda_driver(memory)
     ops, blank = driver.ops, driver.blank
-    table, gain = ops.pack(weights(rng, 1, 48, 16)), driver.put(floats(rng, 16))
-    stacks = ops.pack(weights(rng, 4, 20, 16), gated=True), ops.pack(weights(rng, 4, 16, 10))
+    table, gain = driver.pack(weights(rng, 1, 48, 16)), driver.put(floats(rng, 16))
+    stacks = driver.pack(weights(rng, 4, 20, 16), gated=True), driver.pack(weights(rng, 4, 16, 10))
     cache, rotation = ops.new_cache(1, 16, 1, 16, "bfloat16"), driver.put(floats(rng, 999, 16))
     places = driver.put(ints([range(4)]))
     by_expert, by_rank = blank(4, dtype=np.int64), blank(1, dtype=np.int64)

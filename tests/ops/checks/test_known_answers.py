@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 
 from headway.common.errors import HeadwayError
+from headway.common.sampling import RANGES
 from headway.ops import cpu_modules
 from headway.ops.checks import known_answers
+from headway.ops.checks.cases import CASES, INVARIANCE, START_UP
 from headway.ops.cpu import CpuOps
-from headway.ops.interface import Ops
+from headway.ops.draws import FILTERS
+from headway.ops.interface import Kernels
 from headway.ops.precision import PRECISIONS, Precision
-from tests.support.wrong_kernels import BEST, OTHERS, OUTPUTS, one_bit, spoil
+from tests.support.wrong_kernels import BEST, OTHERS, OUTPUTS, one_bit, replace_kernel, spoil
 
 # The command line, with int8 weights that the best set packs as zeros.
 WRONG_INT8_PACK = """
@@ -23,15 +26,15 @@ from headway.ops import cpu_modules
 with warnings.catch_warnings(action="ignore"):
     from headway.ops.cpu import CpuOps
 
-pack = CpuOps.pack
+pack_into = CpuOps.pack_into
 
 
-def wrong(ops, stack, *, precise, **options):
-    lost = ops.isa == cpu_modules.resolve("auto") and not precise
-    return pack(ops, stack * 0 if lost else stack, precise=precise, **options)
+def wrong(ops, packed, first, stack, **options):
+    lost = ops.isa == cpu_modules.resolve("auto") and packed.format == "int8"
+    pack_into(ops, packed, first, stack * 0 if lost else stack, **options)
 
 
-CpuOps.pack = wrong
+CpuOps.pack_into = wrong
 cli.main()
 """
 
@@ -51,34 +54,38 @@ def test_the_kernels_for_processors_without_dot_products_pass(without_dots, prec
 
 @pytest.mark.parametrize("precision", PRECISIONS[1:], ids=str)
 def test_each_precision_has_its_own_products_checked(monkeypatch, precision):
-    def wrong(ops, x, weight, out, *options):
-        linear(ops, x, weight, out, *options)
+    def wrong(ops, linear, x, weight, out, *options):
+        linear(x, weight, out, *options)
         own = precision.expert_format, precision.activations is not None
         if ops.isa == BEST and (weight.format, weight.rounds_inputs) == own:
             out[0, 0] += 1
 
-    linear = CpuOps.linear
-    monkeypatch.setattr(CpuOps, "linear", wrong)
+    replace_kernel(monkeypatch, "linear", wrong)
     found = known_answers.wrong_cpu_kernel(CpuOps(1, BEST, precision), "bfloat16")
     assert found == f"linear ({precision})"
 
 
 def test_int8_activations_have_the_products_that_they_spare_checked_too(monkeypatch):
-    def wrong(ops, x, weight, out, *options):
-        linear(ops, x, weight, out, *options)
+    def wrong(ops, linear, x, weight, out, *options):
+        linear(x, weight, out, *options)
         if ops is checked and (weight.format, weight.rounds_inputs) == ("int8", False):
             out[0, 0] += 1
 
-    checked, linear = CpuOps(1, BEST, Precision("int8", "int8")), CpuOps.linear
-    monkeypatch.setattr(CpuOps, "linear", wrong)
+    replace_kernel(monkeypatch, "linear", wrong)
+    checked = CpuOps(1, BEST, Precision("int8", "int8"))
     assert known_answers.wrong_cpu_kernel(checked, "bfloat16") == "linear (int8 weights)"
 
 
 def test_every_operation_is_spoiled_below():
-    operations = {name for name in vars(Ops) if not name.startswith("_")}
-    storage = {"pack", "new_stack", "pack_into", "release", "beside", "new_cache", "layout"}
-    storage |= {"new_latent_cache", "new_states", "state_layout"}
-    assert operations - storage == {*OUTPUTS, "sample"}
+    operations = {name for name in vars(Kernels) if not name.startswith("_")}
+    assert operations - {"layout", "state_layout"} == {*OUTPUTS}
+
+
+def test_every_operation_is_checked_at_start_up_and_for_invariance():
+    """`locate` is left out of the second, since it gives rows their ways by their numbers."""
+    for check, left_out in (START_UP, set()), (INVARIANCE, {"locate"}):
+        checked = {case.operation for case in CASES if check in case.checks}
+        assert checked == {*OUTPUTS, "sample"} - left_out
 
 
 @pytest.mark.parametrize("operation", OUTPUTS)
@@ -89,7 +96,11 @@ def test_one_wrong_bit_is_found(monkeypatch, operation):
 
 @pytest.mark.parametrize(
     ("field", "off"),
-    [("top_k", 0), ("top_p", 1), ("min_p", 0), ("mask_rows", -1), ("penalty_factors", 1)],
+    [
+        *((name, RANGES[name].default) for name in FILTERS),
+        ("mask_rows", -1),
+        ("penalty_factors", 1),
+    ],
 )
 def test_a_sampler_that_ignores_an_option_is_found(field, off):
     def sample(logits, draws):
@@ -102,13 +113,11 @@ def test_a_sampler_that_ignores_an_option_is_found(field, off):
 
 
 def test_only_the_formats_in_use_are_checked(monkeypatch):
-    attention = CpuOps.attention
-
-    def wrong(ops, qkv, rotation, layout, cache, scale, out, **options):
+    def wrong(ops, attention, qkv, rotation, layout, cache, scale, out, **options):
         if ops.isa != BEST or cache.element_size() == 2:
-            attention(ops, qkv, rotation, layout, cache, scale, out, **options)
+            attention(qkv, rotation, layout, cache, scale, out, **options)
 
-    monkeypatch.setattr(CpuOps, "attention", wrong)
+    replace_kernel(monkeypatch, "attention", wrong)
     assert known_answers.wrong_cpu_kernel(CpuOps(1, BEST), "bfloat16") is None
     assert known_answers.wrong_cpu_kernel(CpuOps(1, BEST), "float32") == "attention (float32 cache)"
 

@@ -6,12 +6,14 @@ import paddle
 
 from headway.common.errors import HeadwayError, first_line
 from headway.ops import cpu_modules
+from headway.ops.checks.cases import CASES, START_UP, WHOLE, Case
 from headway.ops.checks.driver import Driver, difference
-from headway.ops.checks.small_cases import SMALL_CASES, SmallCase
 from headway.ops.cpu import CpuOps, ReferenceOps
 from headway.ops.interface import Ops
 from headway.ops.oracle import Oracle
 from headway.ops.precision import UNROUNDED, Precision
+
+SMALL_CASES = [case for case in CASES if START_UP in case.checks]
 
 
 def driver_for(ops: Ops, **options: Any) -> Driver:
@@ -23,9 +25,10 @@ def wrong_cpu_kernel(ops: CpuOps, kv_dtype: str) -> str | None:
     """Names the first kernel that does not give the reference build's bits."""
     reference = ReferenceOps(ops)
     for case in SMALL_CASES:
+        run = case.prepare(rounded=False)
         for weights, options in _kinds_of_weights(ops, case).items():
-            found = case.run(driver_for(ops, kv_dtype=kv_dtype, **options))
-            expected = case.run(driver_for(reference, kv_dtype=kv_dtype, **options))
+            found = run(driver_for(ops, kv_dtype=kv_dtype, **options), WHOLE)
+            expected = run(driver_for(reference, kv_dtype=kv_dtype, **options), WHOLE)
             if found.tobytes() == expected.tobytes():
                 continue
             if case.reads_weights:
@@ -36,7 +39,7 @@ def wrong_cpu_kernel(ops: CpuOps, kv_dtype: str) -> str | None:
     return None
 
 
-def _kinds_of_weights(ops: CpuOps, case: SmallCase) -> dict[Precision, dict[str, bool]]:
+def _kinds_of_weights(ops: CpuOps, case: Case) -> dict[Precision, dict[str, bool]]:
     """A driver's options for each. Every model keeps some weights unrounded."""
     kinds = {UNROUNDED: {"precise": True}}
     if case.reads_weights:
@@ -64,9 +67,10 @@ def check_cpu(ops: CpuOps, kv_dtype: str) -> None:
 def check_gpu(ops: Ops) -> None:
     """Tensor cores round in their own way, so values are compared and not bits."""
     for case in SMALL_CASES:
-        expected = case.run(Driver(Oracle()), rounded=True)
+        run = case.prepare(rounded=True)
+        expected = run(Driver(Oracle()), WHOLE)
         try:
-            error = difference(case.run(driver_for(ops), rounded=True), expected)
+            error = difference(run(driver_for(ops), WHOLE), expected)
         except RuntimeError as failure:
             fault = first_line(failure)
         else:
