@@ -3,11 +3,9 @@
 In a worker that library is Paddle. The tests also use others, on machines that have no Paddle.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +13,7 @@ from numpy.typing import NDArray
 from headway.ops.draws import Floats, Ints
 from headway.ops.interface import Copies
 from headway.ops.native import NativeOps, exportable
-
-if TYPE_CHECKING:
-    from paddle import Tensor
+from headway.ops.tensor import Tensor
 
 
 class Memory(Protocol):

@@ -1,13 +1,9 @@
 """The arguments of `gated_delta`, the recurrent part of a gated DeltaNet layer."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from headway.ops.draws import Ints
-
-if TYPE_CHECKING:
-    from paddle import Tensor
+from headway.ops.tensor import Tensor
 
 L2_EPSILON = 1e-6  # Added to a query's or a key's sum of squares.
 

@@ -4,9 +4,7 @@ Activations are contiguous float32 tensors, and results go into tensors that the
 step allocates little.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +12,8 @@ from numpy.typing import NDArray
 from headway.ops.delta import DeltaShape, DeltaWeights, StateSlots
 from headway.ops.draws import Drawn, Draws, Floats, Ints
 from headway.ops.storage import Storage
+from headway.ops.tensor import Tensor
 from headway.ops.weights import Packed
-
-if TYPE_CHECKING:  # The CUDA kernels are also driven where there is no Paddle.
-    from paddle import Tensor
 
 
 class Sequences(NamedTuple):

@@ -1,9 +1,7 @@
 """The operations on an extension module, for CPUs and GPUs alike. Nothing here needs Paddle."""
 
-from __future__ import annotations
-
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +9,8 @@ from numpy.typing import NDArray
 from headway.ops.draws import Drawn, Draws, Floats
 from headway.ops.interface import Kernels
 from headway.ops.storage import Storage
+from headway.ops.tensor import Tensor
 from headway.ops.weights import Packed, Quantised, Stack, WeightFormat
-
-if TYPE_CHECKING:
-    from paddle import Tensor
 
 
 class NativeOps(Storage):

@@ -16,9 +16,8 @@ from headway.ops.delta import L2_EPSILON, DeltaShape, DeltaWeights, StateSlots
 from headway.ops.draws import Drawn, Draws, Floats, Ints
 from headway.ops.interface import Clamp, Kernels, Sequences
 from headway.ops.storage import Storage
+from headway.ops.tensor import Tensor
 from headway.ops.weights import Fp8, Mxfp4, Packed, Stack, WeightFormat
-
-Tensor = Any  # Of the library in use.
 
 LARGEST_FLOAT16 = 65504.0
 

@@ -1,19 +1,13 @@
 """The oracle for `--quantize`. It rounds weights as the CPU kernels do, and no activations."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from headway.ops.bfloat16 import Bits, widen
 from headway.ops.draws import Floats
 from headway.ops.oracle import NUMPY, Library, Oracle
 from headway.ops.precision import Precision
+from headway.ops.tensor import Tensor
 from headway.ops.weights import INTEGER_GROUP, WeightFormat
-
-if TYPE_CHECKING:
-    from paddle import Tensor
 
 # kernels/cpu/int4.h explains these.
 INT4_LEVELS = np.array([-108, -83, -64, -49, -35, -23, -11, 0, 12, 23, 35, 48, 62, 78, 98, 127])

@@ -1,16 +1,12 @@
 """How a back end keeps weights, KV caches and states, each laid out as suits it."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import Protocol, Self
 
 from headway.ops.delta import DeltaShape
 from headway.ops.draws import Floats
 from headway.ops.precision import UNROUNDED, Precision
+from headway.ops.tensor import Tensor
 from headway.ops.weights import Packed, Stack, WeightFormat
-
-if TYPE_CHECKING:
-    from paddle import Tensor
 
 
 class Storage(Protocol):

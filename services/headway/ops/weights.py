@@ -1,18 +1,14 @@
 """Weight matrices: as they reach a back end, and as it keeps them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headway.ops import bfloat16
 from headway.ops.bfloat16 import Bits
-
-if TYPE_CHECKING:
-    from paddle import Tensor
+from headway.ops.tensor import Tensor
 
 WeightFormat = Literal["bfloat16", "int8", "int4", "mxfp4", "fp8"]
 
@@ -94,7 +90,7 @@ class Packed:
         """Of a product's result."""
         return self.rows // 2 if self.gated else self.rows
 
-    def sensitive(self) -> Packed:
+    def sensitive(self) -> Self:
         """For the logits and for what attention reads, where 8-bit inputs cost most accuracy."""
         return replace(self, rounds_inputs=False) if self.format == "int8" else self
 

@@ -1,10 +1,8 @@
 """Runs the operations of any back end on NumPy arrays, so that back ends can be compared."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +12,8 @@ from headway.ops.checks.inputs import ints
 from headway.ops.delta import DeltaShape, DeltaWeights, StateSlots
 from headway.ops.draws import Drawn, Draws, Floats, Ints
 from headway.ops.interface import Clamp, Sequences
+from headway.ops.tensor import Tensor
 from headway.ops.weights import Fp8, Mxfp4, Packed, Stack, WeightFormat, format_of
-
-if TYPE_CHECKING:
-    from paddle import Tensor
 
 Array = NDArray[Any]
 
