@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 from headway.models.loading.source import ModelSource
 from headway.ops import bfloat16
-from headway.ops.checks.driver import ints
+from headway.ops.checks.inputs import ints
 from headway.ops.cpu import CpuOps
 from headway.weights.sources.dummy import PERIOD, DummyTensors
 from tests.support import families

@@ -44,7 +44,7 @@ class WeightTable:
                 bias = recipe.bias.read(self.tensors) if recipe.bias else None
                 if name not in slots.matrices:
                     slots.matrices[name] = _new_slot(ops, recipe, stack, room)
-                ops.pack_into(slots.matrices[name], index, stack, gated=recipe.gated, bias=bias)
+                ops.pack_into(slots.matrices[name], index, stack, bias=bias)
                 del stack  # Or two would be in memory while the next is read.
         return slots
 
@@ -57,10 +57,10 @@ class WeightTable:
 def _new_slot(ops: Ops, recipe: Matrix, stack: Stack, room: int) -> Packed:
     by_role: dict[str, WeightFormat] = {
         "precise": "bfloat16",
-        "expert": ops.expert_format,
-        "sensitive expert": ops.sensitive_expert_format,
+        "expert": ops.precision.expert_format,
+        "sensitive expert": ops.precision.sensitive_expert_format,
     }
-    format = format_of(stack, by_role.get(recipe.role, ops.weight_format))
+    format = format_of(stack, by_role.get(recipe.role, ops.precision.weight_format))
     count, rows, depth = stack.shape
     slot = ops.new_stack(
         room * count, rows, depth, gated=recipe.gated, format=format, biased=bool(recipe.bias)

@@ -184,7 +184,7 @@ class Startup:
                     spec, rank, ranks, for_device(rank, self._addresses), ops.copies
                 )
             if choice != "grpc" and isinstance(ops, CpuOps):
-                return SharedMemoryTransport(spec, rank, ops.device, self._threads)
+                return SharedMemoryTransport(spec, rank, ops, self._threads)
             if choice == "auto":
                 log.info("the expert exchange uses grpc, because shm needs the native CPU kernels")
         return GrpcExchange(spec, rank, ops.copies)

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from headway.engine.kv_cache import KvCache
 from headway.engine.settings import Compute
 from headway.models.loading.source import ModelSource
-from headway.ops.checks.driver import ints
+from headway.ops.checks.inputs import ints
 from headway.ops.cpu import CpuOps, ReferenceOps
 from headway.ops.delta import StateSlots
 from headway.ops.interface import Sequences

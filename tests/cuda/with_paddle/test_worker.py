@@ -7,14 +7,13 @@ import sys
 import pytest
 
 from headway.common.errors import HeadwayError
-from headway.doctor.cases import CASES
 from headway.engine import gpu_memory, warm_up
 from headway.engine.kv_cache import KvCache
 from headway.engine.memory import plan_memory
 from headway.engine.settings import Compute
 from headway.models.decoder import Decoder, Share
 from headway.models.loading.source import ModelConfig, ModelSource
-from headway.ops.cuda import CudaOps
+from headway.ops.checks.cases import CASES
 from tests.cuda import builds
 from tests.support import families, tiny
 from tests.support.cluster import Cluster
@@ -57,8 +56,8 @@ def test_the_doctor_runs_every_kernel_on_the_gpu(on_gpu):
     command = [sys.executable, "-m", "headway", "doctor", "--gpu", "0"]
     report = subprocess.check_output(command, env=on_gpu, text=True, timeout=200)
     assert re.search(r"device +GPU 0, .*\n(.*\n)?kernels +cuda/sm_", report)
-    operations = re.findall(r"(\w+) +at most \S+ from the oracle", report)
-    assert set(operations) == {case.operation for case in CASES}
+    operations = re.findall(r"(\w.*?) +at most \S+ from the oracle", report)
+    assert set(operations) == {case.kernel for case in CASES}
     assert report.endswith("All is well.\n")
 
 
@@ -85,6 +84,6 @@ def test_too_little_memory_for_nccl_is_found_at_start_up(start_gpu):
 
 
 def test_start_up_refuses_a_wrong_kernel(start_gpu, monkeypatch):
-    monkeypatch.setattr(CudaOps, "norm_qk", lambda *arguments: None)
+    monkeypatch.setattr(builds.module().Kernels, "norm_qk", lambda *arguments: None)
     with pytest.raises(HeadwayError, match=r"^the sm_\d+ kernel norm_qk fails .* --device cpu"):
         start_gpu()

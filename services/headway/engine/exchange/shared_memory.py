@@ -23,7 +23,7 @@ from headway.engine.exchange.meeting import Meeting, meet
 from headway.engine.step import Step
 from headway.models.exchange import Exchange, Tokens
 from headway.models.spec import ModelSpec
-from headway.ops.native import Device
+from headway.ops.native import NativeOps
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +33,10 @@ VIEWS_KEPT = 64
 class SharedMemoryTransport:
     """Each epoch has a new segment, so a rank that wakes up in an old one can harm nobody."""
 
-    def __init__(self, spec: ModelSpec, rank: int, device: Device, threads: int) -> None:
+    def __init__(self, spec: ModelSpec, rank: int, ops: NativeOps, threads: int) -> None:
         self._spec = spec
         self._rank = rank
-        self._device = device
+        self._ops = ops
         self._threads = threads
         self._epoch = 0
         self._shared: SharedExchange | None = None
@@ -57,7 +57,7 @@ class SharedMemoryTransport:
     def _meet(self, channels: PeerChannels, ranks: list[int]) -> None:
         """Dropping a segment ends its waits, so the old one stays until all have left it."""
         shared = None
-        spec, module = self._spec, self._device.module
+        spec, module = self._spec, self._ops.module
         shape = module.SegmentShape(rows=SEGMENT_ROWS, width=spec.hidden_size, top_k=spec.top_k)
         with meet(channels, self._rank, ranks, shape.bytes, self._threads) as meeting:
             cause = meeting.cause or "they did not open this rank's segment"
@@ -68,23 +68,21 @@ class SharedMemoryTransport:
             if len(meeting.members) > 1:
                 segment = self._segment(meeting, shape)
                 tensors = _map_tensors(meeting.fd, shape)
-                shared = SharedExchange(
-                    segment, tensors, meeting.members, self._rank, self._remote, self._device
-                )
+                shared = SharedExchange(segment, tensors, meeting.members, self._rank, self._remote)
                 channels.on_close(shared.abort_if_running)
         self._shared = shared
         self._epoch = channels.epoch
         self._log_choice([peer for peer in meeting.members if peer != self._rank], remote, cause)
 
     def _segment(self, meeting: Meeting, shape: Any) -> Any:
-        return self._device.module.Segment(
+        return self._ops.module.Segment(
             fd=meeting.fd,
             shape=shape,
             member=meeting.members.index(self._rank),
             members=len(meeting.members),
             own_threads=self._threads,
             total_threads=min(meeting.threads, cpu_quota()),
-            kernels=self._device.kernels,
+            kernels=self._ops.kernels,
         )
 
     def _log_choice(self, local: list[int], remote: list[int], cause: str) -> None:
@@ -106,13 +104,11 @@ class SharedExchange:
         members: list[int],
         rank: int,
         remote: GrpcExchange,
-        device: Device,
     ) -> None:
         self._segment = segment
         self._members = members
         self._member = members.index(rank)
         self._remote = remote
-        self._of = device.buffer_of
         self._rows = lru_cache(VIEWS_KEPT)(
             lambda start, stop: Tokens(*(tensor[start:stop] for tensor in tensors))
         )
@@ -147,7 +143,7 @@ class SharedExchange:
         self._segment.end()
 
     def send(self, layer: int, own: Tokens) -> None:
-        self._segment.send(x=self._of(own.x), ids=self._of(own.ids), turn=0)
+        self._segment.send(x=own.x, ids=own.ids, turn=0)
         self._remote.send(layer, own)
 
     def gather(self, layer: int, turn: int, own: Tokens | None) -> Tokens | None:
@@ -155,8 +151,8 @@ class SharedExchange:
             return self._remote.gather_from_peers(layer, None)
         if own is not None and turn:
             self._wait(self._segment.collect)
-            self._segment.copy_results(out=self._of(own.out), turn=turn - 1)
-            self._segment.send(x=self._of(own.x), ids=self._of(own.ids), turn=turn)
+            self._segment.copy_results(out=own.out, turn=turn - 1)
+            self._segment.send(x=own.x, ids=own.ids, turn=turn)
         self._wait(self._segment.gather)
         return self._batch
 
@@ -171,7 +167,7 @@ class SharedExchange:
         if self._local_turns == 1:  # The results can stay where they are.
             own = self._rows(self._first_row, self._first_row + len(own.x))
         else:
-            self._segment.copy_results(out=self._of(own.out), turn=self._local_turns - 1)
+            self._segment.copy_results(out=own.out, turn=self._local_turns - 1)
         return self._remote.collect(layer, own)
 
     def _wait(self, wait: Callable[[], bool]) -> None:
