@@ -1,4 +1,5 @@
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, processors
 
+from headway import RequestError
 from headway.router.text import encoding
 from tests.matrix import vocabularies
 
@@ -35,7 +37,7 @@ def test_pieces_give_the_tokens_of_the_whole(tokenizer, text, framed):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("PIECE_LENGTH", "LONG_LENGTH", "WINDOW_LENGTH"):
             patch.setattr(encoding, name, 24)
-        ids = encoding.encode(tokenizer, text, framed=framed)
+        ids = encoding.encode(tokenizer, text, 10**6, framed=framed)
     assert ids == tokenizer.encode(text, add_special_tokens=framed).ids
 
 
@@ -51,8 +53,9 @@ def test_the_library_gets_a_piece_at_a_time_and_none_past_the_limit(text, most):
     try:
         ids = encoding.encode(SimpleNamespace(encode_batch_fast=watched), text, most)
         assert ids == tokenizer.encode(text, add_special_tokens=False).ids
-    except encoding.TooLongError as error:
-        assert error.count > most and sum(lengths) < 2 * encoding.PIECE_LENGTH
+    except RequestError as error:
+        count = int(re.search(r"it has over (\d+) tokens", str(error))[1])
+        assert count > most and sum(lengths) < 2 * encoding.PIECE_LENGTH
     else:
         assert len(ids) <= most
     assert max(lengths) < 2 * encoding.PIECE_LENGTH

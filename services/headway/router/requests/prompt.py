@@ -7,10 +7,11 @@ from headway.common.errors import invalid
 from headway.common.network.rpc import PUBLIC_MESSAGE_BYTES
 from headway.router.requests.limits import at_most, check_ids
 from headway.router.text.chat_template import Chat
+from headway.router.text.encoding import too_long
 from headway.router.text.json_text import read_object
 from headway.router.text.tool_history import earlier_call
 from headway.router.text.tools import ToolUse
-from headway.router.text.vocabulary import Prompt, Vocabulary, too_long
+from headway.router.text.vocabulary import Prompt, Vocabulary
 from headway.v1.inference_pb2 import ChatMessage, GenerateRequest
 
 MAX_MESSAGES = 4096

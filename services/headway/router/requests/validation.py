@@ -11,9 +11,10 @@ from headway.common.sampling import INT32_MAX, MIN_P_OFF, RANGES, Range
 from headway.router.requests.limits import at_most, check_ids, check_range
 from headway.router.requests.prompt import make_prompt
 from headway.router.text.constraints.grammar import build_grammar
+from headway.router.text.encoding import too_long
 from headway.router.text.thoughts import Thinking
 from headway.router.text.tools import ToolUse
-from headway.router.text.vocabulary import Vocabulary, too_long
+from headway.router.text.vocabulary import Vocabulary
 from headway.v1.inference_pb2 import GenerateRequest
 from headway.v1.sampling_pb2 import Ban, Sampling, ThoughtBudget
 from headway.v1.scheduler_pb2 import Submission

@@ -17,9 +17,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from headway.common.errors import HeadwayError, RequestError, first_line, invalid
 from headway.common.model.model_files import named_tokens
+from headway.router.text.json_text import Json
 from headway.router.text.template_files import read_templates
-
-Json = dict[str, Any]
 
 _OWN_VARIABLES = {"messages", "tools", "documents", "add_generation_prompt"}
 _NO_TEXT = (dict, list, int, float, type(None))

@@ -1,11 +1,13 @@
 """Tokenises a long text by pieces, since the library takes some 400 bytes a token as it works."""
 
-import math
 import re
 from collections.abc import Iterator
 from itertools import islice
 
+from grpc import StatusCode
 from tokenizers import Encoding, Tokenizer
+
+from headway.common.errors import RequestError
 
 PIECE_LENGTH = 32 << 10  # Characters.
 LONG_LENGTH = 4 * PIECE_LENGTH  # A shorter text is one piece.
@@ -16,21 +18,24 @@ CUT_TOKENS = 16  # More than a cut in any place adds to a text's count.
 _WORD_END = re.compile(r"(?<=\w)(?=\W)|(?<=\S)(?= )")
 
 
-class TooLongError(Exception):
-    """A long text was given up early. Any other is returned whole, however many its tokens."""
+def too_long(what: str, context: int) -> RequestError:
+    # Clients tell an overflow by these two phrases, and not by its code.
+    message = (
+        f"the prompt is too long and exceeds the context window: it has {what}, "
+        f"but the context limit is {context} tokens"
+    )
+    return RequestError(StatusCode.INVALID_ARGUMENT, message, "context_length_exceeded")
 
-    def __init__(self, count: int) -> None:
-        self.count = count  # It has more tokens than this.
 
+def encode(tokenizer: Tokenizer, text: str, most: int, *, framed: bool = False) -> list[int]:
+    """A long text is refused as soon as it has over `most` tokens. Any other is returned whole.
 
-def encode(
-    tokenizer: Tokenizer, text: str, most: float = math.inf, *, framed: bool = False
-) -> list[int]:
-    """`framed` adds the special tokens that the tokenizer puts around a text."""
+    `framed` adds the special tokens that the tokenizer puts around a text.
+    """
     ids, after = list[int](), list[int]()
     for index, piece in enumerate(_pieces(tokenizer, text)):
         if len(ids) > most:
-            raise TooLongError(len(ids))
+            raise too_long(f"over {len(ids)} tokens", most)
         if len(piece) > max(most, LONG_LENGTH):
             _refuse_if_far_too_long(tokenizer, piece, most)
         encoding = _encode(tokenizer, piece, framed=framed and index == 0)
@@ -57,13 +62,13 @@ def _pieces(tokenizer: Tokenizer, text: str) -> Iterator[str]:
     yield text[start:]
 
 
-def _refuse_if_far_too_long(tokenizer: Tokenizer, piece: str, most: float) -> None:
+def _refuse_if_far_too_long(tokenizer: Tokenizer, piece: str, most: int) -> None:
     """Counts a long piece, which has no good place for a cut, by cutting it anywhere."""
     count = 0
     for start in range(0, len(piece), PIECE_LENGTH):
         count += len(_encode(tokenizer, piece[start : start + PIECE_LENGTH])) - CUT_TOKENS
         if count > most:
-            raise TooLongError(count)
+            raise too_long(f"over {count} tokens", most)
 
 
 def _encode(tokenizer: Tokenizer, text: str, *, framed: bool = False) -> Encoding:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from headway.common.errors import RequestError, invalid
 from headway.router.text import rewrites
-from headway.router.text.chat_template import GREETING, Chat, ChatTemplate, Json
+from headway.router.text.chat_template import GREETING, Chat, ChatTemplate
+from headway.router.text.json_text import Json
 from headway.router.text.shown_schemas import completed
 from headway.router.text.tool_formats.format import ToolFormat, to_json
 from headway.router.text.tool_history import (

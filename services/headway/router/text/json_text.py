@@ -6,11 +6,13 @@ from pydantic_core import from_json
 
 from headway.common.errors import first_line, invalid
 
+Json = dict[str, Any]
+
 MAX_DEPTH = 64
 MAX_VALUES = 1 << 19
 
 
-def read_object(text: str | bytes | bytearray, what: str) -> dict[str, Any]:
+def read_object(text: str | bytes | bytearray, what: str) -> Json:
     value = read_value(text, what)
     if not isinstance(value, dict):
         raise invalid(f"{what} must be a JSON object")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby, takewhile
 
-from headway.router.text.chat_template import Json
+from headway.router.text.json_text import Json
 from headway.router.text.tool_history import text_then_calls, with_each_call, with_function
 
 INSTRUCTING = ("system", "developer")
@@ -25,28 +25,21 @@ def _first_instructions_joined(messages: list[Json]) -> list[Json]:
 def _instructions_joined(messages: list[Json]) -> Iterator[Json]:
     for role, run in groupby(messages, lambda message: message["role"]):
         alike = list(run)
-        yield from neighbours_joined(alike) if role == "system" else alike
+        yield from [{"role": role, "content": _joined(*alike)}] if role == "system" else alike
 
 
 def _instructions_as_users(messages: list[Json]) -> list[Json]:
     """Each stays in its place, so that the cached prefix holds. Within a tool loop it joins a
     result: at a user's message there, Mistral's templates fail, and Qwen's drop the thoughts."""
     fitted: list[Json] = []
-    waiting: list[Json] = []
     for message in _instructions_joined(messages):
-        if message["role"] == "system":
-            if fitted and fitted[-1]["role"] in ("user", "tool"):
-                fitted[-1] = fitted[-1] | {"content": _joined(fitted[-1], message)}
-            else:
-                waiting.append(message)
-            continue
-        if message["role"] in ("user", "tool"):
-            fitted.append(message | {"content": _joined(*waiting, message)})
+        last = fitted[-1] if fitted else message
+        if {last["role"], message["role"]} in ({"system", "user"}, {"system", "tool"}):
+            host = last if message["role"] == "system" else message
+            fitted[-1] = host | {"content": _joined(last, message)}
         else:
-            fitted += [{"role": "user", "content": _joined(*waiting)}] if waiting else []
             fitted.append(message)
-        waiting = []
-    return [*fitted, {"role": "user", "content": _joined(*waiting)}] if waiting else fitted
+    return [one | {"role": "user"} if one["role"] == "system" else one for one in fitted]
 
 
 def _late_instructions_as_users(messages: list[Json]) -> list[Json]:

@@ -12,6 +12,7 @@ _ONE_OR_LIST = (
 )
 _BY_NAME = ("properties", "patternProperties")
 DEFINITIONS = ("$defs", "definitions")
+COMBINING = ("$ref", "anyOf", "oneOf", "allOf")
 _DATA = ("const", "enum", "default", "examples")
 ANNOTATIONS = frozenset(
     {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
@@ -60,6 +61,16 @@ def resolve(root: Schema, reference: Any) -> Any:
 
 def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
+
+
+def properties_of(schema: Schema) -> Schema:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def members(schema: Schema) -> list[Any]:
+    """The values that it lists."""
+    return [schema["const"]] if "const" in schema else listed(schema.get("enum"))
 
 
 def place(source: str, pointer: str, keyword: str) -> str:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from headway.router.text.chat_template import Json
-from headway.router.text.schema_walk import listed
+from headway.router.text.json_text import Json
+from headway.router.text.schema_walk import listed, properties_of
 from headway.router.text.tool_formats.format import unquoted
 
 _IMPLIED = {"properties": "object", "items": "array"}  # The type that a keyword implies.
@@ -22,8 +22,7 @@ def _completed(given: Any, plain: bool) -> Json:
     schema["description"] = unquoted(schema.get("description") or "")
     types = listed(schema["type"]) or [schema["type"]]
     if "object" in types:
-        properties = schema.get("properties")
-        named = properties.items() if isinstance(properties, dict) else ()
+        named = properties_of(schema).items()
         schema["properties"] = {name: _completed(one, plain) for name, one in named}
         schema["required"] = listed(schema.get("required"))
         if (others := schema.pop("additionalProperties", False)) is not False:

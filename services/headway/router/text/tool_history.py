@@ -8,9 +8,9 @@ from itertools import count
 
 from headway.common.errors import RequestError
 from headway.router.text.chat_template import Verbatim, Written
-from headway.router.text.json_text import read_object
+from headway.router.text.json_text import Json, read_object
 from headway.router.text.tool_formats import deepseek, harmony, kimi
-from headway.router.text.tool_formats.format import JSON_LIST, Json, ToolFormat
+from headway.router.text.tool_formats.format import JSON_LIST, ToolFormat
 from headway.v1.inference_pb2 import ToolCall
 
 SHORT_ID_LENGTH = 9  # Mistral's templates refuse any other.

@@ -10,10 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from grpc import StatusCode
 from tokenizers import AddedToken, Tokenizer
 
-from headway.common.errors import HeadwayError, RequestError, first_line
+from headway.common.errors import HeadwayError, first_line
 from headway.common.model import grammars
 from headway.common.model.fingerprint import tokenizer_digest
 from headway.common.model.model_files import (
@@ -30,7 +29,7 @@ from headway.router.text import thoughts
 from headway.router.text.chat_template import Chat
 from headway.router.text.defaults import read_defaults
 from headway.router.text.dialect import Dialect
-from headway.router.text.encoding import TooLongError, encode
+from headway.router.text.encoding import encode, too_long
 from headway.router.text.tools import ToolUse
 
 log = logging.getLogger(__name__)
@@ -39,15 +38,6 @@ MAX_PLAIN_ADDED = 64
 DEFAULT_PRESENTING = Presenting()
 
 _TURN_MARKER = re.compile(r"<([|\N{FULLWIDTH VERTICAL LINE}]).+\1>")
-
-
-def too_long(what: str, context: int) -> RequestError:
-    # Clients tell an overflow by these two phrases, and not by its code.
-    message = (
-        f"the prompt is too long and exceeds the context window: it has {what}, "
-        f"but the context limit is {context} tokens"
-    )
-    return RequestError(StatusCode.INVALID_ARGUMENT, message, "context_length_exceeded")
 
 
 class Prompt(NamedTuple):
@@ -129,12 +119,12 @@ class Vocabulary:
         return self.grammar_tokenizer.decode_bytes([token])
 
     def encode(self, text: str, context: int, *, add_special_tokens: bool = True) -> list[int]:
-        as_text = self._splits_specials
-        return self._encode(text, context, framed=add_special_tokens, special_as_text=as_text)
+        tokenizer = self._text_tokenizer if self._splits_specials else self.tokenizer
+        return encode(tokenizer, text, context, framed=add_special_tokens)
 
     def spellings(self, word: str) -> list[list[int]]:
         """As a text of its own, and within one: SentencePiece begins a text with a space."""
-        found = [encode(self.tokenizer, word)]
+        found = [self.tokenizer.encode(word, add_special_tokens=False).ids]
         if not isinstance(self.grammar_tokenizer, str):
             found.append(self.grammar_tokenizer.tokenize_str(word))
         return [ids for at, ids in enumerate(found) if ids and ids not in found[:at]]
@@ -180,22 +170,14 @@ class Vocabulary:
         begun = chat.messages[-1]["content"] if chat.continue_final_message else ""
         text, thinking = self.dialect.render(hidden, tools, begun)
         if not spelt:
-            return Prompt(self._encode(text, context), thinking)
+            return Prompt(encode(self.tokenizer, text, context), thinking)
         ids = []
         for index, piece in enumerate(self._special.split(text)):  # Odd pieces are special tokens.
-            ids += self._encode(restore(piece), context, special_as_text=index % 2 == 0)
+            tokenizer = self.tokenizer if index % 2 else self._text_tokenizer
+            ids += encode(tokenizer, restore(piece), context)
             if len(ids) > 2 * context:  # Nearer to the limit, the caller gives the exact count.
                 raise too_long(f"over {len(ids) - 1} tokens", context)
         return Prompt(ids, thinking)
-
-    def _encode(
-        self, text: str, context: int, *, framed: bool = False, special_as_text: bool = False
-    ) -> list[int]:
-        tokenizer = self._text_tokenizer if special_as_text else self.tokenizer
-        try:
-            return encode(tokenizer, text, context, framed=framed)
-        except TooLongError as error:
-            raise too_long(f"over {error.count} tokens", context) from None
 
 
 def _load(folder: Path) -> Tokenizer:

@@ -17,11 +17,11 @@ CHEAP = LLMatcher.grammar_from_regex("a+")
 
 def slow(name):
     """Thousands of optional properties take seconds."""
-    schema = {"properties": {f"{name}.{index}": {"type": "integer"} for index in range(6000)}}
+    schema = {"properties": {f"{name}.{index}": {"type": "integer"} for index in range(8000)}}
     return LLMatcher.grammar_from_lark(f"start: %json {json.dumps(schema)}")
 
 
-def tier(cpu_seconds=10, memory_bytes=512 << 20, waiting=8):
+def trial(cpu_seconds=10, memory_bytes=512 << 20, waiting=8):
     return grammar_check.Limits(1, cpu_seconds, memory_bytes, waiting)
 
 
@@ -54,9 +54,9 @@ def test_a_cheap_grammar_overtakes_a_burst_of_slow_ones():
     assert asyncio.run(run()) == 0
 
 
-def test_a_grammar_moves_on_to_a_tier_with_more_time_and_is_refused_after_the_last():
+def test_a_grammar_moves_on_to_a_trial_with_more_time_and_is_refused_after_the_last():
     async def run():
-        checker = GrammarChecker((tier(cpu_seconds=0.001), tier(cpu_seconds=0.2)))
+        checker = GrammarChecker((trial(cpu_seconds=0.001), trial(cpu_seconds=0.2)))
         await checker.check(LLMatcher.grammar_from_regex("|".join(map(str, range(20_000)))))
         with pytest.raises(RequestError, match=r"INVALID_ARGUMENT.*takes over 0\.2 s to compile"):
             await checker.check(slow(0))
@@ -78,12 +78,12 @@ def test_a_grammar_moves_on_to_a_tier_with_more_time_and_is_refused_after_the_la
 )
 def test_gbnf_is_converted_within_the_same_limits(gbnf, cause):
     with pytest.raises(RequestError, match=f"INVALID_ARGUMENT.*{cause}"):
-        asyncio.run(GrammarChecker((tier(cpu_seconds=0.2),)).as_lark(gbnf))
+        asyncio.run(GrammarChecker((trial(cpu_seconds=0.2),)).as_lark(gbnf))
 
 
-def test_a_full_tier_refuses_and_those_that_leave_give_their_places_back():
+def test_a_full_queue_refuses_and_those_that_leave_give_their_places_back():
     async def run():
-        checker = GrammarChecker((tier(waiting=1),))
+        checker = GrammarChecker((trial(waiting=1),))
         held = [asyncio.create_task(checker.check(slow(index))) for index in (0, 1)]
         await asyncio.sleep(0)
         with pytest.raises(RequestError, match=r"RESOURCE_EXHAUSTED.*waiting to be checked"):
@@ -96,7 +96,7 @@ def test_a_full_tier_refuses_and_those_that_leave_give_their_places_back():
 
 def test_requests_share_a_check_that_outlives_the_first_of_them():
     async def run():
-        checker = GrammarChecker((tier(waiting=0),))
+        checker = GrammarChecker((trial(waiting=0),))
         first, *others = (asyncio.create_task(checker.check(CHEAP)) for _ in range(600))
         await asyncio.sleep(0)
         first.cancel()
@@ -123,6 +123,23 @@ def test_a_failed_check_is_not_held_against_the_grammar(monkeypatch, owner, name
         await checker.check(CHEAP)
 
     asyncio.run(run())
+
+
+def test_the_verdict_that_was_used_longest_ago_is_forgotten(monkeypatch):
+    checker, tried = GrammarChecker(), []
+
+    async def judge(job, grammar):
+        tried.append(grammar)
+        return grammar_check.Verdict()
+
+    async def run():
+        for grammar in "abacab":
+            await checker.check(grammar)
+
+    monkeypatch.setitem(grammar_check.KEPT_VERDICTS, "compile", 2)
+    monkeypatch.setattr(checker, "_judge", judge)
+    asyncio.run(run())
+    assert tried == [*"abcb"]
 
 
 def test_a_verdict_is_remembered_only_for_its_own_salt(monkeypatch):

@@ -10,7 +10,7 @@ from headway.router.api.http_errors import ApiError
 from headway.router.api.openai import schema
 from headway.router.api.openai.custom_tools import as_arguments, custom_tool
 from headway.router.core import MAX_COMPLETIONS
-from headway.router.text.vocabulary import too_long
+from headway.router.text.encoding import too_long
 from headway.v1.inference_pb2 import ChatMessage, GenerateRequest, Tool, ToolCall
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions alone.

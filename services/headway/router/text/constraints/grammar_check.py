@@ -2,8 +2,8 @@
 keep it busy for minutes. Only one that has passed reaches a worker. GBNF is converted to Lark in
 the same way, since that can take minutes too.
 
-Each grammar starts in a tier that allows little time and memory, and moves to the next tier if it
-needs more. So a cheap grammar never waits for the whole check of a costly one.
+A grammar gets a quick trial, and a full one only if that was not enough. Each has its own queue, so
+a cheap grammar never waits for the whole check of a costly one.
 """
 
 import asyncio
@@ -12,12 +12,13 @@ import json
 import re
 import signal
 import sys
-from collections import OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from typing import Literal, NamedTuple
+from weakref import WeakValueDictionary
 
 from grpc import StatusCode
 
@@ -26,22 +27,17 @@ from headway.router.text.constraints.grammar_errors import explain
 from headway.router.text.constraints.lark import check_size
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(NamedTuple):
     processes: int
     cpu_seconds: float  # For each process, as is the memory.
     memory_bytes: int
     waiting: int
 
 
-TIERS = (  # 896 MiB in all.
-    Limits(processes=2, cpu_seconds=0.1, memory_bytes=96 << 20, waiting=1024),
-    Limits(processes=1, cpu_seconds=1, memory_bytes=192 << 20, waiting=64),
-    Limits(processes=1, cpu_seconds=10, memory_bytes=512 << 20, waiting=8),
-)
-CHECK_SECONDS = 60  # By the clock, for all of a grammar's waits and tries.
-MAX_VERDICTS = 4096
-MAX_CONVERSIONS = 32  # These verdicts are whole grammars.
+QUICK = Limits(processes=2, cpu_seconds=1, memory_bytes=192 << 20, waiting=1024)
+FULL = Limits(processes=1, cpu_seconds=10, memory_bytes=512 << 20, waiting=8)
+CHECK_SECONDS = 60  # By the clock, for all of a grammar's waits and trials.
+KEPT_VERDICTS = {"compile": 4096, "convert": 32}  # A conversion's is a whole grammar.
 PROBE = Path(__file__).with_name("grammar_probe.py")
 
 TOO_LARGE = "it is too deep or too large to compile"
@@ -58,15 +54,15 @@ class Verdict(NamedTuple):
     lark: str = ""  # What a converted one became.
 
 
-class Tier:
-    """Waiters are taken from the two ends of the queue in turn. A grammar that arrives behind a
-    burst is then tried soon, and the oldest still moves up."""
+class TrialQueue:
+    """Waiters are taken from its two ends in turn. A grammar that arrives behind a burst is then
+    tried soon, and the oldest still moves up."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self._free = limits.processes
         self._waiting: deque[asyncio.Event] = deque()
-        self._newest_next = False
+        self._ends = cycle([self._waiting.pop, self._waiting.popleft])
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
@@ -74,46 +70,33 @@ class Tier:
         if self._free:
             self._free -= 1
             granted.set()
-        elif len(self._waiting) < self.limits.waiting:
+        elif (count := len(self._waiting)) < self.limits.waiting:
             self._waiting.append(granted)
         else:
-            full = (
-                f"{len(self._waiting)} constraints as costly as this one are waiting to be checked"
-            )
+            full = f"{count} constraints as costly as this one are waiting to be checked"
             raise RequestError(StatusCode.RESOURCE_EXHAUSTED, full)
         try:
             await granted.wait()
             yield
         finally:
-            if granted.is_set():
-                self._pass_on()
-            else:
+            if not granted.is_set():
                 self._waiting.remove(granted)
-
-    def _pass_on(self) -> None:
-        if not self._waiting:
-            self._free += 1
-            return
-        self._newest_next = not self._newest_next
-        granted = self._waiting.pop() if self._newest_next else self._waiting.popleft()
-        granted.set()
-
-
-@dataclass
-class _Check:
-    task: asyncio.Task[Verdict]
-    requests: int = 0
+            elif self._waiting:
+                take = next(self._ends)
+                take().set()
+            else:
+                self._free += 1
 
 
 class GrammarChecker:
-    def __init__(self, tiers: tuple[Limits, ...] = TIERS) -> None:
-        self._tiers = [Tier(limits) for limits in tiers]
-        self._checks: dict[bytes, _Check] = {}
-        self._verdicts: dict[Job, OrderedDict[bytes, Verdict]] = defaultdict(OrderedDict)
+    def __init__(self, trials: tuple[Limits, ...] = (QUICK, FULL)) -> None:
+        self._queues = [TrialQueue(limits) for limits in trials]
+        self._locks = WeakValueDictionary[bytes, asyncio.Lock]()  # One for each grammar in hand.
+        self._verdicts: dict[Job, dict[bytes, Verdict]] = defaultdict(dict)  # The oldest first.
 
     async def check(self, grammar: str, salt: str = "") -> int:
         """The bytes that it takes once compiled. Raises RequestError."""
-        return (await self._passed("compile", grammar, salt, MAX_VERDICTS)).size
+        return (await self._passed("compile", grammar, salt)).size
 
     async def usable(
         self, grammar: str, simpler: Callable[[], str], salt: str = ""
@@ -132,41 +115,18 @@ class GrammarChecker:
         check_size([grammar])
         if _IS_LARK.search(grammar):
             return grammar
-        return (await self._passed("convert", grammar, salt, MAX_CONVERSIONS)).lark
+        return (await self._passed("convert", grammar, salt)).lark
 
-    async def _passed(self, job: Job, grammar: str, salt: str, kept: int) -> Verdict:
+    async def _passed(self, job: Job, grammar: str, salt: str) -> Verdict:
         """Only a fault of the grammar itself is remembered, and not a failure to check it.
         A quick answer shows that somebody sent it, so a verdict is shared as a cached prefix is."""
         key = hashlib.sha256(f"{job} {salt}\n{grammar}".encode()).digest()
         verdicts = self._verdicts[job]
-        if (verdict := verdicts.get(key)) is None:
-            verdict = await self._join(key, job, grammar)
-        verdicts[key] = verdict
-        verdicts.move_to_end(key)
-        if len(verdicts) > kept:
-            verdicts.popitem(last=False)
-        if verdict.fault:
-            raise invalid(f"the constraint cannot be used: {verdict.fault}")
-        return verdict
-
-    async def _join(self, key: bytes, job: Job, grammar: str) -> Verdict:
-        """Requests with one grammar share its check, which stops when the last of them leaves."""
-        if key not in self._checks:
-            self._checks[key] = _Check(asyncio.create_task(self._judge(job, grammar)))
-        check = self._checks[key]
-        check.requests += 1
         try:
-            return await asyncio.shield(check.task)
-        finally:
-            check.requests -= 1
-            if not check.requests:
-                del self._checks[key]
-                check.task.cancel()
-
-    async def _judge(self, job: Job, grammar: str) -> Verdict:
-        try:
-            async with asyncio.timeout(CHECK_SECONDS):
-                return await self._try_tiers(job, grammar)
+            # Of the requests with one grammar, the first has it tried. If it leaves, the next does.
+            async with asyncio.timeout(CHECK_SECONDS), self._locks.setdefault(key, asyncio.Lock()):
+                verdict = verdicts.pop(key, None) or await self._judge(job, grammar)
+                verdicts[key] = verdict
         except TimeoutError:
             late = f"the router is too busy to check the constraint within {CHECK_SECONDS} s"
             raise RequestError(StatusCode.RESOURCE_EXHAUSTED, late) from None
@@ -174,33 +134,30 @@ class GrammarChecker:
             raise
         except Exception as error:  # Such as a process that cannot be started.
             raise _failed(first_line(error)) from error
+        if len(verdicts) > KEPT_VERDICTS[job]:
+            del verdicts[next(iter(verdicts))]
+        if verdict.fault:
+            raise invalid(f"the constraint cannot be used: {verdict.fault}")
+        return verdict
 
-    async def _try_tiers(self, job: Job, grammar: str) -> Verdict:
-        for tier in self._tiers:
-            async with tier.turn():
-                status, printed, complaint = await _probe(job, grammar, tier.limits)
+    async def _judge(self, job: Job, grammar: str) -> Verdict:
+        for queue in self._queues:
+            async with queue.turn():
+                status, printed, complaint = await _probe(job, grammar, queue.limits)
             if status == -signal.SIGPROF:
-                cause = f"it takes over {tier.limits.cpu_seconds:g} s to compile"
+                cause = f"it takes over {queue.limits.cpu_seconds:g} s to compile"
             elif status == -signal.SIGABRT:  # Out of memory.
                 cause = TOO_LARGE
-            elif status == -signal.SIGSEGV:  # Out of stack, which is the same in every tier.
+            elif status == -signal.SIGSEGV:  # Out of stack, which is the same in every trial.
                 return Verdict(TOO_LARGE)
             elif status or not printed:
                 last_line = complaint.strip().rpartition("\n")[2]
                 raise _failed(last_line or f"its process ended with status {status}")
-            elif job == "convert":
-                return _conversion(json.loads(printed))
-            elif printed.isdecimal():
-                return Verdict(size=int(printed))
+            elif (verdict := Verdict(**json.loads(printed))).fault and job == "compile":
+                return Verdict(await asyncio.to_thread(explain, verdict.fault, grammar))
             else:
-                return Verdict(await asyncio.to_thread(explain, printed, grammar))
+                return verdict
         return Verdict(cause)
-
-
-def _conversion(result: dict[str, str]) -> Verdict:
-    if "error" in result:
-        return Verdict(f"the grammar cannot be read: {result['error']}")
-    return Verdict(lark=result["lark"])
 
 
 def _failed(cause: str) -> RequestError:
@@ -208,7 +165,7 @@ def _failed(cause: str) -> RequestError:
 
 
 async def _probe(job: Job, grammar: str, limits: Limits) -> tuple[int, str, str]:
-    """The exit status, standard output and standard error of one try."""
+    """The exit status, standard output and standard error of one trial."""
     pipe = asyncio.subprocess.PIPE
     arguments = (job, str(limits.cpu_seconds), str(limits.memory_bytes))
     command = (sys.executable, "-P", PROBE, *arguments)

@@ -1,10 +1,7 @@
-"""A program: compiles the grammar on standard input, and prints the bytes of memory that it takes.
+"""A program: tries the grammar on standard input, and prints a `Verdict`'s fields in JSON.
 
-If the grammar is faulty, it prints llguidance's error instead.
-
-Its arguments are its job, and the seconds of CPU time and the bytes of memory that it may use. If
-the job is `convert` and not `compile`, it reads GBNF, and prints a JSON object with its `lark` or
-an `error`. It imports nothing of Headway's, so that it starts in a tenth of a second.
+Its arguments are its job (`compile`, or `convert` from GBNF), and the seconds of CPU time and the
+bytes of memory that it may use. It imports nothing of Headway's, so that it starts in 0.1 s.
 """
 
 import json
@@ -25,7 +22,7 @@ def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
-def try_grammar(grammar: str) -> str:
+def try_grammar(grammar: str) -> dict[str, object]:
     """Some faults show only in a mask, so this works out the first, with a token for each byte."""
     limits, tokenizer = LLParserLimits(verbose_errors=False), LLTokenizer("byte")
     LLMatcher(tokenizer, 'start: %json {"type": "object"}').compute_bitmask()  # Loads the code.
@@ -36,22 +33,22 @@ def try_grammar(grammar: str) -> str:
     if "Token range" in error.partition("\n")[0]:  # The grammar names the model's tokens by id.
         failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=limits)
         error = messages[0] if failed else ""
-    return error or str(max(0, resident_bytes() - before))
+    return {"fault": error} if error else {"size": max(0, resident_bytes() - before)}
 
 
-def convert(gbnf: str) -> str:
+def convert(gbnf: str) -> dict[str, object]:
     try:
-        return json.dumps({"lark": gbnf_to_lark(gbnf)})
+        return {"lark": gbnf_to_lark(gbnf)}
     except MemoryError:
         raise
     except Exception as error:  # The library raises plain Exception.
-        return json.dumps({"error": str(error).partition("\n")[0][:200]})
+        return {"fault": "the grammar cannot be read: " + str(error).partition("\n")[0][:200]}
 
 
 def answer() -> None:
     job = convert if sys.argv[1] == "convert" else try_grammar
     try:
-        sys.stdout.buffer.write(job(sys.stdin.buffer.read().decode()).encode())
+        sys.stdout.write(json.dumps(job(sys.stdin.buffer.read().decode())))
     except MemoryError:
         os.abort()  # As llguidance does.
 

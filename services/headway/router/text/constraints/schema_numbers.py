@@ -7,6 +7,7 @@ A number that is written with a fraction or an exponent stands for the float64 n
 import math
 from collections.abc import Iterator
 from decimal import Decimal
+from itertools import product
 from typing import Any
 
 from headway.router.text.schema_walk import Schema
@@ -25,27 +26,14 @@ _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximu
 def fit_numbers(schema: Schema, *, integers: bool, lenient: bool) -> dict[str, float]:
     """Narrows bounds, in place, to ones that llguidance enforces. Returns the keywords that cannot
     be enforced, each with the number at fault. `integers`: the value may be held to that type."""
-    faults = {}
     if lenient and isinstance(members := schema.get("enum"), list):
-        exact = [
-            one for one in members if all(_is_exact_constant(n, integers) for n in _numbers(one))
-        ]
+        exact = [one for one in members if not any(_inexact(one, integers))]
         schema["enum"] = exact or members  # Any exact member is a valid answer.
+    faults = {}
     for keyword in ("const", "enum"):
-        for number in _numbers(schema.get(keyword)):
-            if not _is_exact_constant(number, integers):
-                faults[keyword] = number
-                break
-    given = {keyword: schema[keyword] for keyword in _BOUNDS if _is_number(schema.get(keyword))}
-    for keyword, bound in given.items():
-        fitted = _fit_bound(schema, keyword, integers)
-        loses_integers = fitted != bound and ALL_EXACT <= abs(bound) < INT64_MAX
-        if fitted is None or (loses_integers and not lenient):
-            faults[keyword] = bound
-        else:
-            schema[keyword] = fitted
-    _find_closed_range(schema, given, faults)
-    _close_far_range(schema, [keyword for keyword in given if keyword not in faults])
+        if number := next(_inexact(schema.get(keyword), integers), None):
+            faults[keyword] = number
+    faults |= _fit_bounds(schema, integers, lenient)
     step: Any = schema.get("multipleOf")
     if _is_number(step) and not _is_exact_multiple(step):
         faults["multipleOf"] = step
@@ -56,12 +44,13 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _numbers(value: Any) -> Iterator[float]:
-    if _is_number(value):
-        yield value
-    elif isinstance(value, dict | list):
+def _inexact(value: Any, integers: bool) -> Iterator[float]:
+    """The numbers within a constant that llguidance would change."""
+    if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _numbers(item)
+            yield from _inexact(item, integers)
+    elif _is_number(value) and not _is_exact_constant(value, integers):
+        yield value
 
 
 def _is_exact_constant(number: float, integers: bool) -> bool:
@@ -86,6 +75,24 @@ def _survives(number: float) -> bool:
         exponent += 1
     scale = float(f"1e{abs(exponent)}")
     return (whole * scale if exponent >= 0 else whole / scale) == abs(float(number))
+
+
+def _fit_bounds(schema: Schema, integers: bool, lenient: bool) -> dict[str, float]:
+    given = {keyword: schema[keyword] for keyword in _BOUNDS if _is_number(schema.get(keyword))}
+    faults = {}
+    for keyword, bound in given.items():
+        fitted = _fit_bound(schema, keyword, integers)
+        loses_integers = fitted != bound and ALL_EXACT <= abs(bound) < INT64_MAX
+        if fitted is None or (loses_integers and not lenient):
+            faults[keyword] = bound
+        else:
+            schema[keyword] = fitted
+    for low, high in product(("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        are_fitted = {low, high} <= given.keys() - faults.keys()
+        if are_fitted and given[low] <= given[high] and schema[low] > schema[high]:
+            faults |= {low: given[low], high: given[high]}  # Narrowing has left nothing between.
+    _close_far_range(schema, [keyword for keyword in given if keyword not in faults])
+    return faults
 
 
 def _fit_bound(schema: Schema, keyword: str, integers: bool) -> float | None:
@@ -118,17 +125,6 @@ def _is_exclusive(schema: Schema, keyword: str) -> bool:
     """Draft 4 says so with a flag beside the bound."""
     twin = "exclusiveMaximum" if _BOUNDS[keyword] > 0 else "exclusiveMinimum"
     return keyword == twin or schema.get(twin) is True
-
-
-def _find_closed_range(schema: Schema, given: dict[str, float], faults: dict[str, float]) -> None:
-    """Narrowing must leave something between the bounds."""
-    for low in ("minimum", "exclusiveMinimum"):
-        for high in ("maximum", "exclusiveMaximum"):
-            if low not in given or high not in given or low in faults or high in faults:
-                continue
-            if given[low] <= given[high] and schema[low] > schema[high]:
-                faults[low] = given[low]
-                faults[high] = given[high]
 
 
 def _close_far_range(schema: Schema, bounds: list[str]) -> None:

@@ -3,6 +3,7 @@
 from copy import deepcopy
 
 from headway.router.text.schema_walk import (
+    COMBINING,
     DEFINITIONS,
     Schema,
     listed,
@@ -12,14 +13,13 @@ from headway.router.text.schema_walk import (
 
 _KEPT = {"type", "properties", "required", "additionalProperties", "items", "prefixItems"}
 _KEPT |= {"enum", "const"}
-_COMBINING = ("$ref", "anyOf", "oneOf", "allOf")
 
 
 def outline_of(schema: Schema) -> Schema:
     """No part of it combines two schemas, which llguidance cannot do if one leads back."""
     root = deepcopy(schema)
     for _, part in list(subschemas(root)):
-        combining = [keyword for keyword in _COMBINING if keyword in part]
+        combining = [keyword for keyword in COMBINING if keyword in part]
         kept = set(combining[:1]) if combining and "properties" not in part else _KEPT
         if "patternProperties" in part:
             kept = kept - {"additionalProperties"}

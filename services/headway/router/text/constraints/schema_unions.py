@@ -4,7 +4,14 @@ fits two branches, and its proof stops at a `$ref`, which is how Pydantic writes
 from collections import Counter
 from typing import Any
 
-from headway.router.text.schema_walk import Schema, listed, resolve, subschemas
+from headway.router.text.schema_walk import (
+    Schema,
+    listed,
+    members,
+    properties_of,
+    resolve,
+    subschemas,
+)
 
 MAX_STEPS = 100_000  # Branches, required names and tags that are read for one schema.
 
@@ -37,14 +44,11 @@ def _tags(branch: Any) -> tuple[dict[str, set[str]], int]:
     """An object's required properties that are held to listed strings, and the steps taken."""
     if not isinstance(branch, dict) or branch.get("type") != "object":
         return {}, 1
-    properties = branch.get("properties")
     tags = {}
     steps = 1
     for name in listed(branch.get("required")):
-        schema = properties.get(str(name)) if isinstance(properties, dict) else None
-        if not isinstance(schema, dict):
-            schema = {}
-        values = [schema["const"]] if "const" in schema else listed(schema.get("enum"))
+        schema = properties_of(branch).get(str(name))
+        values = members(schema) if isinstance(schema, dict) else []
         if values and all(isinstance(value, str) for value in values):
             tags[str(name)] = set(values)
         steps += 1 + len(values)

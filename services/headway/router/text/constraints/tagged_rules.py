@@ -20,7 +20,7 @@ from headway.router.text.constraints.tagged_values import (
     string_patterns,
 )
 from headway.router.text.reader import MAX_WORD_LENGTH
-from headway.router.text.schema_walk import Schema, listed
+from headway.router.text.schema_walk import Schema, listed, members
 from headway.router.text.tool_formats.format import Tags, unquoted
 from headway.router.text.tool_formats.tagged import KINDS
 from headway.router.text.vocabulary import Vocabulary
@@ -112,13 +112,13 @@ class TaggedRules:
         typed = [(kind, one) for one in options for kind in _types(one)]
         if typed and not {"string", *_WORDS} & {kind for kind, _ in typed}:
             return self._json_value(standalone(root, schema), source, lenient)
-        has_string = any(kind == "string" and not _members(one) for kind, one in typed)
+        has_string = any(kind == "string" and not members(one) for kind, one in typed)
         texts, strings, values, first = [], [], [], ""
         for kind, one in typed:
             if one.keys() & _OF_ANY and not lenient:
                 raise Unwritable
-            if members := _members(one):
-                texts += self._listed(members, kind, one, lenient)
+            if members(one):
+                texts += self._listed(kind, one, lenient)
             elif kind == "string":
                 strings.append(" & ".join(["UNQUOTED", *string_patterns(one, lenient=lenient)]))
             elif kind in _WORDS:
@@ -136,9 +136,9 @@ class TaggedRules:
             ways.append(self._json_value(standalone(root, whole), source, lenient))
         return f"({' | '.join(ways)})" if ways else ""
 
-    def _listed(self, members: list[Any], kind: str, schema: Schema, lenient: bool) -> list[str]:
-        spelt = [unquoted(member) for member in members if kind in KINDS[type(member)]]
-        spelt += [str(one) for one in members if kind in _WORDS and kind in KINDS[type(one)]]
+    def _listed(self, kind: str, schema: Schema, lenient: bool) -> list[str]:
+        fitting = [one for one in members(schema) if kind in KINDS[type(one)]]
+        spelt = [*map(unquoted, fitting), *(map(str, fitting) if kind in _WORDS else ())]
         if any(self._tags.value_end in text for text in spelt):
             raise Unwritable
         is_narrowed = schema.keys() - {"type", "enum", "const"} and kind not in ("string", *_WORDS)
@@ -165,14 +165,10 @@ class TaggedRules:
         return self._name("value", " | ".join(each))
 
 
-def _members(schema: Schema) -> list[Any]:
-    return [schema["const"]] if "const" in schema else listed(schema.get("enum"))
-
-
 def _types(schema: Schema) -> list[str]:
     types = schema.get("type", _ALL_TYPES)
     types = types if isinstance(types, list) else [types]
     if any(kind not in (*_ALL_TYPES, "integer") for kind in types):
         raise Unwritable  # For llguidance to refuse.
-    members = _members(schema)
-    return [kind for kind in types if not members or any(kind in KINDS[type(m)] for m in members)]
+    listed_kinds = {kind for one in members(schema) for kind in KINDS[type(one)]}
+    return [kind for kind in types if not listed_kinds or kind in listed_kinds]

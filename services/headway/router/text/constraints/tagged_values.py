@@ -10,6 +10,7 @@ from llguidance import regex_to_lark
 from headway.router.text.constraints.schema import looks_around
 from headway.router.text.schema_walk import (
     ANNOTATIONS,
+    COMBINING,
     DEFINITIONS,
     Schema,
     children,
@@ -39,7 +40,7 @@ _FORMATS = {
     rf"(#{_IN_URI})?",
     "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
-_COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
+_NO_TEXT = ("object", "array", "integer", "number")
 _OF_OBJECTS = {"properties", "additionalProperties"}
 _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^]])*\]|.", re.DOTALL)
 
@@ -48,12 +49,7 @@ class Unwritable(Exception):
     """Tags cannot hold a value to this schema."""
 
     def __init__(self, so_far: Schema | None = None) -> None:
-        self.may_be_text = (so_far or {}).get("type") not in (
-            "object",
-            "array",
-            "integer",
-            "number",
-        )
+        self.may_be_text = (so_far or {}).get("type") not in _NO_TEXT
 
 
 def branches(root: Schema, schema: Any, *, lenient: bool) -> list[Schema]:
@@ -76,7 +72,7 @@ def branches(root: Schema, schema: Any, *, lenient: bool) -> list[Schema]:
         part = {} if part is True else part
         if not isinstance(part, dict):
             raise Unwritable
-        own = {k: v for k, v in part.items() if k not in ANNOTATIONS and k not in _COMBINING}
+        own = {k: v for k, v in part.items() if k not in ANNOTATIONS and k not in COMBINING}
         merged = _both(merged, own)
         rest += [resolve(root, part["$ref"])] if "$ref" in part else []
         rest += listed(part.get("allOf"))

@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from headway.router.text.json_text import Json
 from headway.router.text.reader import Reader, Reading
 from headway.router.text.tool_formats.calls import Calls
-
-Json = dict[str, Any]
 
 ID = "{id}"  # Stands for a call's id in `Shape.after_name`.
 

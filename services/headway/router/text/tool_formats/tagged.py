@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from headway.router.text.reader import BrokenMarkup, Reader, Reading, Sink, ignore
-from headway.router.text.schema_walk import listed, resolve
+from headway.router.text.schema_walk import Schema, listed, members, properties_of, resolve
 from headway.router.text.tool_formats.calls import Calls, parse_json
 from headway.router.text.tool_formats.format import Tags, to_json
 from headway.router.text.tool_formats.hermes import CLOSER
@@ -42,13 +42,8 @@ class TaggedArguments:
         self._next_call = next_call
         self._given: set[str] = set()
         self._padding = ""  # As the present value began with it.
-        objects = list(_branches(calls.schema, [calls.schema]))
-        self._declared = {
-            key
-            for one in objects
-            if isinstance(keys := one.get("properties"), dict)
-            for key in keys
-        }
+        self._objects = objects = list(_branches(calls.schema, [calls.schema]))
+        self._declared = {key for one in objects for key in properties_of(one)}
         self._required = {
             key for one in objects for key in listed(one.get("required")) if isinstance(key, str)
         }
@@ -90,7 +85,7 @@ class TaggedArguments:
         self._padding = yield from reader.accept(tags.padding, after_space=False)
         write(f"{', ' if self._given else ''}{to_json(key)}: ")
         self._given.add(key)
-        types, texts = _types(self._calls.schema, key)
+        types, texts = _types(self._calls.schema, self._objects, key)
         if types == {"string"}:  # Only then can it be streamed.
             write('"')
             yield from self._read_value(lambda text: write(to_json(text)[1:-1]))
@@ -159,23 +154,22 @@ def _from_python(text: str) -> Any:
         return text
 
 
-def _types(root: dict[str, Any], key: str) -> tuple[set[str], set[str]]:
+def _types(root: Schema, objects: list[Schema], key: str) -> tuple[set[str], set[str]]:
     """The JSON types that the schema names for a property, and the strings that it lists."""
-    objects = list(_branches(root, [root]))
-    named_here = [_follow(one, ["properties", key]) for one in objects]
+    named_here = [properties_of(one).get(key) for one in objects]
     others = [one.get("additionalProperties") for one in objects]
     types: set[str] = set()
     texts: set[str] = set()
     for schema in _branches(root, [one for one in named_here if one is not None] or others):
         named = schema.get("type")
         types.update(one for one in listed(named) or [named] if isinstance(one, str))
-        for value in [schema["const"]] if "const" in schema else listed(schema.get("enum")):
+        for value in members(schema):
             types.update(KINDS[type(value)])
             texts.update([value] if isinstance(value, str) else [])
     return types, texts
 
 
-def _branches(root: dict[str, Any], schemas: list[Any]) -> Iterator[dict[str, Any]]:
+def _branches(root: Schema, schemas: list[Any]) -> Iterator[Schema]:
     """These schemas, and all that they combine or refer to."""
     waiting = list(schemas)
     seen: set[int] = set()
@@ -188,9 +182,3 @@ def _branches(root: dict[str, Any], schemas: list[Any]) -> Iterator[dict[str, An
         for keyword in ("anyOf", "oneOf", "allOf"):
             waiting += listed(schema.get(keyword))
         waiting.append(resolve(root, schema.get("$ref")))
-
-
-def _follow(value: Any, path: list[str]) -> Any:
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
