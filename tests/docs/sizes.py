@@ -1,5 +1,6 @@
-"""Prints the tables of docs/sizing.md from the memory plan: `python -m tests.docs.sizes`."""
+"""Prints the tables of docs/sizing.md from the memory plan, or those for other hardware."""
 
+import argparse
 import tempfile
 from bisect import bisect_left
 from dataclasses import replace
@@ -26,11 +27,14 @@ MODELS = [
     "Kimi-K2-Instruct",
 ]
 GIB = 1 << 30
-POOL_TOKENS = 32_768
-HOST_GIB = 64
-GPU_FREE_GIB = 78
 CPU = Compute(device="cpu", threads=32, kv_dtype="float16")
 GPU = Compute(kv_dtype="bfloat16")
+NONE_FITS = "None"
+
+parser = argparse.ArgumentParser(prog="python -m tests.docs.sizes", description=__doc__)
+parser.add_argument("--tokens", type=int, default=32_768, help="of each rank's KV pool")
+parser.add_argument("--cpu-gib", type=int, default=64, help="of each rank on CPUs")
+parser.add_argument("--gpu-gib", type=int, default=78, help="that are free on each card")
 
 
 def pool_tokens(spec, ranks, compute, gpu_free_bytes=None):
@@ -41,48 +45,58 @@ def pool_tokens(spec, ranks, compute, gpu_free_bytes=None):
         return 0
 
 
-def on_cpu(spec, ranks, gib, quantize=None):
-    return pool_tokens(spec, ranks, replace(CPU, memory_mib=gib << 10, quantize=quantize))
+def fewest_ranks(spec, pool, tokens):
+    sizes = range(1, max(1, spec.experts) + 1)
+    return next((ranks for ranks in sizes if pool(ranks) >= tokens), NONE_FITS)
 
 
-def least_gib(spec, quantize):
-    sizes = range(1, 4096)
-    return sizes[bisect_left(sizes, POOL_TOKENS, key=lambda gib: on_cpu(spec, 1, gib, quantize))]
+def cpu_row(spec, asked):
+    def pool(ranks, gib=asked.cpu_gib, quantize=None):
+        return pool_tokens(spec, ranks, replace(CPU, memory_mib=gib << 10, quantize=quantize))
+
+    def least_gib(quantize):
+        sizes = range(1, 1 << 14)
+        index = bisect_left(sizes, asked.tokens, key=lambda gib: pool(1, gib, quantize))
+        return sizes[index] if index < len(sizes) else NONE_FITS
+
+    return [
+        "FP8" if spec.fp8 else (spec.expert_format or "BF16").upper(),
+        round(weight_bytes(spec, spec.experts, CPU) / GIB),
+        *map(least_gib, (None, "int8", "int4")),
+        fewest_ranks(spec, pool, asked.tokens),
+    ]
 
 
-def fewest_ranks(spec, pool):
-    return next(n for n in range(1, max(1, spec.experts) + 1) if pool(n) >= POOL_TOKENS)
-
-
-def cpu_row(name, spec):
-    memory = [least_gib(spec, quantize) for quantize in (None, "int8", "int4")]
-    ranks = fewest_ranks(spec, lambda ranks: on_cpu(spec, ranks, HOST_GIB))
-    format = "FP8" if spec.fp8 else (spec.expert_format or "BF16").upper()
-    weights = round(weight_bytes(spec, spec.experts, CPU) / GIB)
-    return [name, format, weights, *memory, ranks]
-
-
-def gpu_row(name, spec):
+def gpu_row(spec, asked):
     def pool(ranks, exchange="auto"):
-        return pool_tokens(spec, ranks, replace(GPU, exchange=exchange), GPU_FREE_GIB * GIB)
+        return pool_tokens(spec, ranks, replace(GPU, exchange=exchange), asked.gpu_gib * GIB)
 
-    ranks = fewest_ranks(spec, pool)
-    pools = [pool(size) // 1000 * 1000 for size in (ranks, 2 * ranks)]
-    collective = fewest_ranks(spec, lambda ranks: pool(ranks, "collective"))
-    return [name, round(spec.kv_bytes_per_token(GPU.kv_dtype) / 1024), ranks, *pools, collective]
+    ranks = fewest_ranks(spec, pool, asked.tokens)
+    sizes = (0, 0) if ranks == NONE_FITS else (ranks, 2 * ranks)
+    return [
+        round(spec.kv_bytes_per_token(GPU.kv_dtype) / 1024),
+        ranks,
+        *(size and pool(size) // 1000 * 1000 for size in sizes),
+        fewest_ranks(spec, lambda ranks: pool(ranks, "collective"), asked.tokens),
+    ]
 
 
-def tables():
-    """The rows of the table for CPUs, and those of the table for GPUs, as Markdown."""
+def markdown(*cells):
+    return f"| {' | '.join(f'{cell:,}' if isinstance(cell, int) else cell for cell in cells)} |"
+
+
+def tables(asked):
+    """That for CPUs, and that for GPUs."""
     with tempfile.TemporaryDirectory() as folder:
         specs = {name: ModelConfig(write_full_size(Path(folder), name)).spec for name in MODELS}
-    return ["".join(_line(row(*model)) for model in specs.items()) for row in (cpu_row, gpu_row)]
-
-
-def _line(row):
-    cells = (f"{cell:,}" if isinstance(cell, int) else cell for cell in row)
-    return f"| {' | '.join(cells)} |\n"
+    on_cpus = ["Published as", "Weights, GiB", "One rank, GiB", "With `--quantize int8`"]
+    on_cpus += ["With `int4`", f"Ranks of {asked.cpu_gib} GiB"]
+    on_gpus = ["KV, KiB a token", "Fewest ranks", "Tokens in each pool"]
+    on_gpus += ["Tokens with twice the ranks", "Fewest ranks with `collective`"]
+    for titles, row in (on_cpus, cpu_row), (on_gpus, gpu_row):
+        lines = [markdown("Model", *titles), markdown("---", *["---"] * len(titles))]
+        yield "\n".join(lines + [markdown(name, *row(spec, asked)) for name, spec in specs.items()])
 
 
 if __name__ == "__main__":
-    print(*tables(), sep="\n", end="")
+    print(*tables(parser.parse_args()), sep="\n\n")

@@ -13,8 +13,8 @@ PAGE = (Path(__file__).parents[2] / "docs/sizing.md").read_text()
 
 
 def test_the_tables_are_those_of_the_memory_plan():
-    for rows in sizes.tables():
-        assert f"--- |\n{rows}\n" in PAGE, f"put these rows into docs/sizing.md:\n{rows}"
+    for table in sizes.tables(sizes.parser.parse_args([])):
+        assert f"\n\n{table}\n\n" in PAGE, f"put this into docs/sizing.md:\n{table}"
 
 
 def test_the_example_needs_the_groups_that_it_names():
