@@ -7,6 +7,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 
 from headway import RequestError, client
 from headway.common.sampling import INTEGERS, PARAMETERS, RANGES
+from headway.router.api.bodies import validate
 from headway.router.api.openai import requests, schema
 from headway.router.api.vllm import messages
 from headway.router.requests.validation import prepare
@@ -17,12 +18,12 @@ from headway.v1.sampling_pb2 import Sampling
 
 def completions(options):
     body = json.dumps(options | {"prompt": "Hi"}).encode()
-    return requests.for_completions(requests.parse(schema.CompletionRequest, body, 99))[0]
+    return requests.for_completions(validate(schema.CompletionRequest, json.loads(body)))[0]
 
 
 def chat(options):
     body = json.dumps(options | {"messages": [{"role": "user", "content": "Hi"}]}).encode()
-    return requests.for_chat(requests.parse(schema.ChatRequest, body, 99))[0]
+    return requests.for_chat(validate(schema.ChatRequest, json.loads(body)))[0]
 
 
 def python_client(options):
