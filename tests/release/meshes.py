@@ -22,6 +22,10 @@ _NARROW = ("--max-running", 1, "--max-queue", 1)
 _INT8_ISA = "neon" if platform.machine() in ("aarch64", "arm64") else "avx2"
 
 
+def with_store(cluster, folder, *flags):
+    return cluster.serve(MODEL, *_COMMON, "--kv-cache-dir", folder, *flags).wait_ready()
+
+
 class Meshes:
     """All start at once. Whoever uses one waits for it."""
 
@@ -57,9 +61,6 @@ class Meshes:
 
         wait_until(answers, "the router to listen")
         return self._locked
-
-    def with_store(self, folder):
-        return self._cluster.serve(MODEL, *_COMMON, "--kv-cache-dir", folder).wait_ready()
 
     def spare_router(self):
         """Another router before the default ranks. SIGTERM ends its streams at once."""

@@ -28,7 +28,7 @@ def main():
             found = {area: observe() for area, observe in areas.OFFLINE.items()}
             found |= {area: observe(meshes) for area, observe in areas.SERVED.items()}
             stored.store(Path(draft), meshes)
-            stored.store_prefixes(Path(draft), meshes)
+            stored.store_prefixes(Path(draft), cluster)
         _check(found)
         _record_facts(Path(draft), found)
         (Path(draft) / "commit.txt").write_text(_git("rev-parse", "HEAD") + "\n")

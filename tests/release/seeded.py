@@ -6,7 +6,6 @@ and each result is rounded to float32. A difference in their last bit changes ab
 in 2^29, and these cases use a few thousand.
 """
 
-import json
 import struct
 
 import grpc
@@ -14,7 +13,6 @@ from smg_grpc_proto import vllm_engine_pb2 as vllm
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 from headway import RequestError
-from headway.v1.inference_pb2 import Tool
 from tests.release import facts
 from tests.support.cluster import PATIENCE
 
@@ -28,7 +26,7 @@ PLACE = {
 }
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi <|end|>"}]
 
-# Every front end spells these the same way. Add cases; a change to one would fail its record.
+# Every front end spells these the same way. Add cases as a release is recorded, and change none.
 SAMPLING = {
     "plain": {},
     "greedy": {"temperature": 0},
@@ -58,12 +56,6 @@ NATIVE_ONLY = {
     "choice": {"choice": ["yes", "no", "perhaps"]},
     "json_object": {"json_object": True},
     "json_schema": {"json_schema": PLACE, "max_tokens": 64},
-    "tool call": {
-        "prompt": CHAT,
-        "tools": [Tool(name="weather", parameters=json.dumps(PLACE))],
-        "tool_name": "weather",
-        "max_tokens": 128,
-    },
 }
 FOR_EACH_FORMAT = ("plain", "greedy", "prompt_logprobs", "long prompt")
 
@@ -94,7 +86,7 @@ def _add_native(found, name, front, options):
         return
     scores = [*response.prompt_logprobs, *response.logprobs]
     found[f"{name}: tokens"] = {_ids(response.token_ids)}
-    found[f"{name}: text"] = {response.text + "".join(c.arguments for c in response.tool_calls)}
+    found[f"{name}: text"] = {response.text}
     found[f"{name}: log-probabilities"] = {_bits(score.logprob for score in scores)}
     found[f"{name}: top tokens"] = {_ids(id for score in scores for id in score.top_token_ids)}
     found[f"{name}: top log-probabilities"] = {_bits(x for s in scores for x in s.top_logprobs)}

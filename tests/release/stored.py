@@ -1,7 +1,6 @@
 """The files that users keep: results of `headway bench --json`, traces, and stores of prefixes."""
 
 import json
-import shutil
 import sqlite3
 import subprocess
 import tempfile
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from headway.worker.kv.store import Store
 from tests.release import facts
+from tests.release.meshes import with_store
 from tests.support.cluster import HEADWAY, PATIENCE
 
 # Out of order, on a clock of its own, with a blank line and every field. No prompt fills a block,
@@ -20,6 +20,7 @@ TRACE = """\
 
 {"arrival": 1000.25, "prompt_tokens": 11, "max_tokens": 5}
 """
+PROMPT = "a prompt that is long enough to be kept. " * 2
 TRAFFIC = {
     "bench-trace.json": ("--trace", "trace.jsonl"),
     "bench-chat.json": (
@@ -36,9 +37,9 @@ def store(folder, meshes):
         _bench(folder, meshes, *traffic, "--json", name)
 
 
-def store_prefixes(folder, meshes):
-    front = meshes.with_store(folder)
-    front.client.complete("a prompt that is long enough to be kept. " * 2, max_tokens=1)
+def store_prefixes(folder, cluster):
+    front = with_store(cluster, folder)
+    front.client.complete(PROMPT, max_tokens=1)
     front.wait_idle()
 
 
@@ -48,9 +49,8 @@ def prefixes(file):
         return dict(database.execute("SELECT key, value FROM entries"))
 
 
-def read_prefixes(file, folder, keys):
-    """What this version finds in a copy of a store."""
-    shutil.copy(file, folder)
+def read_prefixes(folder, keys):
+    """What this version finds in a store."""
     store = Store(folder, 1 << 30)
     assert store.present(keys) == set(keys)
     return dict(zip(keys, store.read(keys), strict=True))

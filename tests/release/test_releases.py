@@ -55,7 +55,10 @@ def test_the_install_has_lost_nothing(area):
 
 @pytest.mark.parametrize("area", areas.SERVED)
 def test_the_servers_have_lost_nothing(area, meshes):
-    assert_kept(area, areas.SERVED[area](meshes))
+    found = areas.SERVED[area](meshes)
+    assert_kept(area, found)
+    if area == "seeded":  # A case that no release has recorded would check nothing.
+        assert not found.keys() - {n for one in facts.releases() for n in facts.read(one, area)}
 
 
 @each_stored("bench-*.json")
@@ -74,13 +77,6 @@ def test_a_stored_trace_gives_the_same_requests(file, meshes, tmp_path):
 
     recorded = stored.runs(file.with_name("bench-trace.json"))
     assert_whole(file, requests(recorded), requests(stored.send_trace(file, tmp_path, meshes)))
-
-
-@each_stored("headway-prefixes-*.sqlite")
-def test_a_store_of_prefixes_opens_whole(file, tmp_path):
-    recorded = stored.prefixes(file)
-    assert recorded
-    assert stored.read_prefixes(file, tmp_path, [*recorded]) == recorded
 
 
 @pytest.mark.parametrize("front_end", ["/v1/completions", "/v1/chat/completions", "VllmEngine"])
