@@ -14,7 +14,7 @@ import typer
 
 from headway.bench.settings import Reporting, Target, Traffic
 from headway.common.errors import HeadwayError
-from headway.common.model.model_files import DEFAULT_MODEL, choose_revision, choose_tokenizer
+from headway.common.model.model_files import DEFAULT_MODEL, choose_files
 from headway.common.network.reloading import reload_on_sighup
 from headway.common.network.settings import Fetching, Links, Observing
 from headway.common.options import PREFIX, flag, one_line, variable
@@ -143,8 +143,7 @@ def serve(
 
     for name in _variables:  # The children get their settings as flags, and each its own port.
         os.environ.pop(name, None)
-    choose_revision(model, fetching.revision)
-    tokenizer = choose_tokenizer(fetching.tokenizer)
+    tokenizer = choose_files(model, fetching.revision, fetching.tokenizer)
     settings = plan.Settings(
         listening,
         presenting,
@@ -173,8 +172,7 @@ def router(
 ) -> None:
     """Run one router. It reads only the model's tokenizer and config."""
     tracer = _start(observing, {"service": "router"})
-    choose_revision(model, fetching.revision)
-    choose_tokenizer(fetching.tokenizer)
+    choose_files(model, fetching.revision, fetching.tokenizer)
     with importing():
         import uvloop
 
@@ -212,8 +210,7 @@ def worker(
     """Run one rank's worker."""
     observing = dataclasses.replace(observing, otlp_endpoint=None)  # Its scheduler has the spans.
     _start(observing, {"service": "worker", "group": place.group, "rank": place.rank})
-    choose_revision(model, fetching.revision)
-    choose_tokenizer(fetching.tokenizer)
+    choose_files(model, fetching.revision, fetching.tokenizer)
     from headway.worker import main
 
     main.run(model, place, compute, storing, cost, links)

@@ -8,7 +8,8 @@ with Client() as client:
 import json
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from types import ModuleType
+from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
 
 import grpc
 from google.protobuf.message import Message
@@ -88,13 +89,8 @@ class Client:
     """Blocking. A failed request raises RequestError. `timeout` is its deadline, in seconds."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS, **access: Unpack[Access]) -> None:
-        credentials = _credentials(access)
         self._metadata = _metadata(access)
-        self._channel = (
-            grpc.insecure_channel(address, _CHANNEL)
-            if credentials is None
-            else grpc.secure_channel(address, credentials, _CHANNEL)
-        )
+        self._channel = cast(grpc.Channel, _open(grpc, address, access))
         self._stub = InferenceStub(self._channel)
         self._tokenizer = TokenizerStub(self._channel)
 
@@ -168,13 +164,8 @@ class AsyncClient:
     """`Client` for asyncio. Make it inside the event loop that uses it."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS, **access: Unpack[Access]) -> None:
-        credentials = _credentials(access)
         self._metadata = _metadata(access)
-        self._channel = (
-            grpc.aio.insecure_channel(address, _CHANNEL)
-            if credentials is None
-            else grpc.aio.secure_channel(address, credentials, _CHANNEL)
-        )
+        self._channel = cast(grpc.aio.Channel, _open(grpc.aio, address, access))
         self._stub = InferenceStub(self._channel)
         self._tokenizer = TokenizerStub(self._channel)
 
@@ -247,10 +238,12 @@ class AsyncClient:
         await self.close()
 
 
-def _credentials(access: Access) -> grpc.ChannelCredentials | None:
-    if path := access.get("ca_file"):
-        return grpc.ssl_channel_credentials(tls.read_authorities("--ca-file", path))
-    return grpc.ssl_channel_credentials() if access.get("tls") else None
+def _open(api: ModuleType, address: str, access: Access) -> Any:
+    path = access.get("ca_file")
+    if not (path or access.get("tls")):
+        return api.insecure_channel(address, _CHANNEL)
+    trusted = tls.read_authorities("--ca-file", path) if path else None
+    return api.secure_channel(address, grpc.ssl_channel_credentials(trusted), _CHANNEL)
 
 
 def _metadata(access: Access) -> tuple[tuple[str, str], ...]:

@@ -5,7 +5,6 @@ import re
 import resource
 import signal
 from contextlib import suppress
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -22,10 +21,7 @@ _BAD_ID = re.compile("token id|invalid token|vocab", re.IGNORECASE)
 
 
 def bench(traffic: Traffic, target: Target, reporting: Reporting) -> None:
-    outputs = [Path(path).resolve() for path in (reporting.json, reporting.plot) if path]
-    if traffic.trace and Path(traffic.trace).resolve() in outputs:
-        raise HeadwayError(f"the results would overwrite the trace {traffic.trace}")
-    report.check(reporting)
+    report.check(reporting, traffic.trace)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # A request over HTTP holds a socket.
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * MAX_IN_FLIGHT)), hard))

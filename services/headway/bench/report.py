@@ -23,8 +23,12 @@ _COLUMNS = (
 )
 
 
-def check(reporting: Reporting) -> None:
+def check(reporting: Reporting, *inputs: str | None) -> None:
     """Call this first, so that no run is lost for want of a place to put it."""
+    outputs = [Path(name).resolve() for name in (reporting.json, reporting.plot) if name]
+    for name in inputs:
+        if name and Path(name).resolve() in outputs:
+            raise HeadwayError(f"the results would overwrite {name}")
     if reporting.plot is not None:
         if Path(reporting.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
             raise HeadwayError(f"--plot: {reporting.plot} must end in .png, .svg or .pdf")

@@ -71,8 +71,9 @@ async def run(
     add_InferenceServicer_to_server(InferenceService(router, listening.unread_seconds), server)
     server.add_generic_rpc_handlers([tokenizer_handler(router, listening.unread_seconds)])
     services = ["headway.v1.Inference", "headway.v1.Tokenizer", "vllm.grpc.engine.VllmEngine"]
-    health = rpc.AsyncHealth(server, services, lambda: not router.cause)
-    router.mesh.watchers += [health.refresh, lambda: _report_ranks(router)]
+    health = rpc.Health(server, services)
+    router.mesh.watchers.append(lambda: health.set(serving=not router.cause))
+    router.mesh.watchers.append(lambda: _report_ranks(router))
     credentials = tls.server_credentials(security.identity) if security.identity else None
     grpc_address = rpc.listen(server, listening.host, listening.grpc_port, credentials)
     http = _http_server(router, listening, security, http_socket, limits)

@@ -42,8 +42,8 @@ async def run(place: SchedulerPlace, settings: Scheduling, links: Links, tracer:
     rank = Rank(dataclasses.replace(place, http_port=probes.port), settings, telemetry)
     server = network.async_server(MAX_CALLS)
     add_SchedulerServicer_to_server(service := SchedulerService(rank), server)
-    health = rpc.AsyncHealth(server, ["headway.v1.Scheduler"], lambda: not rank.cause)
-    rank.watchers.add(health.refresh)
+    health = rpc.Health(server, ["headway.v1.Scheduler"])
+    rank.watchers.add(lambda: health.set(serving=not rank.cause))
     log.log(DETAIL, "listening on %s", network.listen(server, place.host, place.grpc_port))
     await server.start()
     probes.started = True

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -63,11 +62,7 @@ def _check(traffic: Traffic, simulating: Simulating, reporting: Reporting) -> No
         simulating.compare or simulating.ranks == 1 or simulating.decode_ranks
     ):
         raise HeadwayError("--split divides --ranks, of at least 2, and excludes --compare")
-    outputs = [Path(path).resolve() for path in (reporting.json, reporting.plot) if path]
-    for path in (traffic.trace, simulating.fit, simulating.replay):
-        if path and Path(path).resolve() in outputs:
-            raise HeadwayError(f"the results would overwrite {path}")
-    report.check(reporting)
+    report.check(reporting, traffic.trace, simulating.fit, simulating.replay)
 
 
 def _workloads(

@@ -42,18 +42,14 @@ _commits: dict[str, str] = {}
 _tokenizer_folder: Path | None = None
 
 
-def choose_revision(model: str, revision: str | None) -> None:
-    """Sets the branch, tag or commit for `fetch`."""
-    if not revision:
-        return
-    if Path(model).is_dir():
-        raise HeadwayError(f"--revision is for a model on Hugging Face, but {model!r} is a folder")
-    _revisions[model] = revision
-
-
-def choose_tokenizer(tokenizer: str | None) -> Path | None:
-    """Sets the folder or hub model for `tokenizer_folder`, and returns its folder."""
+def choose_files(model: str, revision: str | None, tokenizer: str | None) -> Path | None:
+    """Sets the branch, tag or commit for `fetch`, and the folder or hub model for
+    `tokenizer_folder`. Returns the folder of the latter."""
     global _tokenizer_folder
+    if revision and Path(model).is_dir():
+        raise HeadwayError(f"--revision is for a model on Hugging Face, but {model!r} is a folder")
+    if revision:
+        _revisions[model] = revision
     if not tokenizer:
         return None
     try:

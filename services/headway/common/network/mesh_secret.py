@@ -5,19 +5,16 @@ proof for any other method. It can reuse that one proof, which only mutual TLS p
 """
 
 import hmac
+import inspect
 import os
-from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health
 
 from headway.common.errors import HeadwayError
 from headway.common.network.refusals import Refusals
-
-if TYPE_CHECKING:
-    Handler = grpc.RpcMethodHandler[Any, Any]
 
 VARIABLE = "HEADWAY_MESH_SECRET"  # Never a flag, which `ps` would show.
 PROOF_KEY = "headway-mesh-proof"
@@ -76,9 +73,7 @@ class Guard(grpc.ServerInterceptor):
         self._secret = secret
         self._refusals = refusals
 
-    def intercept_service(
-        self, continuation: Callable[[Any], "Handler | None"], handler_call_details: Any
-    ) -> "Handler | None":
+    def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         if not (fault := self._secret.fault(handler_call_details)):
             return continuation(handler_call_details)
 
@@ -89,21 +84,11 @@ class Guard(grpc.ServerInterceptor):
         return grpc.stream_unary_rpc_method_handler(refuse)
 
 
-class AsyncGuard(grpc.aio.ServerInterceptor):
-    """The same for an asyncio server."""
+class AsyncGuard(Guard, grpc.aio.ServerInterceptor):
+    """An asyncio server awaits its interceptors. It runs a blocking handler on a thread."""
 
-    def __init__(self, secret: MeshSecret, refusals: Refusals) -> None:
-        self._secret = secret
-        self._refusals = refusals
-
-    async def intercept_service(
-        self, continuation: Callable[[Any], Awaitable["Handler | None"]], handler_call_details: Any
-    ) -> "Handler | None":
-        if not (fault := self._secret.fault(handler_call_details)):
-            return await continuation(handler_call_details)
-
-        async def refuse(requests: object, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
-            self._refusals.as_server(context.peer(), fault)
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, fault)
-
-        return grpc.stream_unary_rpc_method_handler(refuse)
+    async def intercept_service(  # type: ignore[override]
+        self, continuation: Any, handler_call_details: Any
+    ) -> Any:
+        handler = super().intercept_service(continuation, handler_call_details)
+        return await handler if inspect.isawaitable(handler) else handler

@@ -1,7 +1,7 @@
 """gRPC settings that every service shares."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import lru_cache
@@ -9,7 +9,8 @@ from types import ModuleType
 from typing import Any, cast
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1.health_pb2 import HealthCheckResponse
 from grpc_reflection.v1alpha import reflection
 
 from headway.common.errors import HeadwayError
@@ -170,50 +171,29 @@ def listen(
 
 
 class Health:
-    """Adds health checking and reflection to a blocking server. It starts as NOT_SERVING."""
+    """Adds health checking and reflection to a server of either kind. It starts as NOT_SERVING."""
 
-    def __init__(self, server: grpc.Server, services: list[str]) -> None:
+    def __init__(self, server: grpc.Server | grpc.aio.Server, services: list[str]) -> None:
         self._names = ["", *services]
-        self._servicer = health.HealthServicer()
-        _describe(server, self._servicer, services)
+        self._is_async = isinstance(server, grpc.aio.Server)
+        self._servicer: Any = (health.aio if self._is_async else health).HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._servicer, server)
+        names = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, server)
+        self._shown: int | None = None
+        self._showing: asyncio.Task[None] | None = None
         self.set(serving=False)
 
     def set(self, *, serving: bool) -> None:
-        for name in self._names:
-            self._servicer.set(name, _status(serving))
-
-
-class AsyncHealth:
-    """The same for an asyncio server. Call `refresh` whenever `serving` may have changed."""
-
-    def __init__(
-        self, server: grpc.aio.Server, services: list[str], serving: Callable[[], bool]
-    ) -> None:
-        self._names = ["", *services]
-        self._serving = serving
-        self._servicer = health.aio.HealthServicer()
-        _describe(server, self._servicer, services)
-        self._shown: bool | None = None
-        self._showing: asyncio.Task[None] | None = None
-        self.refresh()
-
-    def refresh(self) -> None:
-        if self._serving() != self._shown and (self._showing is None or self._showing.done()):
+        self._status = HealthCheckResponse.SERVING if serving else HealthCheckResponse.NOT_SERVING
+        if not self._is_async:
+            for name in self._names:
+                self._servicer.set(name, self._status)
+        elif self._status != self._shown and (self._showing is None or self._showing.done()):
             self._showing = asyncio.create_task(self._show())
 
     async def _show(self) -> None:
-        while (serving := self._serving()) != self._shown:
-            self._shown = serving
+        while self._status != self._shown:
+            self._shown = self._status
             for name in self._names:
-                await self._servicer.set(name, _status(serving))
-
-
-def _status(serving: bool) -> Any:
-    response = health_pb2.HealthCheckResponse
-    return response.SERVING if serving else response.NOT_SERVING
-
-
-def _describe(server: grpc.Server | grpc.aio.Server, servicer: Any, services: list[str]) -> None:
-    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
-    names = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    reflection.enable_server_reflection(names, server)
+                await self._servicer.set(name, self._shown)

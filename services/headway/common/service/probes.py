@@ -4,11 +4,11 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from typing import Any
 
 import prometheus_client
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry, MetricsHandler
 
 from headway.common.network.addresses import reserve
 
@@ -61,14 +61,15 @@ class Probes(ThreadingHTTPServer):
             self._permits.release()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(MetricsHandler):
     server: Probes
     timeout = REQUEST_SECONDS
 
     def do_GET(self) -> None:
         match self.path.partition("?")[0]:
             case "/metrics":
-                self._send(200, generate_latest(self.server.registry))
+                self.registry = self.server.registry
+                super().do_GET()
             case "/health":
                 self._verdict("")
             case "/started":
@@ -76,17 +77,10 @@ class _Handler(BaseHTTPRequestHandler):
             case "/ready":
                 self._verdict(self.server.cause())
             case _:
-                self._send(404, b"not found\n")
-
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
+                self.send_error(404)
 
     def _verdict(self, cause: str) -> None:
-        self._send(503 if cause else 200, f"{cause or 'ok'}\n".encode())
-
-    def _send(self, status: int, body: bytes) -> None:
-        self.send_response(status)
-        self.send_header("Content-Type", CONTENT_TYPE_PLAIN_0_0_4)
-        self.send_header("Content-Length", str(len(body)))
+        self.send_response(503 if cause else 200)
+        self.send_header("Content-Type", "text/plain; charset=utf-8")
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(f"{cause or 'ok'}\n".encode())
