@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from headway.engine import compatibility
-from headway.engine.compatibility import Cuda, Machine, MismatchError, choose_wheel
+from headway.engine.hardware import compatibility
+from headway.engine.hardware.compatibility import Cuda, Machine, MismatchError, choose_wheel
 
 
 def choose(driver, cards, nvcc, wanted=""):

@@ -5,8 +5,9 @@ import pytest
 
 from headway.common.errors import HeadwayError
 from headway.common.host.resources import cpu_quota
-from headway.engine import cpu_memory, devices
+from headway.engine import cpu_memory
 from headway.engine.gpu_memory import runtime_bytes
+from headway.engine.hardware import devices
 from headway.engine.memory import (
     check_gpus,
     losses_outlived,

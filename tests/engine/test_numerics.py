@@ -3,9 +3,9 @@
 import pytest
 
 from headway.common.errors import HeadwayError
-from headway.engine import devices
+from headway.engine.hardware import devices
 from headway.engine.settings import Compute
-from headway.worker.startup import Startup
+from headway.engine.startup import Startup
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def with_a_gpu(monkeypatch):
 
 def fingerprint(model, **flags):
     compute = Compute(threads=1, kv_blocks=8, device="cpu", **flags)
-    return Startup(str(model), 0, ["worker:1"], compute).info.fingerprint
+    return Startup(str(model), compute).fingerprint
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import sys
 
 SCRIPT = """
 import os, signal, time
-from headway.engine import runtime
+from headway.engine.hardware import runtime
 from headway.engine.settings import Compute
 
 signal.signal(signal.SIGTERM, lambda *_: os._exit(42))

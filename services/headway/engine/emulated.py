@@ -1,27 +1,74 @@
-"""The steps of `--device emulated`, which runs no model."""
+"""`--device emulated`, which runs no model. It needs a config and a tokenizer but no weights."""
 
+import logging
 import time
 from collections.abc import Sequence
 
+import numpy as np
+
+from headway.common.model import model_files
+from headway.common.model.fingerprint import tokenizer_digest
 from headway.common.steps.cost import StepCost
 from headway.engine.exchange.channels import PeerChannels
-from headway.engine.step import Step
+from headway.engine.hardware import devices
+from headway.engine.sampling.grammars import GrammarStates
+from headway.engine.settings import Compute
+from headway.engine.step import ExpertRoom, Step
 from headway.engine.token_counter import TokenCounter
-from headway.v1.batch_pb2 import ForwardComplete
-from headway.worker.metrics import StepRecord, WorkerMetrics
+from headway.models.loading.source import ModelConfig
+from headway.v1.batch_pb2 import Capacity, ForwardComplete
+from headway.v1.fingerprint_pb2 import Fingerprint
+
+log = logging.getLogger(__name__)
+
+DEFAULT_KV_BLOCKS = 8192
 
 
-class EmulatedRunner:
+class EmulatedStartup:
+    def __init__(self, model: str, compute: Compute, cost: StepCost) -> None:
+        devices.usable_gpus(compute)  # It refuses flags that do not go together.
+        self._folder = model_files.fetch(model, weights=False)
+        config = ModelConfig(self._folder)
+        spec = config.spec
+        self._cost = cost
+        # The lowest ids are often special tokens, which would give no text.
+        ordinary = range(spec.vocab_size // 4, spec.vocab_size)
+        self._token = next((token for token in ordinary if token not in config.end_ids), 0)
+        self.fingerprint = Fingerprint(
+            model_config=config.digest,
+            kernels="emulated",
+            block_size=compute.block_size,
+            tokenizer=tokenizer_digest(self._folder),
+        )
+        self.capacity = Capacity(
+            kv_blocks=compute.kv_blocks or DEFAULT_KV_BLOCKS,
+            context_length=spec.context_length,
+            vocab_size=spec.vocab_size,
+        )
+
+    def load(self, on_layer: object = None) -> "EmulatedEngine":
+        log.warning("the device is emulated: no model runs, and every output is the same token")
+        return EmulatedEngine(self._cost, self._token, GrammarStates(self._folder))
+
+
+class EmulatedEngine:
     """Waits in place of each forward pass, like a GPU that leaves the host free."""
 
-    def __init__(self, cost: StepCost, token: int, metrics: WorkerMetrics) -> None:
+    room = ExpertRoom(0, 0, range(0), 0)
+    moves_experts = False
+    connect = None
+    exchange_seconds = 0.0
+    tokens_by_expert = np.zeros((0, 0), np.int64)
+    tokens_by_rank = np.zeros(0, np.int64)
+
+    def __init__(self, cost: StepCost, token: int, grammars: GrammarStates) -> None:
+        self.kv = EmptyCache()
+        self.grammars = grammars
         self._cost = cost
         self._sequences = TokenCounter(token)
-        self._metrics = metrics
         self._ended = 0.0
-        self.kv = EmptyCache()
 
-    def run(self, step: Step, channels: PeerChannels, grammars: object) -> ForwardComplete:
+    def run(self, step: Step, channels: PeerChannels, on_layer: object = None) -> ForwardComplete:
         if not step.tokens:
             return self._sequences.run(step)
         started = time.perf_counter()
@@ -30,7 +77,6 @@ class EmulatedRunner:
         result.gap_seconds = started - self._ended if step.number > 1 else 0.0
         self._ended = time.perf_counter()
         result.seconds = self._ended - started
-        self._metrics.step(StepRecord.of(step.batch, result))
         return result
 
 

@@ -88,6 +88,7 @@ class KvCache:
         compute: Compute,
         state_slots: int = 0,
     ) -> None:
+        self.block_size = compute.block_size
         layers = spec.caches
         recurrent = [one for one in layers if isinstance(one, RecurrentState)]
         windowed = [one for one in layers if one.window]

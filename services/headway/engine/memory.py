@@ -7,12 +7,17 @@ from typing import NamedTuple
 
 from headway.common.errors import HeadwayError
 from headway.common.host.resources import available_memory, format_bytes
-from headway.common.steps.limits import BUDGET_CEILING, MAX_STEP_TOKENS, SLOTS_PER_REQUEST
-from headway.engine import cpu_memory, devices, gpu_memory
+from headway.common.steps.limits import (
+    BUDGET_CEILING,
+    MAX_RANKS,
+    MAX_STEP_TOKENS,
+    SLOTS_PER_REQUEST,
+)
+from headway.engine import cpu_memory, gpu_memory
+from headway.engine.hardware import devices
 from headway.engine.settings import Compute
 from headway.models.spec import ModelSpec
 from headway.ops import cuda_driver
-from headway.worker.settings import MAX_RANKS
 
 MAX_DEFAULT_BLOCKS = 1 << 17
 USABLE_PERCENT = 90  # Of what the weights leave, for the pool and for more experts together.

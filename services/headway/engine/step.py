@@ -1,6 +1,7 @@
 """What a group has agreed on before its ranks run a step."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from headway.v1.batch_pb2 import Batch, Demand, ForwardComplete
 
@@ -9,6 +10,15 @@ Copies = tuple[tuple[int, int], ...]  # Of one expert: each is a rank and a slot
 
 class ProtocolError(Exception):
     """A peer or the scheduler sent something that the protocol rules out."""
+
+
+class ExpertRoom(NamedTuple):
+    """What a rank brings to the placement of its group."""
+
+    layers: int  # Those that have experts.
+    experts: int  # Of each, in the whole model.
+    share: range  # Those that it loads at start-up, into its first slots.
+    slots: int  # How many of each layer it has memory for.
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from paddle import Tensor
 
 from headway.common.errors import HeadwayError, first_line
 from headway.common.host.resources import format_bytes
-from headway.engine import devices
+from headway.engine.hardware import devices
 from headway.engine.kv_cache import KvCache
 from headway.engine.settings import LOGIT_ROWS
 from headway.models.decoder import Decoder
@@ -47,13 +47,14 @@ class _FullPeers:
         return own.out
 
 
-def warm_up(model: Decoder, kv: KvCache, block_size: int, tokens: int, ranks: int) -> None:
+def warm_up(model: Decoder, kv: KvCache, tokens: int, ranks: int) -> None:
     """Each token is a sequence of its own in block 0. No expert has a place yet, so none runs, but
     the pass's buffers grow to full size. The results mean nothing."""
     spec, copies = model.spec, model.ops.copies
     starts, zeros = np.arange(tokens + 1, dtype=np.int32), np.zeros(tokens, np.int32)
     batches = [
-        Sequences(starts, zeros, starts, zeros, block_size, window) for window in {0, spec.window}
+        Sequences(starts, zeros, starts, zeros, kv.block_size, window)
+        for window in {0, spec.window}
     ]
     states = StateSlots(starts, zeros - 1, zeros - 1) if spec.recurrent_layers else None
     try:

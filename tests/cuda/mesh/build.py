@@ -1,6 +1,6 @@
 """The first part: builds the kernels that run here, and says what with."""
 
-from headway.engine import compatibility
+from headway.engine.hardware import compatibility
 from tests.cuda import builds
 
 if __name__ == "__main__":

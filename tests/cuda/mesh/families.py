@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from headway.common.errors import HeadwayError, first_line
-from headway.engine import devices
+from headway.engine.hardware import devices
 from headway.engine.settings import Compute
 from headway.models.loading.source import ModelConfig
 from headway.ops.oracle import Oracle

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from headway.engine import runtime
+from headway.engine.hardware import runtime
 from headway.engine.settings import Compute
 from tests.cuda import ROOT, builds
 

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from headway.common.errors import HeadwayError
-from headway.engine import devices
 from headway.engine.gpu_memory import runtime_bytes
+from headway.engine.hardware import devices
 from headway.engine.memory import plan_memory
 from headway.engine.settings import Compute
+from headway.engine.startup import Startup
 from headway.models.loading.source import ModelConfig
-from headway.worker.startup import Startup
 from tests.cuda import builds
 from tests.support import families, tiny
 
@@ -72,8 +72,8 @@ def test_half_an_install_says_what_is_missing(machine, model, caplog, install, a
     for compute in (Compute(device="gpu"), Compute(gpu=0)):
         with pytest.raises(HeadwayError, match=advice):
             devices.gpu_count(compute)
-    started = Startup(str(model), 0, ["worker:1"], Compute(kv_blocks=8, threads=1))
-    assert started.info.fingerprint.kernels.startswith("cpu/")
+    started = Startup(str(model), Compute(kv_blocks=8, threads=1))
+    assert started.fingerprint.kernels.startswith("cpu/")
     assert "running on the CPU" in caplog.text and advice in caplog.text
 
 
@@ -100,7 +100,7 @@ def test_refusals_at_start_up(machine, tmp_path, compute, changes, cause):
     config = tiny.write(tmp_path) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(HeadwayError, match=cause):
-        Startup(str(tmp_path), 0, ["worker:1"], compute)
+        Startup(str(tmp_path), compute)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_refusals_at_start_up(machine, tmp_path, compute, changes, cause):
 )
 def test_a_layer_too_wide_for_its_kernel_is_refused(machine, tmp_path, family, changes, cause):
     with pytest.raises(HeadwayError, match=cause):
-        Startup(str(families.write(tmp_path, family, **changes)), 0, ["worker:1"], Compute())
+        Startup(str(families.write(tmp_path, family, **changes)), Compute())
 
 
 def test_a_gpu_that_is_too_old_or_does_not_open(machine, monkeypatch):

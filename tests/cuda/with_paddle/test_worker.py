@@ -66,7 +66,7 @@ def test_the_warm_up_finds_a_lack_of_memory_and_leaves_no_count(start_gpu, monke
     ops, source = start_gpu(), ModelSource(families.DATA / family)
     model = Decoder(source, ops, Share(0, 3, range(1), 1), 64)
     kv = KvCache(model.spec, ops, 4, 4, Compute(kv_dtype="bfloat16"), 3)
-    warm_up.warm_up(model, kv, 16, tokens=8, ranks=3)
+    warm_up.warm_up(model, kv, tokens=8, ranks=3)
     assert not any(counts.any() for counts in model.expert_map.counts())
 
     def exhausted(*arguments):
@@ -74,7 +74,7 @@ def test_the_warm_up_finds_a_lack_of_memory_and_leaves_no_count(start_gpu, monke
 
     monkeypatch.setattr("paddle.empty", exhausted)
     with pytest.raises(HeadwayError, match=r"step of 16 tokens does not fit .* lower --kv-blocks"):
-        warm_up.warm_up(model, kv, 16, tokens=16, ranks=1)
+        warm_up.warm_up(model, kv, tokens=16, ranks=1)
 
 
 def test_too_little_memory_for_nccl_is_found_at_start_up(start_gpu):

@@ -45,8 +45,10 @@ class PeerChannels:
 
     def sleep(self, seconds: float) -> None:
         """Raises GroupBrokenError as soon as the epoch ends."""
-        if self._closed.wait(seconds):
-            raise GroupBrokenError(self._cause)
+        self.waiting_threads.add(threading.get_ident())
+        self._closed.wait(seconds)
+        self.waiting_threads.remove(threading.get_ident())
+        self.check()
 
     def deliver(self, peer: int, message: PeerMessage) -> None:
         self._inboxes[peer].put(message)

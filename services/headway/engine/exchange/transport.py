@@ -1,4 +1,4 @@
-"""What the runner asks of a way to carry tokens between ranks."""
+"""What the engine asks of a way to carry tokens between ranks."""
 
 from typing import Protocol
 

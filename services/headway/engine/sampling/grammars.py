@@ -12,8 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 from headway.common.errors import first_line
 from headway.common.model.grammars import LIMITS, brief, load_tokenizer
 from headway.engine.sampling.job_pool import JobPool
-from headway.v1.worker_pb2 import AttachResponse, CommandRequest, Compile, Compiled
-from headway.worker.group.membership import Group
+from headway.v1.worker_pb2 import Compile, Compiled
 
 COMPILING_THREADS = 4
 SLOW_COMPILE_SECONDS = 0.1
@@ -85,17 +84,16 @@ class GrammarState:
 
 
 class GrammarStates:
-    """Each sequence's GrammarState, from the scheduler's `compile` to its `drop_grammar`."""
+    """Each sequence's GrammarState, from `compile` to `drop` or the end of its session."""
 
-    def __init__(self, group: Group, folder: Path) -> None:
-        self._group = group
+    def __init__(self, folder: Path) -> None:
         self._tokenizer = load_tokenizer(folder)
         self._compiling = JobPool(COMPILING_THREADS, SLOW_COMPILE_SECONDS)
         self._masking = JobPool(MASKING_THREADS, SLOW_MASK_SECONDS)
         threading.stack_size(STACK_BYTES)
         self._lock = threading.Lock()
         self._states: dict[tuple[int, int], GrammarState | None] = {}  # By session and id.
-        group.session_watchers.append(self._begin_session)
+        self._session = 0
 
     def get(self, session: int, sequence_id: int) -> GrammarState | None:
         return self._states.get((session, sequence_id))
@@ -106,23 +104,29 @@ class GrammarStates:
             return b"".join(b"<%d>" % token for token in tokens)
         return self._tokenizer.decode_bytes(tokens)
 
-    def on_command(self, command: CommandRequest) -> None:
+    def begin_session(self, session: int) -> None:
         with self._lock:
-            if command.HasField("drop_grammar"):
-                self._states.pop((command.session, command.drop_grammar), None)
-            elif command.session == self._group.session:
-                order = command.compile
-                self._states[command.session, order.id] = None
-                job = partial(self._compile, command.session, order)
+            self._session = session
+            self._states.clear()
+
+    def compile(self, session: int, order: Compile, done: Callable[[Compiled], None]) -> None:
+        """`done` is called on another thread. An order from another session is dropped."""
+        with self._lock:
+            if session == self._session:
+                self._states[session, order.id] = None
+                job = partial(self._compile, session, order, done)
                 self._compiling.submit(hash(order.grammar), job)
 
-    def report_when_ready(self, session: int, sequence_id: int) -> None:
-        """Tells the scheduler when a sequence that was deferred has its mask."""
-        if (state := self.get(session, sequence_id)) is not None:
-            message = AttachResponse(mask_ready=sequence_id)
-            state.when_ready(partial(self._group.tell_scheduler, session, message))
+    def drop(self, session: int, sequence_id: int) -> None:
+        with self._lock:
+            self._states.pop((session, sequence_id), None)
 
-    def _compile(self, session: int, order: Compile) -> None:
+    def when_ready(self, session: int, sequence_id: int, callback: Callable[[], None]) -> None:
+        """Calls back when a sequence that was deferred has its mask."""
+        if (state := self.get(session, sequence_id)) is not None:
+            state.when_ready(callback)
+
+    def _compile(self, session: int, order: Compile, done: Callable[[Compiled], None]) -> None:
         if (session, order.id) not in self._states:
             return
         compiled = Compiled(id=order.id)
@@ -136,11 +140,7 @@ class GrammarStates:
             with self._lock:
                 if (session, order.id) in self._states:
                     self._states[session, order.id] = state
-        self._group.tell_scheduler(session, AttachResponse(compiled=compiled))
-
-    def _begin_session(self, session: int) -> None:
-        with self._lock:
-            self._states.clear()
+        done(compiled)
 
 
 def _explain(error: str) -> str:

@@ -9,7 +9,7 @@ from paddle import Tensor
 
 from headway.common.errors import first_line
 from headway.engine.sampling.grammars import GrammarError
-from headway.engine.sequence import Sequence
+from headway.engine.sampling.sequence import Sequence
 from headway.engine.settings import LOGIT_ROWS
 from headway.models.decoder import Decoder
 from headway.ops.draws import FILTERS, Drawn, Draws, noise

@@ -3,7 +3,8 @@
 import sys
 import types
 
-from headway.engine import devices, gpu_memory
+from headway.engine import gpu_memory
+from headway.engine.hardware import devices
 from headway.ops import cuda_driver
 from tests.cuda import builds
 

@@ -11,7 +11,8 @@ def refuse(tensor):
 
 
 def pretend():
-    from headway.engine import devices, gpu_memory
+    from headway.engine import gpu_memory
+    from headway.engine.hardware import devices
     from headway.ops import cuda_driver
     from tests.cuda import builds
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from headway.common.errors import HeadwayError
 from headway.common.service.process import importing
-from headway.engine import compatibility, devices
+from headway.engine.hardware import compatibility, devices
 from headway.engine.settings import Compute
 
 if TYPE_CHECKING:

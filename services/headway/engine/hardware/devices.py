@@ -8,8 +8,8 @@ from types import ModuleType
 from typing import NamedTuple
 
 from headway.common.errors import HeadwayError, first_line
-from headway.engine import compatibility
-from headway.engine.compatibility import OLDEST_CAPABILITY
+from headway.engine.hardware import compatibility
+from headway.engine.hardware.compatibility import OLDEST_CAPABILITY
 from headway.engine.settings import Compute
 from headway.models.spec import ModelSpec
 from headway.ops import cpu_modules, cuda_driver

@@ -1,0 +1,104 @@
+"""One rank's compute: it applies a batch's changes, runs the forward pass and gives outcomes."""
+
+import time
+from collections.abc import Callable
+
+from headway.engine.exchange.channels import PeerChannels
+from headway.engine.exchange.collective import CollectiveExchange
+from headway.engine.exchange.meter import Meter
+from headway.engine.exchange.transport import Transport
+from headway.engine.forward import Forward
+from headway.engine.kv_cache import KvCache
+from headway.engine.sampling.grammars import GrammarStates
+from headway.engine.sampling.sequence import Sequence
+from headway.engine.step import ExpertRoom, Placement, Step
+from headway.models.decoder import Decoder
+from headway.models.loading.source import ModelSource
+from headway.v1.batch_pb2 import Batch, ForwardComplete
+
+
+class Engine:
+    """`Startup(model, compute).load()` makes one. One thread at a time runs its steps."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        model: Decoder,
+        kv: KvCache,
+        grammars: GrammarStates,
+        transport: Transport,
+        room: ExpertRoom,
+    ) -> None:
+        self.source = source
+        self.model = model
+        self.kv = kv
+        self.grammars = grammars
+        self.room = room
+        # If it is not None, it must be called in each epoch before the first step.
+        self.connect = transport.connect if isinstance(transport, CollectiveExchange) else None
+        # The choices of this rank's tokens so far, as [layers, experts] and [ranks].
+        self.tokens_by_expert, self.tokens_by_rank = model.expert_map.counts()
+        self.moves_experts = len(self.tokens_by_rank) > 1 and room.layers > 0 and not self.connect
+        self.exchange_seconds = 0.0  # Of the last pass: sending to peers, and waiting for them.
+        self._transport = transport
+        self._sequences: dict[int, Sequence] = {}
+        self._applied = Batch()
+        self._placement: Placement | None = None
+        self._ended = 0.0
+
+    def run(
+        self, step: Step, channels: PeerChannels, on_layer: Callable[[], None] = lambda: None
+    ) -> ForwardComplete:
+        """A step that breaks off can be run again, with the same batch."""
+        self._apply(step.batch)
+        if not step.tokens:
+            return step.new_result()
+        self.model.ops.copies.wait()  # On a new thread, this also selects the worker's GPU.
+        self._place_experts(step)
+        try:
+            return self._run_pass(step, Meter(self._transport.begin(step, channels)), on_layer)
+        finally:
+            self.model.ops.copies.wait()  # Even a broken step must have left the KV blocks.
+            self._transport.end()
+
+    def run_alone(self, batch: Batch) -> ForwardComplete:
+        """For the only rank of a group, which has nothing to agree on with anybody."""
+        layer = tuple(((0, expert),) for expert in self.room.share)
+        placement = self._placement or Placement((0,), (layer,) * self.room.layers)
+        step = Step(batch, {0: sum(batch.token_counts)}, batch.step, placement)
+        return self.run(step, PeerChannels(1, {}))
+
+    def _apply(self, batch: Batch) -> None:
+        if batch is self._applied:
+            return
+        if batch.session != self._applied.session:
+            self._sequences.clear()
+        self._applied = batch
+        for sequence_id in batch.released:
+            del self._sequences[sequence_id]
+        for admission in batch.admitted:
+            grammar = self.grammars.get(batch.session, admission.id)
+            self._sequences[admission.id] = Sequence(admission, grammar, self.grammars.spell)
+        for new in batch.new_blocks:
+            sequence = self._sequences[new.sequence_id]
+            (sequence.window_blocks if new.windowed else sequence.blocks).append(new.block_id)
+
+    def _place_experts(self, step: Step) -> None:
+        if step.placement is not self._placement:
+            self.model.expert_map.place(step.placement.layers)
+            self._placement = step.placement
+        self.model.expert_map.begin(step.number, step.tokens)
+
+    def _run_pass(self, step: Step, meter: Meter, on_layer: Callable[[], None]) -> ForwardComplete:
+        result = step.new_result()
+        forward = Forward(self.model, self.kv, step.batch, self._sequences)
+        started = time.perf_counter()
+        forward.run(meter, on_layer, result)
+        self.model.ops.copies.wait()  # A step that samples nothing has only been queued so far.
+        result.gap_seconds = started - self._ended if step.number > 1 else 0.0
+        self._ended = time.perf_counter()
+        result.seconds = self._ended - started
+        self.exchange_seconds = meter.seconds
+        if self.room.layers:
+            self.tokens_by_expert, self.tokens_by_rank = self.model.expert_map.counts()
+        return result
