@@ -1,7 +1,7 @@
 import hypothesis
 import pytest
 
-from headway.engine import runtime
+from headway.engine.hardware import runtime
 from headway.engine.settings import Compute
 from headway.ops import cpu_modules
 from tests.support import tiny

@@ -15,7 +15,7 @@ endif
 PADDLE_CUDA ?=
 PADDLE_INDEX ?= https://www.paddlepaddle.org.cn/packages/stable/$$(cat .venv/.device-gpu)/
 PADDLE_GPU ?= paddlepaddle-gpu==3.3.1
-CHOOSE_WHEEL = $(BIN)/python -I services/headway/worker/compatibility.py
+CHOOSE_WHEEL = $(BIN)/python -I services/headway/engine/hardware/compatibility.py
 
 .PHONY: test-cuda test-cuda-mesh cuda-mesh-wheels
 

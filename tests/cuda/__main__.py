@@ -32,7 +32,7 @@ def main():
 
     emulated = builds.emulated()
     if INSTALLED and not emulated:
-        from headway.engine import devices
+        from headway.engine.hardware import devices
 
         if cause := devices.obstacle():
             sys.exit(cause)

@@ -13,7 +13,7 @@ import numpy as np
 from headway.common.errors import HeadwayError
 from headway.common.host.resources import cpu_quota
 from headway.common.model import model_files
-from headway.engine import devices, runtime
+from headway.engine.hardware import devices, runtime
 from headway.engine.settings import Compute
 from headway.models.spec import ModelSpec
 from headway.ops.precision import UNROUNDED, Precision

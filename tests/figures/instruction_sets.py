@@ -4,7 +4,7 @@ import numpy as np
 
 from headway.common.errors import HeadwayError
 from headway.common.host.resources import cpu_quota
-from headway.engine import runtime
+from headway.engine.hardware import runtime
 from headway.engine.settings import Compute
 from headway.ops import cpu_modules
 from headway.ops.precision import PRECISIONS

@@ -3,7 +3,7 @@
 import pytest
 
 from headway.common.host.resources import cpu_quota
-from headway.engine import devices
+from headway.engine.hardware import devices
 from headway.engine.settings import Compute
 from headway.launcher import main
 from headway.launcher.plan import Settings

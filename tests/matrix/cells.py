@@ -5,7 +5,7 @@ import itertools
 import typing
 
 from headway.common.errors import HeadwayError
-from headway.engine import devices
+from headway.engine.hardware import devices
 from headway.engine.settings import Compute
 from headway.models.families import FAMILIES
 from headway.ops.paddle_backend import PADDLE, PaddleOps

@@ -1,23 +1,17 @@
 """Takes some requests through one rank's compute, and keeps all that they give."""
 
 import hashlib
-from types import SimpleNamespace
+from queue import SimpleQueue
 
-from headway.common.model.grammars import load_tokenizer
-from headway.engine.exchange.channels import PeerChannels
+from headway.engine.engine import Engine
 from headway.engine.exchange.grpc_exchange import GrpcExchange
 from headway.engine.kv_cache import KvCache
-from headway.engine.runner import Runner
-from headway.engine.sampling.grammars import GrammarState
-from headway.engine.sampling.job_pool import JobPool
+from headway.engine.sampling.grammars import GrammarStates
 from headway.engine.settings import Compute
-from headway.engine.step import Placement, Step
+from headway.engine.step import ExpertRoom
 from headway.models.loading.source import ModelSource
 from headway.v1.batch_pb2 import Batch
 from headway.v1.worker_pb2 import Compile
-from headway.worker.metrics import WorkerMetrics
-from headway.worker.settings import WorkerPlace
-from headway.worker.watchdog import Watchdog
 from tests.support.ops import lone_rank
 
 BLOCK_SIZE = 16
@@ -36,15 +30,17 @@ class Rank:
         compute = Compute(block_size=BLOCK_SIZE, kv_dtype=case.kv_dtype)
         model, _ = lone_rank(source, ops, self.blocks_each * BLOCK_SIZE)
         self.kv = KvCache(spec, ops, blocks, blocks, compute, 2 * len(self.requests))
-        transport, metrics = GrpcExchange(spec, 0, ops.copies), WorkerMetrics(WorkerPlace())
-        self._runner = Runner(model, transport, self.kv, compute, metrics, Watchdog(1, print), None)
-        layer = tuple(((0, expert),) for expert in range(spec.experts))
-        self._placement = Placement((0,), (layer,) * len(spec.sparse_layers))
-        self._grammars = {
-            i: GrammarState(load_tokenizer(folder), Compile(grammar=r.grammar), JobPool(1, 1))
-            for i, r in enumerate(self.requests)
-            if r.grammar
-        }
+        room = ExpertRoom(len(spec.sparse_layers), spec.experts, range(spec.experts), spec.experts)
+        grammars, transport = GrammarStates(folder), GrpcExchange(spec, 0, ops.copies)
+        grammars.spell = lambda tokens: b"%r" % tokens  # As when the bits were recorded.
+        self._engine = Engine(source, model, self.kv, grammars, transport, room)
+        self._guided = [index for index, request in enumerate(self.requests) if request.grammar]
+        compiled = SimpleQueue()
+        for index in self._guided:
+            grammars.compile(
+                0, Compile(id=index, grammar=self.requests[index].grammar), compiled.put
+            )
+            assert not compiled.get().error
         self.steps = 0
 
     def blocks(self, index):
@@ -56,7 +52,7 @@ class Rank:
     def step(self, counts):
         """Computes so many more tokens of each request. Returns the scores that came of it."""
         ids = range(len(counts))
-        batch = Batch(sequence_ids=ids, token_counts=counts)
+        batch = Batch(step=self.steps + 1, sequence_ids=ids, token_counts=counts)
         for index, request in enumerate(() if self.steps else self.requests):
             batch.admitted.add(
                 id=index,
@@ -70,13 +66,9 @@ class Rank:
         self.steps += 1
         batch.states.targets.extend(map(self.state_slot, ids))
         batch.states.target_rows.extend(sum(counts[: index + 1]) - 1 for index in ids)
-        for grammar in self._grammars.values():
-            grammar.mask()  # Waits for it, so that no request is deferred.
-        grammars = SimpleNamespace(
-            get=lambda _, index: self._grammars.get(index), spell=lambda tokens: b"%r" % tokens
-        )
-        step = Step(batch, {0: sum(counts)}, self.steps, self._placement)
-        result = self._runner.run(step, PeerChannels(1, {}), grammars)
+        for index in self._guided:
+            self._engine.grammars.get(0, index).mask()  # Waits for it, so that none is deferred.
+        result = self._engine.run_alone(batch)
         assert {outcome.WhichOneof("kind") for outcome in result.outcomes} <= {"token_id", None}
         prompts = [score for outcome in result.outcomes for score in outcome.prompt_logprobs]
         return prompts + [one.logprobs for one in result.outcomes if one.HasField("logprobs")]

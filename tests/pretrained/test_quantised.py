@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from headway.common.model.model_files import DEFAULT_MODEL, fetch
-from headway.engine import devices
+from headway.engine.hardware import devices
 from headway.engine.settings import Compute
 from headway.ops.cpu import CpuOps
 from headway.router.text.vocabulary import Vocabulary

@@ -7,22 +7,19 @@ import pytest
 
 from headway.common.errors import HeadwayError
 from headway.common.model.fingerprint import differences, kv_digest
+from headway.engine import startup
 from headway.engine.settings import Compute
 from headway.v1.fingerprint_pb2 import Fingerprint
-from headway.worker import startup
-from headway.worker.metrics import WorkerMetrics
-from headway.worker.settings import WorkerPlace
-from headway.worker.watchdog import Watchdog
 from tests.support import tiny
 
 
 def start(folder, **flags):
     compute = Compute(threads=1, kv_blocks=8, device="cpu", **flags)
-    return startup.Startup(str(folder), 0, ["127.0.0.1:1"], compute)
+    return startup.Startup(str(folder), compute)
 
 
 def changed(before, folder):
-    after = start(folder).info.fingerprint
+    after = start(folder).fingerprint
     return {
         field.name for field, value in after.ListFields() if value != getattr(before, field.name)
     }
@@ -30,12 +27,12 @@ def changed(before, folder):
 
 @pytest.fixture(scope="module")
 def fingerprint(tiny_model):
-    return start(tiny_model).info.fingerprint
+    return start(tiny_model).fingerprint
 
 
 def test_it_follows_the_numerics_version(fingerprint, tiny_model, monkeypatch):
     monkeypatch.setattr(startup, "NUMERICS_VERSION", 999)
-    cause = differences(fingerprint, start(tiny_model).info.fingerprint)
+    cause = differences(fingerprint, start(tiny_model).fingerprint)
     assert cause == f"numerics version {fingerprint.numerics_version} against 999"
 
 
@@ -46,9 +43,9 @@ def test_of_all_packages_it_follows_only_llguidance(fingerprint, tiny_model, mon
 
 
 def test_dummy_weights_follow_numpy(tiny_model, monkeypatch):
-    before = start(tiny_model, load_format="dummy").info.fingerprint
+    before = start(tiny_model, load_format="dummy").fingerprint
     monkeypatch.setattr(np, "__version__", "0.0")
-    assert start(tiny_model, load_format="dummy").info.fingerprint != before
+    assert start(tiny_model, load_format="dummy").fingerprint != before
 
 
 def test_stored_blocks_follow_all_of_it_but_what_decides_masks(fingerprint):
@@ -82,4 +79,4 @@ def test_weights_that_change_while_they_load_are_refused(tmp_path):
     started = start(tiny.write(tmp_path))
     tiny.write(tmp_path, seed=1)
     with pytest.raises(HeadwayError, match="has changed since this worker started"):
-        started.load(lambda: None, WorkerMetrics(WorkerPlace()), Watchdog(60, print), None, print)
+        started.load()

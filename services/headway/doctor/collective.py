@@ -14,8 +14,8 @@ import numpy as np
 
 from headway.common.errors import HeadwayError, first_line
 from headway.common.network.addresses import LOOPBACK
-from headway.engine import runtime
 from headway.engine.exchange.channels import PeerChannels, PeerOutbox
+from headway.engine.hardware import runtime
 from headway.engine.settings import Compute
 from headway.v1.exchange_pb2 import PeerMessage
 

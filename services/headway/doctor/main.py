@@ -12,7 +12,7 @@ import numpy as np
 from headway.common.errors import HeadwayError, first_line
 from headway.common.host.resources import cpu_quota, format_bytes
 from headway.doctor import collective
-from headway.engine import compatibility, devices, runtime
+from headway.engine.hardware import compatibility, devices, runtime
 from headway.engine.settings import Compute
 from headway.ops import cpu_modules
 from headway.ops.checks.cases import CASES, INVARIANCE, Case

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from headway.common.host import numa
 from headway.common.host.resources import cpu_quota
-from headway.engine import devices
+from headway.engine.hardware import devices
 from headway.engine.settings import Compute
 from headway.ops import cuda_driver
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from headway.common.options import flag
-from headway.engine import devices
+from headway.engine.hardware import devices
 from headway.engine.settings import Compute
 from headway.launcher.host import Host
 from headway.launcher.layout import Layout

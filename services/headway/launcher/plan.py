@@ -12,7 +12,7 @@ from headway.common.network.addresses import LOOPBACK, join_address, reserve
 from headway.common.network.settings import Links, Observing
 from headway.common.options import to_arguments
 from headway.common.steps.cost import StepCost
-from headway.engine import devices
+from headway.engine.hardware import devices
 from headway.engine.memory import plan_memory
 from headway.engine.settings import Compute
 from headway.launcher.layout import GroupPlan

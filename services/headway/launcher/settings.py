@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from headway.common.options import option
-from headway.worker.settings import MAX_RANKS
+from headway.common.steps.limits import MAX_RANKS
 
 
 @dataclass(frozen=True)

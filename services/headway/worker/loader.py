@@ -3,13 +3,16 @@
 import logging
 import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from headway.common.errors import HeadwayError
-from headway.models.decoder import Decoder
 from headway.models.loading.source import ModelSource
 from headway.worker.group.membership import Group
 from headway.worker.group.placement.holdings import FREE, Job
 from headway.worker.metrics import WorkerMetrics
+
+if TYPE_CHECKING:
+    from headway.models.decoder import Decoder
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +22,7 @@ RETRY_SECONDS = 5.0  # Between two looks at a checkpoint that could not be read.
 
 class Loader:
     def __init__(
-        self, source: ModelSource, model: Decoder, metrics: WorkerMetrics, stall_seconds: float
+        self, source: ModelSource, model: "Decoder", metrics: WorkerMetrics, stall_seconds: float
     ) -> None:
         self._source = source
         self._layers = list(model.expert_slots.values())

@@ -10,7 +10,6 @@ from queue import Empty, SimpleQueue
 
 from headway.common.errors import HeadwayError
 from headway.common.host import numa
-from headway.common.model import model_files
 from headway.common.network import mesh_secret, rpc, tls
 from headway.common.network.addresses import is_loopback, join_address, split_addresses
 from headway.common.network.protocol import PROTOCOL_VERSION
@@ -18,21 +17,28 @@ from headway.common.network.settings import Links
 from headway.common.service.probes import Probes
 from headway.common.service.process import DETAIL, report
 from headway.common.steps.cost import StepCost
-from headway.engine.sampling.grammars import GrammarStates
+from headway.common.steps.limits import MAX_RANKS
+from headway.engine.emulated import EmulatedEngine, EmulatedStartup
+from headway.engine.exchange.channels import PeerChannels
 from headway.engine.settings import Compute
+from headway.engine.startup import Startup
+from headway.engine.step import Step
+from headway.v1.batch_pb2 import ForwardComplete
 from headway.v1.exchange_pb2 import Hello
 from headway.v1.exchange_pb2_grpc import add_ExchangeServicer_to_server
 from headway.v1.transfer_pb2_grpc import add_TransferServicer_to_server
+from headway.v1.worker_pb2 import WorkerInfo
 from headway.v1.worker_pb2_grpc import add_WorkerServicer_to_server
-from headway.worker.emulated_startup import EmulatedStartup
 from headway.worker.group.membership import Group
 from headway.worker.group.peers import Peers
+from headway.worker.group.placement.holdings import Holdings
+from headway.worker.group.recent_load import RecentLoad
 from headway.worker.kv.lending import MAX_COPIES, MAX_LOCATES
 from headway.worker.kv.sharing import Sharing
-from headway.worker.metrics import WorkerMetrics
+from headway.worker.loader import Loader
+from headway.worker.metrics import StepRecord, WorkerMetrics
 from headway.worker.service import WorkerService
-from headway.worker.settings import MAX_RANKS, Storing, WorkerPlace
-from headway.worker.startup import Startup
+from headway.worker.settings import Storing, WorkerPlace
 from headway.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -59,9 +65,9 @@ def run(
     startup = (
         EmulatedStartup(model, compute, cost)
         if compute.device == "emulated"
-        else Startup(model, place.rank, addresses, compute)
+        else Startup(model, compute, place.rank, addresses)
     )
-    info = startup.info
+    info = WorkerInfo(fingerprint=startup.fingerprint, capacity=startup.capacity)
     info.address = addresses[place.rank]
     info.role = place.role or ""
     info.http_address = f"{info.address.rpartition(':')[0]}:{probes.port}"
@@ -95,18 +101,43 @@ def run(
     server.start()
     peers.dial_lower_ranks()
 
-    def check() -> None:  # A refused handshake need not wait for the whole model.
+    def on_layer(
+        done: int, total: int
+    ) -> None:  # A refused handshake need not wait for the whole model.
         if not ending.empty() and (failure := ending.get()) is not None:
             raise failure
+        report("loading", done=done, total=total)
 
-    grammars = GrammarStates(group, model_files.fetch(model, weights=False))
+    engine = startup.load(on_layer)
+    group.session_watchers.append(engine.grammars.begin_session)
+    if engine.connect:
+        group.connect_each_epoch(engine.connect, ending.put)
+    load = None
+    if engine.moves_experts and compute.rebalance_seconds:
+        load = RecentLoad(compute.rebalance_seconds, group.review)
+    metrics.holdings = Holdings(*engine.room)
+    if not engine.moves_experts:
+        metrics.holdings.refuse("--exchange collective does not move experts")
+    group.loaded(metrics.holdings, load)
+    if engine.moves_experts and not isinstance(engine, EmulatedEngine):
+        Loader(engine.source, engine.model, metrics, compute.stall_seconds).start(group, ending.put)
+    metrics.counts = lambda: (engine.tokens_by_expert, engine.tokens_by_rank)
+
+    def run_step(step: Step, channels: PeerChannels) -> ForwardComplete:
+        with watchdog.watching(channels):
+            result = engine.run(step, channels, watchdog.note_progress)
+        if step.tokens:
+            metrics.step(StepRecord.of(step.batch, result, engine.exchange_seconds))
+            if load is not None:
+                load.note_step(engine.tokens_by_expert)
+        return result
+
     watchdog = Watchdog(compute.stall_seconds, ending.put)
-    runner = startup.load(check, metrics, watchdog, group, ending.put)
     watchdog.start()
     gc.freeze()  # A full collection over Paddle's modules would stall a step.
     signal.signal(signal.SIGTERM, lambda *_: ending.put(None))
-    sharing.transfers.attach(runner.kv)
-    service.open(info, grammars, runner.run)
+    sharing.transfers.attach(engine.kv)
+    service.open(info, engine.grammars, run_step)
     probes.started = True
     probes.cause = lambda: network.refusals.explain(group.cause)
     report("started")

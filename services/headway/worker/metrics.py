@@ -35,8 +35,10 @@ class StepRecord(NamedTuple):
 
 class WorkerMetrics(Collector):
     def __init__(self, place: WorkerPlace) -> None:
-        self.tokens_by_expert: NDArray[np.int64] = np.zeros((0, 0), np.int64)  # [layers, experts]
-        self.tokens_by_rank: NDArray[np.int64] = np.zeros(0, np.int64)
+        self.counts: Callable[[], tuple[NDArray[np.int64], NDArray[np.int64]]] = lambda: (
+            np.zeros((0, 0), np.int64),
+            np.zeros(0, np.int64),
+        )
         self.holdings = Holdings(0, 0, (), 0)
         self.imbalance: Callable[[], float] = lambda: 1.0
         self._pending = deque[StepRecord]()
@@ -74,17 +76,18 @@ class WorkerMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         self._count_pending()
+        tokens_by_expert, tokens_by_rank = self.counts()
         yield self._counts(
             "expert_tokens",
             "Times that this rank's tokens chose an expert, over all layers.",
             "expert",
-            self.tokens_by_expert.sum(axis=0),
+            tokens_by_expert.sum(axis=0),
         )
         yield self._counts(
             "routed_tokens",
             "Expert choices of this rank's tokens, by the rank that served them.",
             "owner",
-            self.tokens_by_rank,
+            tokens_by_rank,
         )
         for name, help, value in (
             ("held", "Experts in this rank's memory, over all layers.", self.holdings.held),

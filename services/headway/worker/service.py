@@ -5,6 +5,7 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 import grpc
 
@@ -18,6 +19,7 @@ from headway.v1.worker_pb2 import (
     AttachResponse,
     CommandRequest,
     CommandResponse,
+    Compiled,
     DrainRequest,
     DrainResponse,
     WorkerInfo,
@@ -43,7 +45,7 @@ class WorkerService(WorkerServicer):
         self,
         info: WorkerInfo,
         grammars: GrammarStates,
-        run: Callable[[Step, PeerChannels, GrammarStates], ForwardComplete],
+        run: Callable[[Step, PeerChannels], ForwardComplete],
     ) -> None:
         """Lets a scheduler in, now that the weights are loaded."""
         self._grammars = grammars
@@ -76,8 +78,11 @@ class WorkerService(WorkerServicer):
             for command in request_iterator:
                 if command.HasField("drained"):
                     self._group.on_drained(command.session)
-                elif command.HasField("compile") or command.HasField("drop_grammar"):
-                    self._grammars.on_command(command)
+                elif command.HasField("compile"):
+                    done = partial(self._on_compiled, command.session)
+                    self._grammars.compile(command.session, command.compile, done)
+                elif command.HasField("drop_grammar"):
+                    self._grammars.drop(command.session, command.drop_grammar)
                 else:
                     self._sharing.on_command(command)
         return CommandResponse()
@@ -86,6 +91,9 @@ class WorkerService(WorkerServicer):
         seconds = min(context.time_remaining(), MAX_DRAIN_SECONDS)
         self._group.drain(request.session, seconds, whole_group=request.whole_group)
         return DrainResponse()
+
+    def _on_compiled(self, session: int, compiled: Compiled) -> None:
+        self._group.tell_scheduler(session, AttachResponse(compiled=compiled))
 
     def _compute(self, requests: Iterator[AttachRequest], stream: SchedulerStream) -> None:
         """The thread that reads a batch also runs it: waking another would lengthen every gap."""
@@ -123,7 +131,7 @@ class WorkerService(WorkerServicer):
                 return
             cause = ""
             try:
-                result = self._run(*opened, self._grammars)
+                result = self._run(*opened)
             except (GroupBrokenError, ProtocolError) as error:
                 cause = str(error)
                 level = DETAIL if isinstance(error, GroupBrokenError) else logging.ERROR
@@ -132,4 +140,6 @@ class WorkerService(WorkerServicer):
                 self._group.close_step(result, cause)
         for outcome in result.outcomes:  # Only now, so the scheduler hears of a deferral first.
             if outcome.deferred:
-                self._grammars.report_when_ready(batch.session, outcome.sequence_id)
+                ready = AttachResponse(mask_ready=outcome.sequence_id)
+                tell = partial(self._group.tell_scheduler, batch.session, ready)
+                self._grammars.when_ready(batch.session, outcome.sequence_id, tell)

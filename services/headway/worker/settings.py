@@ -2,8 +2,7 @@ from dataclasses import dataclass
 
 from headway.common.network.addresses import LOOPBACK
 from headway.common.options import Role, option
-
-MAX_RANKS = 256
+from headway.common.steps.limits import MAX_RANKS
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 if "worker" in sys.orig_argv:
     import psutil
 
-    from headway.worker.startup import Startup
+    from headway.engine.startup import Startup
 
     make_transport = Startup._transport
 

@@ -24,7 +24,7 @@ from pathlib import Path
 
 if "worker" in sys.orig_argv:
     from headway.engine.sampling import grammars
-    from headway.engine.sequence import Sequence
+    from headway.engine.sampling.sequence import Sequence
     from headway.models.loading.layout import Layout
     from headway.worker.watchdog import Watchdog
 

@@ -37,7 +37,9 @@ class Worker:
         sharing.transfers.attach(EmptyCache())
         self.told, self.on_session = SimpleQueue(), lambda session: None
         self.service = WorkerService(self.group, sharing, self.told.put)
-        self.service.open(info, GrammarStates(self.group, model), None)
+        grammars = GrammarStates(model)
+        self.group.session_watchers.append(grammars.begin_session)
+        self.service.open(info, grammars, None)
         self.group.loaded(
             Holdings(1, 4, range(rank * 4 // ranks, (rank + 1) * 4 // ranks), 4), self
         )

@@ -1,5 +1,6 @@
 """Sizes that a scheduler, the layers and a memory plan must agree on."""
 
+MAX_RANKS = 256  # Of a group.
 BUDGET_CEILING = 8192  # As far as a scheduler's own budget grows, in tokens.
 MAX_STEP_TOKENS = 16_384  # As far as --max-step-tokens goes.
 # With up to this many tokens for each expert, a step's time goes to reading weights.
