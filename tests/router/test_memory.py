@@ -136,5 +136,6 @@ def test_only_the_longest_idle_connection_gives_way_and_only_after_its_grace(ste
 @pytest.mark.parametrize("files", [128, 256, 1024, 20_000, 1 << 20])
 def test_the_ports_leave_files_for_the_rest(files):
     limits = ConnectionLimits.for_files(files)
-    assert 0 < limits.http_calls < limits.http and 0 < limits.grpc <= files - limits.http - 64
-    assert files < 1 << 20 or limits.http_calls == limits.grpc == 16_384
+    http_calls = Connections(limits.http).max_calls
+    assert 0 < http_calls < limits.http and 0 < limits.grpc <= files - limits.http - 64
+    assert files < 1 << 20 or http_calls == limits.grpc == 16_384

@@ -138,7 +138,7 @@ def test_two_requests_share_a_salt_only_if_they_share_a_scope(sharing, counted):
 
 def refusal(listening, **headers):
     try:
-        Security(listening).admit(headers)
+        Security(listening).refuse_web_pages(headers)
     except RequestError as error:
         assert error.code.name == "PERMISSION_DENIED"
         return error.message

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import ExitStack, aclosing, asynccontextmanager, closing, suppress
 from copy import deepcopy
 from functools import partial
@@ -24,10 +24,9 @@ from headway.router.requests.call import INTERRUPTIONS, Call, as_request_error, 
 from headway.router.requests.completion import Completion
 from headway.router.requests.gathered import least_bytes
 from headway.router.requests.merge import merge
-from headway.router.requests.prompt import make_prompt
 from headway.router.requests.thread_pools import ThreadPools
 from headway.router.requests.validation import Prepared, extended, prepare
-from headway.router.settings import Routing
+from headway.router.settings import Listening, Routing
 from headway.router.system_fingerprint import SystemFingerprint
 from headway.router.tenants import Tenants
 from headway.router.text.constraints.grammar import build_grammar
@@ -50,20 +49,21 @@ class Router:
         self,
         vocabulary: Vocabulary,
         names: list[str],
+        listening: Listening,
         routing: Routing,
         network: rpc.Network,
         tracer: Tracer,
-        budget: MemoryBudget,
         tenants: Tenants,
     ) -> None:
         self.tenants = tenants
         self.vocabulary = vocabulary
         self.names = names
         self._tracer = tracer
-        self.budget = budget
+        self.budget = MemoryBudget(listening.request_memory_mib << 20)
+        self.unread_seconds = listening.unread_seconds
         self.thread_pools = ThreadPools()
         self.metrics = RequestMetrics()
-        self.metrics.watch(budget)
+        self.metrics.watch(self.budget)
         self.mesh = Mesh(vocabulary.config_digest, network)
         balancer = Balancer(round_robin=routing.routing == "round-robin")
         self._routing = RoutingState(
@@ -133,20 +133,9 @@ class Router:
             if self._drained is not None and not self.calls:
                 self._drained.set()
 
-    async def tokenize(self, request: GenerateRequest, call: Call) -> Sequence[int]:
-        """The prompt that `generate` would send, even if it is longer than the context."""
-        size = footprint.of_request(request)
-        call.account.admit(size)
-        vocabulary = self.vocabulary
-        context = self.context
-
-        def work() -> Sequence[int]:
-            tools = vocabulary.dialect.plan_tools(request)
-            return make_prompt(request, tools, vocabulary, context, must_fit=False).ids
-
-        ids = await self.thread_pools.run(size, work)
-        call.account.admit(footprint.LISTED_ID_BYTES * len(ids))
-        return ids
+    def unread_error(self) -> RequestError:
+        stalled = f"the client read nothing for {self.unread_seconds:g} s (--unread-seconds)"
+        return RequestError(StatusCode.RESOURCE_EXHAUSTED, stalled)
 
     async def drain(self, seconds: float) -> None:
         """Refuses new requests, and gives the running ones this long."""

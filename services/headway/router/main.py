@@ -6,7 +6,6 @@ import logging
 import socket
 
 import grpc
-import uvicorn
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import add_VllmEngineServicer_to_server
 
 from headway.common.errors import HeadwayError
@@ -17,15 +16,14 @@ from headway.common.network.settings import Links
 from headway.common.service.process import DETAIL, on_dismissal, on_sigterm, report, until_first
 from headway.common.service.tracing import Tracer
 from headway.router.api.connections import ConnectionLimits, Connections, raise_file_limit
-from headway.router.api.grpc_call import KeyInterceptor, UploadInterceptor
-from headway.router.api.grpc_service import InferenceService
-from headway.router.api.grpc_tokenizer import tokenizer_handler
+from headway.router.api.grpc_call import Gate
+from headway.router.api.grpc_services import InferenceService, tokenizer_handler
 from headway.router.api.http_app import make_app
-from headway.router.api.http_server import BACKLOG, HttpServer
+from headway.router.api.http_server import FLUSH_SECONDS, HttpServer
 from headway.router.api.security import Security
 from headway.router.api.vllm.service import VllmService
 from headway.router.core import Router
-from headway.router.memory import MemoryBudget, return_large_buffers
+from headway.router.memory import return_large_buffers
 from headway.router.ranks.metrics import RankCollector
 from headway.router.settings import Discovery, Listening, Presenting, Routing
 from headway.router.text.vocabulary import Vocabulary
@@ -33,7 +31,7 @@ from headway.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 
 log = logging.getLogger(__name__)
 
-FLUSH_SECONDS = 2  # For the last responses to leave.
+BACKLOG = 4096
 
 
 async def run(
@@ -55,28 +53,30 @@ async def run(
     http_socket.listen(BACKLOG)
     folder = model_files.fetch(model, weights=False)
     vocabulary = Vocabulary(folder, presenting)
-    budget = MemoryBudget(listening.request_memory_mib << 20)
     return_large_buffers()
-    router = Router(vocabulary, served, routing, network, tracer, budget, security.tenants)
+    router = Router(vocabulary, served, listening, routing, network, tracer, security.tenants)
     router.metrics.registry.register(RankCollector(router.mesh))
     expiries = tls.ExpiryCollector(public=security.identity, mesh=network.identity)
     router.metrics.registry.register(expiries)
 
     server = grpc.aio.server(
-        interceptors=[KeyInterceptor(router), UploadInterceptor(router)],
+        interceptors=[Gate(router)],
         options=[*rpc.PUBLIC_SERVER, ("grpc.max_allowed_incoming_connections", limits.grpc)],
         maximum_concurrent_rpcs=rpc.MAX_CALLS,
     )
-    add_VllmEngineServicer_to_server(VllmService(router, listening.unread_seconds), server)
-    add_InferenceServicer_to_server(InferenceService(router, listening.unread_seconds), server)
-    server.add_generic_rpc_handlers([tokenizer_handler(router, listening.unread_seconds)])
+    add_VllmEngineServicer_to_server(VllmService(router), server)
+    add_InferenceServicer_to_server(InferenceService(router), server)
+    server.add_generic_rpc_handlers([tokenizer_handler(router)])
     services = ["headway.v1.Inference", "headway.v1.Tokenizer", "vllm.grpc.engine.VllmEngine"]
     health = rpc.Health(server, services)
     router.mesh.watchers.append(lambda: health.set(serving=not router.cause))
     router.mesh.watchers.append(lambda: _report_ranks(router))
     credentials = tls.server_credentials(security.identity) if security.identity else None
     grpc_address = rpc.listen(server, listening.host, listening.grpc_port, credentials)
-    http = _http_server(router, listening, security, http_socket, limits)
+    connections = Connections[socket.socket](limits.http)
+    http = HttpServer(
+        make_app(router, security, connections), router, connections, security.identity
+    )
     await server.start()
     _log_defaults(vocabulary)
     log.log(
@@ -85,8 +85,7 @@ async def run(
     gc.freeze()
     gc.set_threshold(20_000)  # One step of many streams would set off several collections.
 
-    async def serve_until_drained() -> None:
-        serving = asyncio.create_task(http.serve())
+    async def drain_when_told() -> None:
         terminated = on_sigterm()
 
         def fail_requests(cause: str) -> None:
@@ -98,6 +97,11 @@ async def run(
         await terminated.wait()
         log.info("draining")
         await router.drain(links.drain_seconds)
+
+    async def serve_until_drained() -> None:
+        serving = asyncio.create_task(http.serve(sockets=[]))
+        with http_socket:
+            await until_first(http.accept(http_socket), drain_when_told())
         http.should_exit = True
         await asyncio.gather(serving, server.stop(FLUSH_SECONDS))
 
@@ -105,33 +109,6 @@ async def run(
         await until_first(serve_until_drained(), router.mesh.run(names))
     finally:
         await server.stop(None)
-
-
-def _http_server(
-    router: Router,
-    listening: Listening,
-    security: Security,
-    listener: socket.socket,
-    limits: ConnectionLimits,
-) -> HttpServer:
-    connections = Connections[socket.socket](limits.http)
-
-    def crowding() -> str:
-        if len(connections.busy) <= limits.http_calls:
-            return ""
-        return f"the HTTP port has {limits.http_calls} calls already; that follows the file limit"
-
-    config = uvicorn.Config(
-        make_app(router, security, crowding),
-        ws="none",
-        log_config=None,
-        access_log=False,
-        lifespan="off",
-        timeout_graceful_shutdown=FLUSH_SECONDS,
-    )
-    return HttpServer(
-        config, listener, connections, router.budget, listening.unread_seconds, security.identity
-    )
 
 
 def _log_defaults(vocabulary: Vocabulary) -> None:

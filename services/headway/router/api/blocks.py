@@ -1,6 +1,6 @@
 """A reply as a series of blocks: a thought, texts and calls. Messages and Responses share it."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from io import StringIO
 from typing import Literal
 
 from headway.router.api.bodies import JsonObject
-from headway.router.api.http_call import HttpWriter, dumps
+from headway.router.api.http_call import HttpWriter, Reply, dumps
 from headway.router.core import Router
 from headway.router.requests.call import Call
 from headway.v1.common_pb2 import FINISH_REASON_LENGTH
@@ -60,13 +60,19 @@ class WholeCalls:
         return deltas
 
 
-class BlockReply(ABC):
+class BlockReply(Reply):
     """A subclass gives an API's events. Unless the reply is streamed, only `whole` is sent."""
 
     def __init__(
-        self, request: GenerateRequest, *, stream: bool, whole_calls: Collection[str] = ()
+        self,
+        router: Router,
+        request: GenerateRequest,
+        *,
+        stream: bool,
+        whole_calls: Collection[str] = (),
     ) -> None:
         """A call of a tool in `whole_calls` has its arguments in one piece."""
+        self._router = router
         self.request = request
         self.blocks: list[Block] = []
         self._stream = stream
@@ -93,26 +99,24 @@ class BlockReply(ABC):
     def spell(self, event: JsonObject) -> str:
         return f"event: {event['type']}\ndata: {dumps(event)}\n\n"
 
-    async def send(self, router: Router, call: Call, writer: HttpWriter) -> None:
+    async def send(self, call: Call, writer: HttpWriter) -> None:
         writer.events = self._stream
         writer.headers["x-request-id"] = self.request.request_id
         is_first = True
-        async with aclosing(router.generate([self.request], call)) as parts:
+        async with aclosing(self._router.generate([self.request], call)) as parts:
             async for _, response in parts:
                 if not response.token_ids:
                     continue
                 size = len(response.reasoning) + len(response.text)
                 size += sum(len(one.arguments) for one in response.tool_calls)
                 call.account.buffer(CHARACTER_BYTES * size)
-                for event in self._events(response, is_first):
-                    if self._stream:
-                        writer.add(self.spell(event))
+                events = self._events(response, is_first)
+                # Going through the events fills the blocks, streamed or not.
+                text = "".join([self.spell(event) for event in events if self._stream])
                 is_first = False
                 if self._stream:
-                    await writer.flush()
-        if not self._stream:
-            writer.add(dumps(self.whole(response)))
-        await writer.flush(last=True)
+                    await writer.write(text)
+        await writer.write("" if self._stream else dumps(self.whole(response)), last=True)
 
     def _events(self, response: GenerateResponse, is_first: bool) -> Events:
         if is_first:

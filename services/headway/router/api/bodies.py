@@ -155,12 +155,6 @@ def object_schema(properties: JsonObject, *required: str) -> JsonObject:
     return schema | {"additionalProperties": False}
 
 
-def takes(kind: type[Body]) -> JsonObject:
-    """For a route's `openapi_extra`."""
-    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
-    return {"requestBody": {"required": True, "content": content}}
-
-
 def _whole(value: Any) -> Any:
     """From 2**53 on, a float may have been rounded."""
     is_whole = type(value) is float and value.is_integer() and abs(value) < 2**53

@@ -24,10 +24,6 @@ class ConnectionLimits(NamedTuple):
         http = min(public * 3 // 4, MAX_CALLS + SPARE_CONNECTIONS)
         return ConnectionLimits(http, min(public // 4, MAX_CALLS))
 
-    @property
-    def http_calls(self) -> int:
-        return max(self.http - SPARE_CONNECTIONS, self.http // 2)
-
 
 def raise_file_limit() -> int:
     """Raises the soft limit as far as is allowed and of use, and returns it."""
@@ -43,6 +39,7 @@ class Connections(Generic[T]):
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
+        self.max_calls = max(limit - SPARE_CONNECTIONS, limit // 2)
         self._idle: dict[T, float] = {}  # Since when; the earliest first.
         self.busy: set[T] = set()
 

@@ -35,22 +35,21 @@ _PROBES = ("/grpc.health.v1.Health/", "/vllm.grpc.engine.VllmEngine/HealthCheck"
 class GrpcWriter:
     """Gives up on a client that takes no message for `unread_seconds`."""
 
-    def __init__(self, context: Context, unread_seconds: float) -> None:
+    def __init__(self, router: Router, context: Context) -> None:
+        self._router = router
         self._context = context
-        self._unread_seconds = unread_seconds
         self._begun = False
 
     async def write(self, message: Message) -> None:
         try:
-            async with asyncio.timeout(self._unread_seconds):
+            async with asyncio.timeout(self._router.unread_seconds):
                 # No status could follow headers that were sent as part of a stalled write.
                 if not self._begun:
                     self._begun = True
                     await self._context.send_initial_metadata(_echo(self._context))
                 await self._context.write(message)
         except TimeoutError:
-            stalled = f"the client read nothing for {self._unread_seconds:g} s (--unread-seconds)"
-            raise RequestError(StatusCode.RESOURCE_EXHAUSTED, stalled) from None
+            raise self._router.unread_error() from None
 
 
 @asynccontextmanager
@@ -76,35 +75,9 @@ def _echo(context: Context) -> tuple[tuple[str, str], ...]:
     return tuple(echo_of(dict(context.invocation_metadata() or ())).items())
 
 
-class KeyInterceptor(grpc.aio.ServerInterceptor):
-    """Refuses a call before its request is read. Web pages cannot make gRPC calls."""
-
-    def __init__(self, router: Router) -> None:
-        self._router = router
-
-    async def intercept_service(
-        self,
-        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
-        handler_call_details: grpc.HandlerCallDetails,
-    ) -> Any:
-        headers = dict(handler_call_details.invocation_metadata)
-        label_call(headers)
-        try:
-            if not handler_call_details.method.startswith(_PROBES):
-                self._router.tenants.identify(headers)
-        except RequestError as error:
-            count_refusal(self._router.metrics, error)
-            # On the wire, this suits any method.
-            return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
-        return await continuation(handler_call_details)
-
-
-async def _refuse(error: RequestError, requests: object, context: Context) -> None:
-    await abort(context, error)
-
-
-class UploadInterceptor(grpc.aio.ServerInterceptor):
-    """Reads each method's request itself, since gRPC would take in any number at once.
+class Gate(grpc.aio.ServerInterceptor):
+    """Checks a call's key, and then reads its request, since gRPC would take in any number at once.
+    Web pages cannot make gRPC calls, so their origin needs no check.
 
     gRPC shows nothing of a message until it has all of it. So only a few are read at a time, and
     one that takes long gives up its permit, and is charged as if it had the largest size.
@@ -120,13 +93,26 @@ class UploadInterceptor(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
+        headers = dict(handler_call_details.invocation_metadata)
+        label_call(headers)
+        try:
+            if not handler_call_details.method.startswith(_PROBES):
+                self._router.tenants.identify(headers)
+        except RequestError as error:
+            count_refusal(self._router.metrics, error)
+            # On the wire, this suits any method.
+            return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
         handler = await continuation(handler_call_details)
         if handler is None or handler.request_streaming:
             return handler
 
         async def serve(requests: object, context: Context) -> Any:
-            method = handler.unary_stream or handler.unary_unary
-            return await method(await self._receive(context), context)
+            try:
+                async with open_call(self._router.budget, self._router.metrics, {}) as call:
+                    request = await self._read(context, call.account)
+            except RequestError as error:
+                await abort(context, error)
+            return await (handler.unary_stream or handler.unary_unary)(request, context)
 
         # On the wire, one request is a stream of one.
         if handler.response_streaming:
@@ -136,13 +122,6 @@ class UploadInterceptor(grpc.aio.ServerInterceptor):
         return wrap(
             serve, partial(_parse, handler.request_deserializer), handler.response_serializer
         )
-
-    async def _receive(self, context: Context) -> Any:
-        try:
-            async with open_call(self._router.budget, self._router.metrics, {}) as call:
-                return await self._read(context, call.account)
-        except RequestError as error:
-            await abort(context, error)
 
     async def _read(self, context: Context, account: Account) -> Any:
         has_permit = True
@@ -175,6 +154,10 @@ class UploadInterceptor(grpc.aio.ServerInterceptor):
         if not isinstance(request, Message):
             raise invalid(f"no request arrived, or it had over {READ_MESSAGE_BYTES} bytes")
         return request
+
+
+async def _refuse(error: RequestError, requests: object, context: Context) -> None:
+    await abort(context, error)
 
 
 def _parse(deserialize: Callable[[bytes], Message], data: bytes) -> Message:

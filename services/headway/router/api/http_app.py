@@ -1,46 +1,31 @@
 """The router's HTTP port: probes and metrics for anyone, the APIs for those with the key."""
 
-from collections.abc import Callable
+import socket
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from pydantic.json_schema import models_json_schema
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headway.common.errors import RequestError
-from headway.router.api.anthropic import routes as anthropic
-from headway.router.api.anthropic.reply import error_response
-from headway.router.api.anthropic.requests import CountTokensRequest, MessagesRequest
-from headway.router.api.http_errors import ApiError
-from headway.router.api.openai import routes as openai
-from headway.router.api.openai.schema import ChatRequest, CompletionRequest
-from headway.router.api.responses import routes as responses
-from headway.router.api.responses.requests import ResponsesRequest
+from headway.router.api.connections import Connections
+from headway.router.api.http_errors import ApiError, error_response
+from headway.router.api.routes import make_routes
 from headway.router.api.security import Security
-from headway.router.api.vllm import routes as vllm
 from headway.router.core import Router
 from headway.router.ranks.metrics import scrape_targets
 from headway.router.requests.call import count_refusal, echo_of, label_call, log_failure
 
-_APIS = (openai, responses, anthropic, vllm)
-_BODIES = (
-    *(CompletionRequest, ChatRequest, ResponsesRequest, MessagesRequest, CountTokensRequest),
-    *(vllm.TokenizeRequest, vllm.DetokenizeRequest),
-)
 
-
-def make_app(router: Router, security: Security, crowding: Callable[[], str]) -> FastAPI:
-    """`crowding` says why the port cannot take a call now; it is empty if it can."""
-    app, guarded = (
-        FastAPI(title="Headway", version=version("headway"), openapi_url=None),
-        APIRouter(),
-    )
+def make_app(
+    router: Router, security: Security, connections: Connections[socket.socket]
+) -> FastAPI:
+    app = FastAPI(title="Headway", version=version("headway"), openapi_url=None)
 
     @app.get("/health", response_class=PlainTextResponse)
     async def health() -> str:
@@ -69,37 +54,28 @@ def make_app(router: Router, security: Security, crowding: Callable[[], str]) ->
         security.refuse_web_pages(request.headers)
         return scrape_targets(router.mesh)
 
-    @guarded.get("/openapi.json", include_in_schema=False)
-    async def openapi() -> dict[str, Any]:
-        _, bodies = models_json_schema(
-            [(body, "validation") for body in _BODIES],
-            ref_template="#/components/schemas/{model}",
-        )
-        document = app.openapi()
-        document.setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
-        return document
-
     async def admit(request: Request) -> None:
-        security.admit(request.headers)
-        if cause := crowding():
-            raise ApiError(429, cause, "rate_limit_exceeded")
+        security.refuse_web_pages(request.headers)
+        security.tenants.identify(request.headers)
+        if len(connections.busy) > (most := connections.max_calls):
+            crowded = f"the HTTP port has {most} calls already; that follows the file limit"
+            raise ApiError(429, crowded, "rate_limit_exceeded")
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
         count_refusal(router.metrics, error)
-        return _refusal(request, error)
+        return error_response(error, request.scope["path"])
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]!r}"
         refusal = ApiError(error.status_code, message)
         log_failure(refusal)
-        response = _refusal(request, refusal)
+        response = error_response(refusal, request.scope["path"])
         response.headers.update(error.headers or {})
         return response
 
-    for routes in (guarded, *(api.make_routes(router) for api in _APIS)):
-        app.include_router(routes, dependencies=[Depends(admit)])
+    app.include_router(make_routes(router), dependencies=[Depends(admit)])
     if security.origins:
         app.add_middleware(
             CORSMiddleware,
@@ -125,9 +101,3 @@ def _echo_request_id(app: ASGIApp) -> ASGIApp:
         await app(scope, receive, send_with_echo if echo else send)
 
     return serve
-
-
-def _refusal(request: Request, error: RequestError) -> Response:
-    if request.scope["path"].startswith(anthropic.PREFIX):
-        return error_response(error)
-    return ApiError.of(error).response()

@@ -1,4 +1,4 @@
-"""Errors, as OpenAI's clients expect them."""
+"""Errors, as OpenAI's and Anthropic's clients expect them."""
 
 from typing import Any
 
@@ -19,6 +19,14 @@ _STATUSES = {
     StatusCode.UNAVAILABLE: (503, "service_unavailable"),
 }
 _CODES = {status: code for code, (status, _) in _STATUSES.items()}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(RequestError):
@@ -51,5 +59,14 @@ class ApiError(RequestError):
             headers["WWW-Authenticate"] = "Bearer"
         return headers
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, self.headers)
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        other = "api_error" if self.status >= 500 else "invalid_request_error"
+        kind = _ANTHROPIC_TYPES.get(self.status, other)
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+
+def error_response(error: RequestError, path: str) -> JSONResponse:
+    refusal = ApiError.of(error)
+    body = refusal.anthropic_body if path.startswith("/v1/messages") else refusal.body
+    return JSONResponse(body, refusal.status, refusal.headers)

@@ -1,97 +1,96 @@
-"""uvicorn, with the limits that it lacks."""
+"""The HTTP port. uvicorn runs the app and writes the replies.
+
+It bounds neither connections nor what they send, and waits for a client for ever. So connections
+are accepted and read here, and uvicorn is given only the heads of requests that passed the limits.
+"""
 
 import asyncio
 import socket
 from collections import deque
 from collections.abc import Generator
 from contextlib import contextmanager, suppress
-from typing import NoReturn
+from typing import Any, cast
 
+import httptools
 import uvicorn
-from grpc import StatusCode
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headway.common.errors import RequestError, invalid
 from headway.common.network.reloading import Reloading
 from headway.common.network.tls import Identity
 from headway.router.api.connections import Connections
 from headway.router.api.upload import Upload
-from headway.router.memory import Account, MemoryBudget
+from headway.router.core import Router
+from headway.router.memory import Account
 from headway.router.requests.call import log_failure
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_HEADERS = 256
 MAX_PIPELINED = 32
 HEAD_SECONDS = 30
-BACKLOG = 4096
+FLUSH_SECONDS = 2  # For the last replies to leave, when the router stops.
 RETRY_SECONDS = 0.05
 # The system would queue megabytes for a client that does not read, at the cost of the router's pod.
 MAX_UNSENT_BYTES = 128 << 10
 
+_LARGE_HEAD = f"the headers are larger than {MAX_HEAD_BYTES} bytes"
+_NOT_HTTP = "the request is not valid HTTP"
+_FRAMING = (b"connection", b"content-length", b"transfer-encoding")
+_BAD_REQUEST = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%s"
+
 
 class HttpServer(uvicorn.Server):
-    """It accepts connections itself, so that they count from before any TLS handshake."""
-
     def __init__(
         self,
-        config: uvicorn.Config,
-        listener: socket.socket,
+        app: ASGIApp,
+        router: Router,
         connections: Connections[socket.socket],
-        budget: MemoryBudget,
-        unread_seconds: float,
         identity: Reloading[Identity] | None,
     ) -> None:
+        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+            with scope["state"].pop("connection").answering() as upload:
+                scope["state"]["upload"] = upload
+                await app(scope, receive, send)
+
+        config = uvicorn.Config(
+            answer,
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=HEAD_SECONDS,
+            timeout_graceful_shutdown=FLUSH_SECONDS,
+        )
         super().__init__(config)
-        self._identity = identity
-        self._listener = listener
+        self.router = router
         self.connections = connections
-        self.budget = budget
-        self.unread_seconds = unread_seconds
-        self._openings: set[asyncio.Task[None]] = set()
+        self._identity = identity
 
     @contextmanager
     def capture_signals(self) -> Generator[None]:
         yield  # Signals are for the process, not for one of its two servers.
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup([])
-        self._listener.setblocking(False)
-        self._listen()
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().remove_reader(self._listener.fileno())
-        await super().shutdown([self._listener])
-
-    def _listen(self) -> None:
-        if not self.should_exit:
-            asyncio.get_running_loop().add_reader(self._listener.fileno(), self._accept)
-
-    def _pause(self) -> None:
+    async def accept(self, listener: socket.socket) -> None:
+        """Until it is cancelled. A connection counts from before any TLS handshake."""
         loop = asyncio.get_running_loop()
-        loop.remove_reader(self._listener.fileno())
-        loop.call_later(RETRY_SECONDS, self._listen)
-
-    def _accept(self) -> None:
-        loop = asyncio.get_running_loop()
-        if self.connections.full:
-            idle = self.connections.take_longest_idle(loop.time())
-            if idle is None:
-                self._pause()
-                return
-            with suppress(OSError):  # Whoever reads it sees the end, and closes it.
-                idle.shutdown(socket.SHUT_RDWR)
-        while not self.connections.full:
+        listener.setblocking(False)
+        openings: set[asyncio.Task[None]] = set()
+        while True:
             try:
-                link, _ = self._listener.accept()
-            except BlockingIOError:
-                return
+                link = await _next_link(listener)
             except OSError:  # Something else has used up the files.
-                self._pause()
-                return
+                await asyncio.sleep(RETRY_SECONDS)
+                continue
+            while self.connections.full:
+                idle = self.connections.take_longest_idle(loop.time())
+                if idle is not None:
+                    with suppress(OSError):  # Whoever reads it sees the end, and closes it.
+                        idle.shutdown(socket.SHUT_RDWR)
+                await asyncio.sleep(RETRY_SECONDS if idle is None else 0)
             self.connections.set_idle(link, loop.time())
-            opening = loop.create_task(self._open(link))
-            self._openings.add(opening)
-            opening.add_done_callback(self._openings.discard)
+            openings.add(opening := loop.create_task(self._open(link)))
+            opening.add_done_callback(openings.discard)
 
     async def _open(self, link: socket.socket) -> None:
         try:
@@ -99,7 +98,7 @@ class HttpServer(uvicorn.Server):
             with suppress(OSError):  # Some sandboxes lack it.
                 link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, MAX_UNSENT_BYTES)
             await asyncio.get_running_loop().connect_accepted_socket(
-                lambda: HttpProtocol(self, link),
+                lambda: Connection(self, link),
                 link,
                 ssl=self._identity.current().context if self._identity else None,
                 ssl_handshake_timeout=HEAD_SECONDS if self._identity else None,
@@ -109,129 +108,148 @@ class HttpServer(uvicorn.Server):
             link.close()
 
 
-class HttpProtocol(HttpToolsProtocol):
-    """Bounds a request's head and body, and the waits for a head and for a client to read."""
+async def _next_link(listener: socket.socket) -> socket.socket:
+    """`sock_accept` alone takes a turn of the loop for each, which is long while streams run."""
+    try:
+        return listener.accept()[0]
+    except BlockingIOError:
+        return (await asyncio.get_running_loop().sock_accept(listener))[0]
+
+
+class Connection(asyncio.Protocol):
+    """Reads a client's requests, and has uvicorn answer them in turn. httptools calls `on_*`."""
 
     def __init__(self, server: HttpServer, link: socket.socket) -> None:
-        super().__init__(server.config, server.server_state, {})
         self._server = server
         self._link = link
-        self._head_bytes = 0  # Of the request's line and its whole headers.
-        self._pending_bytes = 0  # Received since the parser last had a whole head or some body.
-        self._pending: Account | None = None
-        self._uploads: deque[Upload] = deque()  # Of the requests that have yet to be answered.
-        self._keep_alive = True  # Whether the last request lets the connection stay open.
-        self._refusal = ""
-        self._idle_timer: asyncio.TimerHandle | None = None
+        self._loop = asyncio.get_running_loop()
+        protocol: Any = server.config.http_protocol_class
+        self._uvicorn = protocol(server.config, server.server_state, {"connection": self})
+        self._parser = httptools.HttpRequestParser(self)
+        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)
+        self._unanswered: deque[tuple[bytes, Upload]] = deque()  # Each request's head and body.
+        self._is_last = False  # Whether a whole request has come that ends the connection.
         self._stall_timer: asyncio.TimerHandle | None = None
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._idle_timer = self.loop.call_later(HEAD_SECONDS, transport.abort)
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        # What has been received since the parser last had a whole head, or some of a body.
+        self._pending = Account(self._server.router.budget, self._transport.abort)
+        self._idle_timer = self._loop.call_later(HEAD_SECONDS, self._transport.abort)
+        self._uvicorn.connection_made(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        _cancel(self._idle_timer)
-        _cancel(self._stall_timer)
-        self._clear_pending()
-        for upload in self._uploads:
-            upload.close()
+        self._idle_timer.cancel()
+        self._cancel_stall_timer()
+        self._pending.close()
+        for _, upload in self._unanswered:
+            upload.break_off()
         self._server.connections.remove(self._link)
-        super().connection_lost(exc)
+        self._uvicorn.connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._pending_bytes += len(data)
-        super().data_received(data)
-        if not self._pending_bytes or self.transport.is_closing():
+        self._progressed = False
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade:
+            return  # It gets its answer in HTTP/1.1.
+        except httptools.HttpParserError as error:
+            ours = error.__context__
+            self._refuse(ours if isinstance(ours, RequestError) else invalid(_NOT_HTTP))
             return
-        if self._pending_bytes > MAX_HEAD_BYTES:
-            self.send_400_response(f"The headers are larger than {MAX_HEAD_BYTES} bytes.")
-            return
-        self._pending = self._pending or Account(self._server.budget, self.transport.abort)
-        self._pending.buffer(len(data))
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._head_bytes = 0
-        if len(self.pipeline) >= MAX_PIPELINED:
-            self._refuse(f"Over {MAX_PIPELINED} requests were sent ahead on one connection.")
-
-    def on_url(self, url: bytes) -> None:
-        self._count_head(len(url))
-        super().on_url(url)
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._count_head(len(name) + len(b": ") + len(value) + len(b"\r\n"))
-        if len(self.headers) >= MAX_HEADERS:
-            self._refuse(f"There are over {MAX_HEADERS} headers.")
-        super().on_header(name, value)
-
-    def on_headers_complete(self) -> None:
-        self._clear_pending()
-        _cancel(self._idle_timer)
-        self._server.connections.set_busy(self._link)
-        super().on_headers_complete()
-        upload = Upload(self._server.budget, self.cycle.message_event.set)
-        self.scope["state"]["upload"] = upload
-        self._uploads.append(upload)
-        # Closing in the middle of a body would reset the connection, and lose an early refusal.
-        self._keep_alive, self.cycle.keep_alive = self.cycle.keep_alive, True
-
-    def on_body(self, body: bytes) -> None:
-        self._clear_pending()
-        if not self.cycle.response_complete:
-            self._uploads[-1].add(body)
-
-    def on_message_complete(self) -> None:
-        self._clear_pending()
-        self.cycle.keep_alive &= self._keep_alive
-        if self.cycle.response_complete and not self.cycle.keep_alive:
-            self.transport.close()
-        super().on_message_complete()
-
-    def on_response_complete(self) -> None:
-        self._uploads.popleft().close()
-        if self.cycle.response_complete and self in self.connections:
-            self._server.connections.set_idle(self._link, self.loop.time())
-            self._idle_timer = self.loop.call_later(HEAD_SECONDS, self.transport.abort)
-        super().on_response_complete()
+        if self._progressed:
+            self._pending.release(self._pending.backlog)
+        elif self._pending.backlog + len(data) > MAX_HEAD_BYTES:
+            self._refuse(invalid(_LARGE_HEAD))
+        else:
+            self._pending.buffer(len(data))
 
     def pause_writing(self) -> None:
-        super().pause_writing()
-        _cancel(self._stall_timer)
-        self._stall_timer = self.loop.call_later(self._server.unread_seconds, self._give_up)
+        self._uvicorn.pause_writing()
+        self._stall_timer = self._loop.call_later(self._server.router.unread_seconds, self._give_up)
 
     def resume_writing(self) -> None:
-        super().resume_writing()
-        _cancel(self._stall_timer)
+        self._uvicorn.resume_writing()
+        self._cancel_stall_timer()
 
-    def send_400_response(self, msg: str) -> None:
-        log_failure(invalid(self._refusal or msg))
-        super().send_400_response(self._refusal or msg)
+    def on_message_begin(self) -> None:
+        self._target = b""
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._head_bytes = 0
+        if len(self._unanswered) > MAX_PIPELINED:
+            raise invalid(f"over {MAX_PIPELINED} requests were sent ahead on one connection")
 
-    def _give_up(self) -> None:
-        stalled = (
-            f"the client read nothing for {self._server.unread_seconds:g} s (--unread-seconds)"
-        )
-        log_failure(RequestError(StatusCode.RESOURCE_EXHAUSTED, stalled), started=True)
-        self.transport.abort()
+    def on_url(self, url: bytes) -> None:
+        self._target += url
+        self._count_head(len(url))
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers.append((name.lower(), value))
+        self._count_head(len(name) + len(b": ") + len(value) + len(b"\r\n"))
+        if len(self._headers) > MAX_HEADERS:
+            raise invalid(f"there are over {MAX_HEADERS} headers")
+
+    def on_headers_complete(self) -> None:
+        """To uvicorn, a request has no body and never ends the connection. It would close one in
+        the middle of a body, and the reset would lose an early refusal."""
+        self._progressed = True
+        head = b"%s %s HTTP/1.1\r\n" % (self._parser.get_method(), self._target)
+        head += b"".join(b"%s: %s\r\n" % pair for pair in self._headers if pair[0] not in _FRAMING)
+        length = int(dict(self._headers).get(b"content-length", 0))
+        self._upload = Upload(self._server.router.budget, length)
+        self._unanswered.append((head + b"\r\n", self._upload))
+        if len(self._unanswered) == 1:
+            self._idle_timer.cancel()
+            self._server.connections.set_busy(self._link)
+            self._uvicorn.data_received(self._unanswered[0][0])
+
+    def on_body(self, body: bytes) -> None:
+        self._progressed = True
+        self._upload.add(body)
+
+    def on_message_complete(self) -> None:
+        self._progressed = True
+        self._upload.ended.set()
+        parser = self._parser
+        self._is_last = parser.get_http_version() == "1.0" or not parser.should_keep_alive()
+        if self._is_last and not self._unanswered:
+            self._transport.close()
+
+    @contextmanager
+    def answering(self) -> Generator[Upload]:
+        """Around the app's work on the first of the unanswered requests."""
+        _, upload = self._unanswered[0]
+        try:
+            yield upload
+        finally:
+            upload.close()
+            self._unanswered.popleft()
+            if not self._transport.is_closing():
+                self._go_on()
+
+    def _go_on(self) -> None:
+        if self._unanswered:
+            self._uvicorn.data_received(self._unanswered[0][0])
+            return
+        self._server.connections.set_idle(self._link, self._loop.time())
+        self._idle_timer = self._loop.call_later(HEAD_SECONDS, self._transport.abort)
+        if self._is_last:
+            self._transport.close()
 
     def _count_head(self, size: int) -> None:
         self._head_bytes += size
         if self._head_bytes > MAX_HEAD_BYTES:
-            self._refuse(f"The headers are larger than {MAX_HEAD_BYTES} bytes.")
+            raise invalid(_LARGE_HEAD)
 
-    def _refuse(self, cause: str) -> NoReturn:
-        """An exception stops the parser, and uvicorn then sends a 400."""
-        self._refusal = cause
-        raise ValueError(cause)
+    def _refuse(self, error: RequestError) -> None:
+        log_failure(error)
+        self._transport.write(_BAD_REQUEST % (len(error.message), error.message.encode()))
+        self._transport.close()
 
-    def _clear_pending(self) -> None:
-        self._pending_bytes = 0
-        if self._pending is not None:
-            self._pending.close()
-            self._pending = None
+    def _give_up(self) -> None:
+        log_failure(self._server.router.unread_error(), started=True)
+        self._transport.abort()
 
-
-def _cancel(timer: asyncio.TimerHandle | None) -> None:
-    if timer is not None:
-        timer.cancel()
+    def _cancel_stall_timer(self) -> None:
+        if self._stall_timer is not None:
+            self._stall_timer.cancel()

@@ -28,11 +28,6 @@ class Security:
                 "--api-key-file or --tenants, or else pass --no-api-key"
             )
 
-    def admit(self, headers: Mapping[str, str]) -> None:
-        """For HTTP. Raises RequestError."""
-        self.refuse_web_pages(headers)
-        self.tenants.identify(headers)
-
     def refuse_web_pages(self, headers: Mapping[str, str]) -> None:
         """Without a key, any page could call: from its own origin, or from one whose name it has
         pointed at this address."""

@@ -1,28 +1,40 @@
-"""The methods of headway.v1.Tokenizer. gRPC sends their results as they are, and HTTP as JSON."""
+"""Tokenising for a client. gRPC sends the results as they are, and HTTP as JSON."""
 
 from collections import Counter
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from headway.router.core import Router
 from headway.router.requests.call import Call
-from headway.router.requests.footprint import ID_BYTES, LISTED_ID_BYTES
+from headway.router.requests.footprint import ID_BYTES, LISTED_ID_BYTES, of_request
 from headway.router.requests.limits import at_most, check_ids
-from headway.router.requests.prompt import MAX_UNCUT_TOKENS
+from headway.router.requests.prompt import MAX_UNCUT_TOKENS, make_prompt
+from headway.v1.inference_pb2 import GenerateRequest
 from headway.v1.tokenizer_pb2 import (
     DetokenizeRequest,
     DetokenizeResponse,
-    GetTokenizerInfoResponse,
-    GetVersionResponse,
     TokenizeRequest,
     TokenizeResponse,
 )
 
 
+async def prompt_ids(router: Router, request: GenerateRequest, call: Call) -> Sequence[int]:
+    """The prompt that `Router.generate` would send, even if it is longer than the context."""
+    size = of_request(request)
+    call.account.admit(size)
+
+    def work() -> Sequence[int]:
+        tools = router.vocabulary.dialect.plan_tools(request)
+        return make_prompt(request, tools, router.vocabulary, router.context, must_fit=False).ids
+
+    ids = await router.thread_pools.run(size, work)
+    call.account.admit(LISTED_ID_BYTES * len(ids))
+    return ids
+
+
 async def tokenize(router: Router, asked: TokenizeRequest, call: Call) -> TokenizeResponse:
     request, vocabulary = asked.request, router.vocabulary
     if request.prompt or request.messages or request.prompt_token_ids:
-        ids = await router.tokenize(request, call)
+        ids = await prompt_ids(router, request, call)
     else:  # A completion refuses an empty prompt, but it has tokens like any other.
         add = request.add_special_tokens or not request.HasField("add_special_tokens")
         ids = vocabulary.encode("", router.context, add_special_tokens=add)
@@ -53,17 +65,6 @@ async def detokenize(
         return DetokenizeResponse(text=text)
 
     return await router.thread_pools.run(size, decode)
-
-
-def tokenizer_info(router: Router) -> GetTokenizerInfoResponse:
-    template = router.vocabulary.dialect.template
-    return GetTokenizerInfoResponse(
-        special_tokens=template.tokens, chat_template=template.source, max_model_len=router.context
-    )
-
-
-def server_version() -> GetVersionResponse:
-    return GetVersionResponse(version=version("headway"))
 
 
 async def _admit_text(router: Router, field: str, ids: Sequence[int], call: Call) -> int:

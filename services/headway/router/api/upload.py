@@ -1,9 +1,9 @@
 """An HTTP request's body, charged to the budget from the moment that it is read."""
 
-from collections.abc import Callable
+import asyncio
 
 from headway.common.errors import RequestError
-from headway.common.network.rpc import PUBLIC_MESSAGE_BYTES
+from headway.common.network.rpc import PUBLIC_MESSAGE_BYTES, UPLOAD_SECONDS
 from headway.router.api.http_errors import ApiError
 from headway.router.memory import Account, MemoryBudget
 
@@ -11,29 +11,33 @@ from headway.router.memory import Account, MemoryBudget
 class Upload:
     """The connection fills it, since a thousand may each be read before any of their calls runs."""
 
-    def __init__(self, budget: MemoryBudget, wake_call: Callable[[], None]) -> None:
+    def __init__(self, budget: MemoryBudget, announced_bytes: int) -> None:
         self._data = bytearray()
-        self._account = Account(budget, self._drop)
-        self._wake_call = wake_call
+        self._account = Account(budget, self.close)
+        self.ended = asyncio.Event()  # It is whole, or has been refused.
+        self._check_size(announced_bytes)
 
     def add(self, chunk: bytes) -> None:
         """The rest of a body that has been refused is thrown away."""
-        if not self._account.open:
-            return
+        self._check_size(len(self._data) + len(chunk))
         try:
-            check_size(len(self._data) + len(chunk))
             self._account.admit(len(chunk), upload=True)
             self._data += chunk
         except RequestError as error:
             self._account.end(error.with_traceback(None))  # Its frames would keep the chunk.
 
-    def check(self) -> None:
+    def break_off(self) -> None:
+        self._account.end(ApiError(408, "the client left before its body had been read"))
+
+    async def take(self) -> bytes:
+        """Waits for all of it. The caller pays for it from then on. Raises RequestError."""
+        try:
+            async with asyncio.timeout(UPLOAD_SECONDS):
+                await self.ended.wait()
+        except TimeoutError:
+            raise ApiError(408, f"the body did not arrive within {UPLOAD_SECONDS} s") from None
         if self._account.error is not None:
             raise self._account.error
-
-    def take(self) -> bytes:
-        """The caller pays for it from here on."""
-        self.check()
         body = bytes(self._data)
         self.close()
         return body
@@ -41,13 +45,9 @@ class Upload:
     def close(self) -> None:
         self._data.clear()
         self._account.close()
+        self.ended.set()
 
-    def _drop(self) -> None:
-        self._data.clear()
-        self._wake_call()
-
-
-def check_size(size: int) -> None:
-    if size > PUBLIC_MESSAGE_BYTES:
-        message = f"the body is larger than {PUBLIC_MESSAGE_BYTES} bytes"
-        raise ApiError(413, message, "body_too_large")
+    def _check_size(self, size: int) -> None:
+        if size > PUBLIC_MESSAGE_BYTES:
+            message = f"the body is larger than {PUBLIC_MESSAGE_BYTES} bytes"
+            self._account.end(ApiError(413, message, "body_too_large"))

@@ -47,7 +47,8 @@ class Mesh:
     @property
     def context(self) -> int:
         """The largest context limit of any rank, ready or not; 0 until one has answered."""
-        return max((link.info.max_model_len for link in self.links.values()), default=0)
+        links = list(self.links.values())  # Other threads ask too.
+        return max((link.info.max_model_len for link in links), default=0)
 
     async def run(self, names: Iterable[str]) -> NoReturn:
         followers = [asyncio.create_task(self._follow(name)) for name in names]

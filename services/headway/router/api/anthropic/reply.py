@@ -1,41 +1,54 @@
-"""A completion, or an error, as the Messages API gives it."""
+"""What /v1/messages and /v1/messages/count_tokens send."""
 
 import json
 
-from starlette.responses import JSONResponse
-
 from headway.common.errors import RequestError
+from headway.router.api.anthropic.requests import CountTokensRequest, MessagesRequest, to_request
 from headway.router.api.anthropic.signatures import signature
 from headway.router.api.blocks import Block, BlockReply, Events
-from headway.router.api.bodies import JsonObject
+from headway.router.api.bodies import JsonObject, served_name, validate
+from headway.router.api.http_call import HttpWriter, Reply, dumps
 from headway.router.api.http_errors import ApiError
+from headway.router.api.tokenizing import prompt_ids
+from headway.router.core import Router
+from headway.router.requests.call import Call
 from headway.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS
-from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse, Usage
+from headway.v1.inference_pb2 import GenerateResponse, Usage
 
 _DELTAS = {  # For each kind of block: the type of its deltas, and their field.
     "thought": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-_ERRORS = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-}
 _NEVER_SET = dict.fromkeys(("container", "stop_details"))
 
 
+class CountReply(Reply):
+    def __init__(self, router: Router, fields: JsonObject) -> None:
+        body = validate(CountTokensRequest, fields)
+        served_name(router, body.model)
+        self._router = router
+        self._request = to_request(body)
+
+    async def send(self, call: Call, writer: HttpWriter) -> None:
+        ids = await prompt_ids(self._router, self._request, call)
+        await writer.write(dumps({"input_tokens": len(ids)}), last=True)
+
+
 class MessageReply(BlockReply):
-    def __init__(
-        self, request: GenerateRequest, model: str, *, stream: bool, hides_thoughts: bool = False
-    ) -> None:
-        super().__init__(request, stream=stream)
-        self._hides_thoughts = hides_thoughts
-        self._head = {"id": request.request_id, "type": "message", "role": "assistant"}
-        self._head["model"] = model
+    def __init__(self, router: Router, fields: JsonObject) -> None:
+        body = validate(MessagesRequest, fields)
+        super().__init__(router, to_request(body), stream=body.stream)
+        self._hides_thoughts = body.thinking is not None and body.thinking.display == "omitted"
+        self._head = {"id": self.request.request_id, "type": "message", "role": "assistant"}
+        self._head["model"] = served_name(router, body.model)
+
+    async def send(self, call: Call, writer: HttpWriter) -> None:
+        writer.headers["request-id"] = self.request.request_id
+        await super().send(call, writer)
+
+    def error_event(self, error: RequestError) -> str:
+        return self.spell(ApiError.of(error).anthropic_body)
 
     def begin(self, first: GenerateResponse) -> Events:
         empty: JsonObject = {"content": [], "stop_reason": None, "stop_sequence": None} | _NEVER_SET
@@ -78,17 +91,6 @@ class MessageReply(BlockReply):
             "thinking": "" if self._hides_thoughts else block.text,
             "signature": signature(block.text, is_hidden=self._hides_thoughts),
         }
-
-
-def error_body(error: RequestError) -> JsonObject:
-    status = ApiError.of(error).status
-    kind = _ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
-
-
-def error_response(error: RequestError) -> JSONResponse:
-    refusal = ApiError.of(error)
-    return JSONResponse(error_body(error), refusal.status, refusal.headers)
 
 
 def _stop(last: GenerateResponse) -> JsonObject:

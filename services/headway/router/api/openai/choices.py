@@ -2,16 +2,14 @@
 
 from collections.abc import Collection, Iterator
 from itertools import groupby, islice
-from typing import Any
 
 from headway.router.api.blocks import WholeCalls
+from headway.router.api.bodies import JsonObject
 from headway.router.api.openai.custom_tools import as_input
 from headway.router.api.openai.offsets import Offsets, Placed, place_in
 from headway.router.text.vocabulary import Vocabulary
 from headway.v1 import common_pb2
 from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse
-
-Json = dict[str, Any]
 
 _REASONS = {
     common_pb2.FINISH_REASON_STOP: "stop",
@@ -39,9 +37,9 @@ class ChatChoice:
         self._begun = False
         self._says_every_token = self.scored or _wants_every_token(request)
 
-    def render(self, response: GenerateResponse) -> Json | None:
+    def render(self, response: GenerateResponse) -> JsonObject | None:
         """The next piece of a stream, or the whole choice. None if there is nothing to say."""
-        message: Json = {} if self._begun else {"role": "assistant", "content": ""}
+        message: JsonObject = {} if self._begun else {"role": "assistant", "content": ""}
         if not self._begun:
             self._drops_space = not (response.reasoning or response.text).startswith(" ")
         self._begun = True
@@ -63,7 +61,8 @@ class ChatChoice:
             "finish_reason": _REASONS.get(response.finish_reason),
         }
 
-    def more_logprobs(self, response: GenerateResponse) -> Json:
+    def more_logprobs(self, response: GenerateResponse) -> JsonObject:
+        """Its lists continue those in the `logprobs` that were last rendered."""
         content = []
         for score in response.logprobs:
             top = list(map(self._entry, score.top_token_ids, score.top_logprobs))
@@ -74,19 +73,19 @@ class ChatChoice:
     def waits(self, response: GenerateResponse) -> bool:
         return False
 
-    def _entry(self, token: int, logprob: float) -> Json:
+    def _entry(self, token: int, logprob: float) -> JsonObject:
         data = self._vocabulary.token_bytes(token)
         if self._drops_space:
             data = Offsets(self._vocabulary, (), skip_special=False).place(token).data
         return {"token": _token_text(data), "logprob": logprob, "bytes": list(data)}
 
-    def _call(self, id: str, name: str, arguments: str) -> Json:
+    def _call(self, id: str, name: str, arguments: str) -> JsonObject:
         if name in self._custom:
             custom = {"name": name, "input": as_input(arguments)}
             return {"id": id, "type": "custom", "custom": custom}
         return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
-    def _call_deltas(self, response: GenerateResponse) -> list[Json]:
+    def _call_deltas(self, response: GenerateResponse) -> list[JsonObject]:
         """One entry for each call, since clients do not join two with one index in a chunk."""
         entries = []
         for index, group in groupby(self._calls.deltas(response), lambda delta: delta.index):
@@ -119,10 +118,11 @@ class TextChoice:
         self._is_whole = False
 
     def waits(self, response: GenerateResponse) -> bool:
-        """A token's offset is not known while its text may yet be cut off as a stop string."""
+        """Whether a stream is to render this response only along with the next. A token's offset
+        is not known while its text may yet be cut off as a stop string."""
         return self._may_hold_text and not (response.text or response.finish_reason)
 
-    def render(self, response: GenerateResponse) -> Json | None:
+    def render(self, response: GenerateResponse) -> JsonObject | None:
         """The prompt's ids must come whole, in the first response."""
         prompt = list(response.prompt_token_ids)
         text = self._begin(prompt) if prompt else ""
@@ -144,7 +144,7 @@ class TextChoice:
             "finish_reason": _REASONS.get(response.finish_reason),
         }
 
-    def more_logprobs(self, response: GenerateResponse) -> Json:
+    def more_logprobs(self, response: GenerateResponse) -> JsonObject:
         return self._logprobs([], response)
 
     def _begin(self, prompt: list[int]) -> str:
@@ -157,7 +157,7 @@ class TextChoice:
         self._offsets = Offsets(vocabulary, prompt, skip_special=self._skips, start=len(text))
         return text
 
-    def _logprobs(self, unscored: list[Placed], response: GenerateResponse) -> Json:
+    def _logprobs(self, unscored: list[Placed], response: GenerateResponse) -> JsonObject:
         of_prompt = response.prompt_logprobs if self._echo else ()
         of_output = () if self._silent else response.logprobs
         scores = [*of_prompt, *of_output]
@@ -182,7 +182,7 @@ class TextChoice:
         }
 
 
-def prompt_scores(vocabulary: Vocabulary, response: GenerateResponse) -> list[Json]:
+def prompt_scores(vocabulary: Vocabulary, response: GenerateResponse) -> JsonObject:
     """vLLM's `prompt_logprobs`. A token's rank is known only if it is among the top ones."""
     entries = []
     for score in response.prompt_logprobs:
@@ -198,7 +198,7 @@ def prompt_scores(vocabulary: Vocabulary, response: GenerateResponse) -> list[Js
                 for id, (logprob, rank) in scores.items()
             }
         )
-    return entries
+    return {"prompt_logprobs": entries}
 
 
 def _wants_every_token(request: GenerateRequest) -> bool:

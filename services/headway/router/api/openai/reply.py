@@ -1,228 +1,204 @@
-"""Sends a call's completions: as one JSON body, or as server-sent events."""
+"""What /v1/completions and /v1/chat/completions send: one JSON body, or server-sent events."""
 
+import secrets
+import time
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import aclosing
 from functools import partial
-from typing import NamedTuple, Protocol
+from itertools import chain
 
-from headway.router.api.http_call import HttpWriter, dumps
-from headway.router.api.openai.choices import Json, prompt_scores
-from headway.router.core import Router
+from headway.router.api.bodies import JsonObject, served_name, validate
+from headway.router.api.http_call import HttpWriter, Reply, dumps
+from headway.router.api.openai import requests, schema
+from headway.router.api.openai.choices import ChatChoice, TextChoice, prompt_scores
+from headway.router.core import Part, Router
 from headway.router.requests.call import Call
 from headway.router.requests.gathered import Gathered
-from headway.router.text.vocabulary import Vocabulary
 from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse, Usage
 
 INLINE_SCORES = 16  # More are rendered on another thread, so that other streams go on.
 
-
-class Choice(Protocol):
-    def render(self, response: GenerateResponse) -> Json | None: ...
-
-    def waits(self, response: GenerateResponse) -> bool:
-        """Whether a stream is to render this response only along with the next."""
-
-    def more_logprobs(self, response: GenerateResponse) -> Json:
-        """Lists that continue those in the `logprobs` that were last rendered."""
+Choice = ChatChoice | TextChoice
 
 
-class Plan(NamedTuple):
-    """All that is kept of a request's body."""
-
-    requests: list[GenerateRequest]
-    n: int
-    stream: bool
-    include_usage: bool
-    head: Json  # The fields that every chunk, or the whole reply, begins with.
-    new_choice: Callable[[int], Choice]
-    token_ids: bool  # Whether to add the ids of the prompt and of the output,
-    prompt_scores: bool  # and vLLM's `prompt_logprobs`.
-
-    @property
-    def is_chat(self) -> bool:
-        """What a chat's reply says of the prompt stands beside its choices, and not in them."""
-        return bool(self.requests[0].messages)
-
-
-async def reply(router: Router, plan: Plan, call: Call, writer: HttpWriter) -> None:
-    writer.events = plan.stream
-    writer.headers["x-request-id"] = plan.head["id"]
-    sender = _Reply(router, plan, call, writer)
-    await (sender.stream() if plan.stream else sender.whole())
-
-
-class _Reply:
-    def __init__(self, router: Router, plan: Plan, call: Call, writer: HttpWriter) -> None:
-        self._plan = plan
-        self._writer = writer
-        self._account = call.account
-        self._thread_pools = router.thread_pools
-        self._parts = router.generate(plan.requests, call, plan.n, gathered=not plan.stream)
-        self._vocabulary = router.vocabulary
-        self._usage = Usage()
-        self._beside_choices: list[str] = []  # JSON that follows the list of choices.
+class _ChoicesReply(Reply):
+    def __init__(
+        self, router: Router, body: schema.Shared, batch: list[GenerateRequest], kind: str
+    ) -> None:
+        self._router = router
+        self._batch = batch
+        self._n = body.n
+        self._stream = body.stream
+        self._is_chat = isinstance(body, schema.ChatRequest)
+        self._with_usage = body.stream_options is not None and body.stream_options.include_usage
+        self._with_token_ids = body.return_token_ids
+        self._with_prompt_scores = body.prompt_logprobs is not None
+        self._head: JsonObject = {
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": served_name(router, body.model),
+        }
+        if body.service_tier is not None:
+            self._head["service_tier"] = "default"
+        for request in batch:
+            request.request_id = self._head["id"]
         self._fingerprints: set[str] = set()  # One, unless the ranks are being upgraded.
+        self._opening = ""  # How the JSON of every chunk, or of the whole reply, begins.
+        self._usage = Usage()
 
-    async def whole(self) -> None:
-        gathered = defaultdict[int, Gathered](partial(Gathered, self._account))
-        async with aclosing(self._parts):
-            async for index, response in self._parts:
-                self._fingerprints.add(response.system_fingerprint)
-                gathered[index].add(response)
-        self._writer.add(_opening(self._head()))
+    @abstractmethod
+    def _new_choice(self, index: int) -> Choice: ...
+
+    async def send(self, call: Call, writer: HttpWriter) -> None:
+        writer.events = self._stream
+        writer.headers["x-request-id"] = self._head["id"]
+        gathered = defaultdict[int, Gathered](partial(Gathered, call.account))
+        parts = self._router.generate(self._batch, call, self._n, gathered=not self._stream)
+        async with aclosing(parts):
+            await (self._send_chunks if self._stream else self._send_whole)(parts, gathered, writer)
+
+    async def _send_whole(
+        self, parts: AsyncIterator[Part], gathered: dict[int, Gathered], writer: HttpWriter
+    ) -> None:
+        async for index, response in parts:
+            self._note_fingerprint(response.system_fingerprint)
+            gathered[index].add(response)
         for index in sorted(gathered):
-            self._writer.add("," if index else "")
-            await self._add_gathered(index, self._plan.new_choice(index), gathered.pop(index))
-            await self._writer.flush_if_long()
-        self._end_choices()
-        self._writer.add(f',"usage":{dumps(_usage(self._usage))}}}')
-        await self._writer.flush(last=True)
+            choice = self._new_choice(index)
+            await writer.write(await self._spell_gathered(index, choice, gathered.pop(index)))
+        await writer.write(f'],"usage":{_usage(self._usage)}}}', last=True)
 
-    async def stream(self) -> None:
-        plan, writer = self._plan, self._writer
-        opening = ""
+    async def _send_chunks(
+        self, parts: AsyncIterator[Part], gathered: dict[int, Gathered], writer: HttpWriter
+    ) -> None:
         choices: dict[int, Choice] = {}
-        gathered = defaultdict[int, Gathered](partial(Gathered, self._account))
-        async with aclosing(self._parts):
-            async for index, response in self._parts:
-                if response.system_fingerprint not in self._fingerprints:
-                    self._fingerprints.add(response.system_fingerprint)
-                    opening = "data: " + _opening(self._head())
-                if index not in choices:
-                    choices[index] = plan.new_choice(index)
-                scores = len(response.logprobs) + len(response.prompt_logprobs)
-                # A prompt's scores go out with the first token.
-                if not response.token_ids or choices[index].waits(response):
-                    gathered[index].add(response)
-                elif index in gathered or scores > INLINE_SCORES:
-                    gathered[index].add(response)
-                    writer.add(opening)
-                    await self._add_gathered(index, choices[index], gathered.pop(index))
-                    await self._end_chunk(response)
-                elif rendered := choices[index].render(response):
-                    self._count(index, response)
-                    writer.add(opening + dumps(self._fields(index, rendered, response)))
-                    await self._end_chunk(response)
-        if plan.include_usage:
-            usage = self._head() | {"usage": _usage(self._usage), "choices": []}
-            writer.add(f"data: {dumps(usage)}\n\n")
-        writer.add("data: [DONE]\n\n")
-        await writer.flush(last=True)
+        usage = ',"usage":null' if self._with_usage else ""
+        async for index, response in parts:
+            self._note_fingerprint(response.system_fingerprint)
+            if index not in choices:
+                choices[index] = self._new_choice(index)
+            # A prompt's scores go out with the first token.
+            if not response.token_ids or choices[index].waits(response):
+                gathered[index].add(response)
+                continue
+            scores = len(response.logprobs) + len(response.prompt_logprobs)
+            if index in gathered or scores > INLINE_SCORES:
+                gathered[index].add(response)
+                chunk = await self._spell_gathered(index, choices[index], gathered.pop(index))
+            elif rendered := choices[index].render(response):
+                chunk = self._spell(index, rendered, response)
+            else:
+                continue
+            if self._batch[0].continuous_usage_stats:
+                usage = f',"usage":{_usage(response.usage)}'
+            await writer.write(f"data: {chunk}]{usage}}}\n\n")
+        end = "data: [DONE]\n\n"
+        if self._with_usage:
+            end = f'data: {self._opening},"usage":{_usage(self._usage)},"choices":[]}}\n\n{end}'
+        await writer.write(end, last=True)
 
-    def _end_choices(self) -> None:
-        for text in ("]", *self._beside_choices):
-            self._writer.add(text)
-        self._beside_choices.clear()
+    def _note_fingerprint(self, fingerprint: str) -> None:
+        if fingerprint not in self._fingerprints:
+            self._fingerprints.add(fingerprint)
+            joined = "+".join(sorted(self._fingerprints))
+            self._opening = dumps(self._head | {"system_fingerprint": joined}).removesuffix("}")
 
-    async def _end_chunk(self, response: GenerateResponse) -> None:
-        self._end_choices()
-        if self._plan.requests[0].continuous_usage_stats:
-            self._writer.add(f',"usage":{dumps(_usage(response.usage))}')
-        elif self._plan.include_usage:
-            self._writer.add(',"usage":null')
-        self._writer.add("}\n\n")
-        await self._writer.flush()
-
-    def _fields(self, index: int, rendered: Json, response: GenerateResponse) -> Json:
-        fields = {"index": index} | rendered
-        if not self._plan.token_ids:
-            return fields
-        fields["token_ids"] = list(response.token_ids)
-        prompt = list(response.prompt_token_ids)
-        if prompt and not self._plan.is_chat:
-            fields["prompt_token_ids"] = prompt
-        elif prompt and not index:
-            self._beside_choices.append(f',"prompt_token_ids":{dumps(prompt)}')
-        return fields
-
-    async def _prompt_scores(self, gathered: Gathered) -> list[str]:
-        """Pieces of JSON, for a field that follows another."""
-        pieces = [',"prompt_logprobs":[null']
-        for page in gathered.scores():
-            work = partial(_prompt_items, self._vocabulary, page)
-            if items := await self._thread_pools.run(gathered.size, work):
-                self._account.buffer(len(items))
-                pieces.append("," + items)
-        self._account.release(sum(len(piece) - 1 for piece in pieces[1:]))  # For the writer to pay.
-        return [*pieces, "]"]
-
-    async def _add_gathered(self, index: int, choice: Choice, gathered: Gathered) -> None:
+    async def _spell_gathered(self, index: int, choice: Choice, gathered: Gathered) -> str:
         """As Python objects, scores take a hundred times their size, so they go page by page."""
-        response = gathered.without_scores()
-        rendered = await self._thread_pools.run(
-            response.ByteSize(), partial(choice.render, response)
-        )
-        self._count(index, response)
-        fields = self._fields(index, rendered or {}, response)
-        ending = ["}"]
-        if self._plan.prompt_scores and not self._plan.is_chat:
-            ending = [*await self._prompt_scores(gathered), "}"]
-        elif self._plan.prompt_scores and not index:
-            self._beside_choices += await self._prompt_scores(gathered)
-        logprobs = fields.get("logprobs")
-        if logprobs is None:
-            for text in (dumps(fields)[:-1], *ending):
-                self._writer.add(text)
-            gathered.clear()
-            return
-        lists = {name: [items] if items else [] for name, items in _list_items(logprobs).items()}
-        size = 0
-        for page in gathered.scores():
-            work = partial(_more_items, choice, page)
-            more = await self._thread_pools.run(gathered.size, work)
-            for name, items in more.items():
-                if items:
-                    lists[name].append("," + items if lists[name] else items)
-                    size += len(items)
-                    self._account.buffer(len(items))
+
+        def spell() -> str:
+            response = gathered.without_scores()
+            rendered = choice.render(response) or {}
+            of_choice = of_prompt = ""
+            if rendered.get("logprobs") is not None:
+                pages = map(choice.more_logprobs, gathered.scores())
+                of_choice = ',"logprobs":{' + _members(rendered.pop("logprobs"), pages) + "}"
+            if self._with_prompt_scores and not (self._is_chat and index):
+                pages = map(partial(prompt_scores, self._router.vocabulary), gathered.scores())
+                of_prompt = "," + _members({"prompt_logprobs": [None]}, pages)
+            return self._spell(index, rendered, response, of_choice, of_prompt)
+
+        text = await self._router.thread_pools.run(gathered.size, spell)
         gathered.clear()
-        self._account.release(size)  # The writer charges for them from here on.
+        return text
 
-        del fields["logprobs"]
-        self._writer.add(f'{dumps(fields)[:-1]},"logprobs":')
-        for position, (name, value) in enumerate(logprobs.items()):
-            self._writer.add(f"{',' if position else '{'}{dumps(name)}:")
-            for text in ["[", *lists[name], "]"] if name in lists else [dumps(value)]:
-                self._writer.add(text)
-        for text in ("}", *ending):
-            self._writer.add(text)
-
-    def _head(self) -> Json:
-        return self._plan.head | {"system_fingerprint": "+".join(sorted(self._fingerprints))}
-
-    def _count(self, index: int, response: GenerateResponse) -> None:
+    def _spell(
+        self,
+        index: int,
+        rendered: JsonObject,
+        response: GenerateResponse,
+        of_choice: str = "",
+        of_prompt: str = "",
+    ) -> str:
+        """A choice's JSON, with whatever comes before it. The last two are more of its fields,
+        as JSON. What a chat's reply says of the prompt stands beside its choices instead."""
         if response.finish_reason:
-            self._usage.completion_tokens += response.usage.completion_tokens
-            self._usage.reasoning_tokens += response.usage.reasoning_tokens
-            if index % self._plan.n == 0:  # A prompt counts once.
-                self._usage.prompt_tokens += response.usage.prompt_tokens
-                self._usage.cached_tokens += response.usage.cached_tokens
+            self._count(index, response.usage)
+        fields = {"index": index} | rendered
+        if self._with_token_ids:
+            fields["token_ids"] = list(response.token_ids)
+            if response.prompt_token_ids and not (self._is_chat and index):
+                of_prompt += f',"prompt_token_ids":{dumps(list(response.prompt_token_ids))}'
+        beside, within = (of_prompt, "") if self._is_chat else ("", of_prompt)
+        before = "," if index and not self._stream else f'{self._opening}{beside},"choices":['
+        return f"{before}{dumps(fields)[:-1]}{of_choice}{within}}}"
+
+    def _count(self, index: int, usage: Usage) -> None:
+        self._usage.completion_tokens += usage.completion_tokens
+        self._usage.reasoning_tokens += usage.reasoning_tokens
+        if index % self._n == 0:  # A prompt counts once.
+            self._usage.prompt_tokens += usage.prompt_tokens
+            self._usage.cached_tokens += usage.cached_tokens
 
 
-def _usage(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-    }
+class CompletionReply(_ChoicesReply):
+    def __init__(self, router: Router, fields: JsonObject) -> None:
+        requests.check_prompt_length(fields, router.context)
+        body = validate(schema.CompletionRequest, fields)
+        super().__init__(router, body, requests.for_completions(body), "text_completion")
+        self._echo = body.echo
+        self._silent = body.max_tokens == 0
+
+    def _new_choice(self, index: int) -> Choice:
+        request = self._batch[index // self._n]
+        return TextChoice(self._router.vocabulary, request, echo=self._echo, silent=self._silent)
 
 
-def _prompt_items(vocabulary: Vocabulary, page: GenerateResponse) -> str:
-    return dumps(prompt_scores(vocabulary, page))[1:-1]
+class ChatReply(_ChoicesReply):
+    def __init__(self, router: Router, fields: JsonObject) -> None:
+        body = validate(schema.ChatRequest, fields)
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(router, body, requests.for_chat(body), kind)
+        self._custom = {
+            one.custom.name for one in body.tools if one.custom and one.type == "custom"
+        }
+
+    def _new_choice(self, index: int) -> Choice:
+        [request] = self._batch
+        return ChatChoice(self._router.vocabulary, request, self._custom, stream=self._stream)
 
 
-def _opening(head: Json) -> str:
-    """The JSON of a reply, up to its first choice."""
-    return dumps(head).removesuffix("}") + ',"choices":['
+def _usage(usage: Usage) -> str:
+    return dumps(
+        {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        }
+    )
 
 
-def _more_items(choice: Choice, page: GenerateResponse) -> dict[str, str]:
-    return _list_items(choice.more_logprobs(page))
-
-
-def _list_items(fields: Json) -> dict[str, str]:
-    """Each list as JSON, without its brackets."""
-    return {name: dumps(value)[1:-1] for name, value in fields.items() if isinstance(value, list)}
+def _members(first: JsonObject, pages: Iterable[JsonObject]) -> str:
+    """The JSON of an object whose lists go on in `pages`, without its braces."""
+    lists: dict[str, list[str]] = {name: [] for name in first if isinstance(first[name], list)}
+    for page in chain([first], pages):
+        for name, pieces in lists.items():
+            if page[name]:
+                pieces.append(dumps(page[name])[1:-1])
+    values = {name: f"[{','.join(pieces)}]" for name, pieces in lists.items()}
+    return ",".join(f'"{name}":{values.get(name) or dumps(first[name])}' for name in first)

@@ -1,10 +1,10 @@
 """From OpenAI's request bodies to GenerateRequests."""
 
 import json
-from typing import Any, TypeVar
+from typing import Any
 
 from headway.common.errors import invalid
-from headway.router.api.bodies import make_tool, read_fields, validate
+from headway.router.api.bodies import JsonObject, make_tool
 from headway.router.api.history import add_guidance
 from headway.router.api.http_errors import ApiError
 from headway.router.api.openai import schema
@@ -16,16 +16,13 @@ from headway.v1.inference_pb2 import ChatMessage, GenerateRequest, Tool, ToolCal
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions alone.
 MAX_REPEATED_BYTES = 4 << 20
 
-Kind = TypeVar("Kind", bound=schema.Shared)
 
-
-def parse(kind: type[Kind], data: bytes, context: int) -> Kind:
-    fields = read_fields(data)
+def check_prompt_length(fields: JsonObject, context: int) -> None:
+    """Before a body is validated, since checking each of too many ids would hold up streams."""
     prompt = fields.get("prompt")
     is_cut = fields.get("truncate_prompt_tokens") is not None
     if isinstance(prompt, list) and len(prompt) > max(context, MAX_COMPLETIONS) and not is_cut:
-        raise too_long(f"{len(prompt)} tokens", context)  # Checking each would hold up streams.
-    return validate(kind, fields)
+        raise too_long(f"{len(prompt)} tokens", context)
 
 
 def for_completions(body: schema.CompletionRequest) -> list[GenerateRequest]:

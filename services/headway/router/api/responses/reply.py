@@ -1,19 +1,22 @@
-"""A completion as the Responses API gives it."""
+"""What /v1/responses sends."""
 
 import itertools
 import json
 import time
-from collections.abc import Mapping
 
 from headway.common.errors import RequestError
 from headway.router.api.blocks import Block, BlockReply, Events
-from headway.router.api.bodies import JsonObject
+from headway.router.api.bodies import JsonObject, served_name, validate
+from headway.router.api.http_call import HttpWriter, dumps
 from headway.router.api.http_errors import ApiError
 from headway.router.api.openai.custom_tools import as_input
 from headway.router.api.responses.items import CALLS
+from headway.router.api.responses.requests import ResponsesRequest, settings, to_request
 from headway.router.api.responses.tools import Callee
+from headway.router.core import Router
+from headway.router.requests.call import Call
 from headway.v1.common_pb2 import FINISH_REASON_LENGTH
-from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse, Usage
+from headway.v1.inference_pb2 import GenerateResponse, Usage
 
 _NAMES = {  # For each kind of item: how its ids begin, and what its text is called in events.
     "thought": ("rs", "reasoning_text"),
@@ -30,28 +33,22 @@ _OVERFLOW = "context_length_exceeded"  # Codex shortens its history if it gets t
 
 
 class ResponseReply(BlockReply):
-    def __init__(
-        self,
-        request: GenerateRequest,
-        model: str,
-        callees: Mapping[str, Callee],
-        settings: str,
-        *,
-        stream: bool,
-        as_summary: bool = False,
-    ) -> None:
-        """`callees` go by the names that the model sees. `settings` is JSON, for each response.
-
-        With `as_summary`, a thought goes out whole as its summary, since some clients read no more.
-        """
-        rewritten = {name for name, callee in callees.items() if callee.type != "function"}
-        super().__init__(request, stream=stream, whole_calls=rewritten)
-        self.settings = settings
-        self._model = model
-        self._callees = callees
-        self._as_summary = as_summary
+    def __init__(self, router: Router, fields: JsonObject) -> None:
+        body = validate(ResponsesRequest, fields)
+        request = to_request(body)
+        self._callees = body.toolbox.callees  # By the names that the model sees.
+        rewritten = {name for name, callee in self._callees.items() if callee.type != "function"}
+        super().__init__(router, request, stream=body.stream, whole_calls=rewritten)
+        self._model = served_name(router, body.model)
+        self._settings = dumps(settings(body, router.vocabulary.defaults))  # Smaller as JSON.
+        # A thought then goes out whole as its summary, since some clients read no more.
+        self._as_summary = bool(body.reasoning.summary or body.reasoning.generate_summary)
         self._created = int(time.time())
         self._numbers = itertools.count()
+
+    async def send(self, call: Call, writer: HttpWriter) -> None:
+        call.account.admit(len(self._settings))
+        await super().send(call, writer)
 
     def spell(self, event: JsonObject) -> str:
         return super().spell(event | {"sequence_number": next(self._numbers)})
@@ -98,8 +95,7 @@ class ResponseReply(BlockReply):
             "system_fingerprint": last.system_fingerprint,
         }
 
-    def failure(self, error: RequestError) -> str:
-        """The last event of a stream that breaks off."""
+    def error_event(self, error: RequestError) -> str:
         code = _ERRORS.get(ApiError.of(error).status, "server_error")
         code = _OVERFLOW if error.reason == _OVERFLOW else code
         response = self._response("failed") | {"error": {"code": code, "message": error.message}}
@@ -117,7 +113,7 @@ class ResponseReply(BlockReply):
             "incomplete_details": None,
             "output": [],
             "usage": None,
-            **json.loads(self.settings),
+            **json.loads(self._settings),
         }
 
     def _kind(self, block: Block) -> str:

@@ -22,8 +22,7 @@ from headway.router.requests.call import Call, log_failure
 
 
 class VllmService(VllmEngineServicer):
-    def __init__(self, router: Router, unread_seconds: float) -> None:
-        self._unread_seconds = unread_seconds
+    def __init__(self, router: Router) -> None:
         self._router = router
         self._started = time.monotonic()
         self._last_call = 0.0
@@ -31,7 +30,7 @@ class VllmService(VllmEngineServicer):
 
     async def Generate(self, request: Any, context: Context) -> None:
         async with grpc_call(self._router, context) as call:
-            await self._generate(request, call, GrpcWriter(context, self._unread_seconds))
+            await self._generate(request, call, GrpcWriter(self._router, context))
 
     async def _generate(self, request: Any, call: Call, writer: GrpcWriter) -> None:
         call.request_id = request.request_id
