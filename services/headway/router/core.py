@@ -22,10 +22,9 @@ from headway.router.requests import footprint
 from headway.router.requests.attempts import Attempts, RoutingState
 from headway.router.requests.call import INTERRUPTIONS, Call, as_request_error, open_call
 from headway.router.requests.completion import Completion
-from headway.router.requests.gathered import least_bytes
 from headway.router.requests.merge import merge
 from headway.router.requests.thread_pools import ThreadPools
-from headway.router.requests.validation import Prepared, extended, prepare
+from headway.router.requests.validation import Prepared, prepare
 from headway.router.settings import Listening, Routing
 from headway.router.system_fingerprint import SystemFingerprint
 from headway.router.tenants import Tenants
@@ -108,7 +107,8 @@ class Router:
         holds: list[ExitStack] = []  # Each keeps a completion's place, until that sets out.
         try:
             batch = await self._prepare(requests, call, n)
-            if gathered and n * sum(map(self._least_score_bytes, batch)) > self.budget.call_limit:
+            scores = (footprint.least_of_scores(one, self.context) for one in batch)
+            if gathered and n * sum(scores) > self.budget.call_limit:
                 raise self.budget.too_large()
             account.admit(n * sum(footprint.of_completion(one.submission) for one in batch))
             check_room(self.mesh, [one.submission for one in batch], n, self.vocabulary.digest)
@@ -177,31 +177,16 @@ class Router:
         for prepared, salt in zip(batch, salts, strict=True):
             prepared.submission.tenant = call.tenant
             prepared.submission.cache_salt = salt
-        return [await self._with_grammar_checked(prepared) for prepared in batch]
+            if prepared.submission.grammar:
+                await self._check_grammar(prepared)
+        return batch
 
-    async def _with_grammar_checked(self, prepared: Prepared) -> Prepared:
-        if not prepared.submission.grammar:
-            return prepared
-        request, tools, thinking = prepared.request, prepared.tools, prepared.thinking
-        submission = prepared.submission
+    async def _check_grammar(self, prepared: Prepared) -> None:
+        request, submission, tools, thinking = prepared
         simpler = partial(build_grammar, request, tools, thinking, self.vocabulary, outline=True)
-        grammar, size = await self._grammars.usable(
+        submission.grammar, submission.grammar_bytes = await self._grammars.usable(
             submission.grammar, simpler, submission.cache_salt
         )
-        submission = extended(submission, grammar=grammar, grammar_bytes=size)
-        return prepared._replace(submission=submission)
-
-    def _least_score_bytes(self, prepared: Prepared) -> int:
-        """Bytes of scores that a completion is bound to have. Most end long before max_tokens."""
-        request = prepared.request
-        prompt = len(prepared.submission.prompt_token_ids)
-        size = 0
-        if request.HasField("prompt_logprobs"):
-            size += least_bytes(prompt - 1, request.prompt_logprobs)
-        may_stop = prepared.submission.stop_token_ids or request.stop or prepared.tools
-        if request.HasField("logprobs") and not may_stop:
-            size += least_bytes(request.max_tokens or self.context - prompt, request.logprobs)
-        return size
 
     async def _complete(
         self,
@@ -224,8 +209,7 @@ class Router:
         try:
             with closing(Attempts(self._routing, prepared.submission, span, account)) as attempts:
                 while True:
-                    unread = await attempts.outputs()
-                    response = completion.respond(unread)
+                    response = completion.respond(await attempts.outputs())
                     if not fingerprint:  # All its ranks have the same, once one has answered.
                         fingerprint = self._fingerprints.of(attempts.fingerprint, chat=chat)
                     response.system_fingerprint = fingerprint
@@ -237,7 +221,6 @@ class Router:
                         break
                     attempts.advance(response)
                     yield index, response, size
-            unread.clear()  # What came after a stop string.
             outcome = FinishReason.Name(response.finish_reason).removeprefix("FINISH_REASON_")
         except INTERRUPTIONS:
             outcome = account.error.code.name if account.error else "cancelled"
@@ -248,9 +231,8 @@ class Router:
             raise error from None
         finally:
             completion.close(outcome.lower(), span)
-            self.metrics.used(
-                call.tenant, outcome.lower(), completion.usage, with_prompt=not sample
-            )
+            self.metrics.ended(outcome.lower(), call.tenant)
+            self.metrics.used(call.tenant, completion.usage, with_prompt=not sample)
         yield index, response, size
 
 

@@ -130,6 +130,12 @@ class Account:
         else:
             self.end(budget.overrun())
 
+    def reserve(self, size: int) -> None:
+        """The same for a caller that can stop. Raises RequestError if this call has been ended."""
+        self.buffer(size)
+        if self.error is not None:
+            raise self.error
+
     def release(self, size: int) -> None:
         """Gives back some of the backlog."""
         if self.open:

@@ -72,14 +72,14 @@ class RequestMetrics:
         for field, histogram in self._parts.items():
             histogram.observe(getattr(timings, field))
 
-    def ended(self, outcome: str) -> None:
-        self._outcomes.get(outcome, self._outcomes["internal"]).inc()
+    def ended(self, outcome: str, tenant: str = "") -> None:
+        outcome = outcome if outcome in OUTCOMES else "internal"
+        self._outcomes[outcome].inc()
+        if tenant:
+            self._tenant_requests.labels(tenant, outcome).inc()
 
-    def used(self, tenant: str, outcome: str, usage: Usage, *, with_prompt: bool = True) -> None:
+    def used(self, tenant: str, usage: Usage, *, with_prompt: bool) -> None:
         """A prompt counts once it has given a token."""
-        if not tenant:
-            return
-        self._tenant_requests.labels(tenant, outcome if outcome in OUTCOMES else "internal").inc()
         self._tenant_tokens.labels(tenant, "completion").inc(usage.completion_tokens)
         if with_prompt and usage.completion_tokens:
             self._tenant_tokens.labels(tenant, "prompt").inc(usage.prompt_tokens)

@@ -4,12 +4,11 @@ import codecs
 import json
 import logging
 import threading
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
+from typing import Annotated, Any, NoReturn, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
-from headway.common import sampling
 from headway.router.api.http_errors import ApiError
 from headway.router.core import Router
 from headway.router.text.json_text import read_object
@@ -81,35 +80,6 @@ class Echoed(Body):
 
     def model_post_init(self, context: Any) -> None:
         self.check()
-
-
-_RANGED: dict[str, Any] = {
-    name: (Int64 | None if name in sampling.INTEGERS else float | None, None)
-    for name in sampling.RANGES
-}
-if TYPE_CHECKING:  # mypy cannot follow a class that is made at run time.
-    _RangedBody = Body
-else:
-    _RangedBody = create_model("RangedBody", __base__=Body, **_RANGED)
-
-
-class SamplingBody(_RangedBody):
-    """Every API takes all the sampling parameters, whether its makers define them or not."""
-
-    seed: Int64 | None = None
-
-    def sampling_fields(self) -> JsonObject:
-        """As GenerateRequest takes them."""
-        names = (*sampling.RANGES, "seed")
-        fields = {name: value for name in names if (value := getattr(self, name)) is not None}
-        for name in fields.keys() & sampling.INTEGERS:  # Their protobuf fields are int32.
-            fields[name] = max(-sampling.INT32_MAX - 1, min(fields[name], sampling.INT32_MAX))
-        for name, off in (("top_k", -1), ("min_p", sampling.MIN_P_OFF)):  # There, 0 is unset.
-            if fields.get(name) == 0:
-                fields[name] = off
-        if fields.get("top_p") == 0:  # A common way to ask for the likeliest token.
-            fields |= {"top_p": 1, "top_k": 1}
-        return fields
 
 
 Kind = TypeVar("Kind", bound=Body)

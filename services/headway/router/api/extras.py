@@ -1,20 +1,33 @@
-"""vLLM's extra fields, which its users' tools send to whichever route they are pointed at."""
+"""Fields that every API takes, whether its makers define them or not: the sampling parameters, and
+vLLM's extra fields, which its users' tools send to whichever route they are pointed at."""
 
 import json
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, create_model
 
-from headway.router.api.bodies import Int32, JsonObject, SamplingBody, Texts, TokenIds
+from headway.common import sampling
+from headway.router.api.bodies import Body, Int32, Int64, JsonObject, Texts, TokenIds
 from headway.v1.inference_pb2 import GenerateRequest
 
 TokenKey = Annotated[str, Field(pattern=r"^-?[0-9]{1,9}$")]
 Biases = Annotated[dict[TokenKey, float], Field(fail_fast=True, max_length=1024)]
 
+_RANGED: dict[str, Any] = {
+    name: (Int64 | None if name in sampling.INTEGERS else float | None, None)
+    for name in sampling.RANGES
+}
+if TYPE_CHECKING:  # mypy cannot follow a class that is made at run time.
+    _RangedBody = Body
+else:
+    _RangedBody = create_model("RangedBody", __base__=Body, **_RANGED)
 
-class ExtrasBody(SamplingBody):
-    """Every API takes these, with the meanings of GenerateRequest's fields of the same names."""
 
+class ExtrasBody(_RangedBody):
+    """Each has the meaning of GenerateRequest's field of the same name."""
+
+    model: str | None = None
+    seed: Int64 | None = None
     logit_bias: Biases | None = None
     stop: str | Texts | None = None
     stop_token_ids: TokenIds | None = None
@@ -51,14 +64,21 @@ class ExtrasBody(SamplingBody):
     spaces_between_special_tokens: bool | None = None
 
     def request_fields(self) -> JsonObject:
-        """These and the sampling parameters, as GenerateRequest takes them."""
+        """As GenerateRequest takes them."""
         fields = {name: value for name in _PASSED_ON if (value := getattr(self, name)) is not None}
         biases = self.logit_bias or {}
         fields["logit_bias"] = {int(token): bias for token, bias in biases.items()}
         stop = self.stop or []
         fields["stop"] = [stop] if isinstance(stop, str) else stop
         fields["user"] = _one_name([name for name in self.end_users() if name])
-        return fields | self.sampling_fields()
+        for name in fields.keys() & sampling.INTEGERS:  # Their protobuf fields are int32.
+            fields[name] = max(-sampling.INT32_MAX - 1, min(fields[name], sampling.INT32_MAX))
+        for name, off in (("top_k", -1), ("min_p", sampling.MIN_P_OFF)):  # There, 0 is unset.
+            if fields.get(name) == 0:
+                fields[name] = off
+        if fields.get("top_p") == 0:  # A common way to ask for the likeliest token.
+            fields |= {"top_p": 1, "top_k": 1}
+        return fields
 
     def end_users(self) -> list[str | None]:
         return [self.user, self.safety_identifier]
@@ -68,6 +88,7 @@ class BlockApiBody(ExtrasBody):
     """For Responses and Messages."""
 
     reasoning_effort: str = Field(default="", description="The API's own fields go first.")
+    chat_template_kwargs: JsonObject | None = None
     # These fields of a chat would change the result, and are not supported.
     n: Literal[1] = 1
     add_generation_prompt: None = None

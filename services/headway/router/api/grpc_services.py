@@ -53,9 +53,7 @@ def tokenizer_handler(router: Router) -> grpc.GenericRpcHandler:
                 )
             else:
                 response = GetVersionResponse(version=version("headway"))
-            call.account.buffer(response.ByteSize())
-            if call.account.error is not None:
-                raise call.account.error
+            call.account.reserve(response.ByteSize())
             await GrpcWriter(router, context).write(response)
 
     service = DESCRIPTOR.services_by_name["Tokenizer"]

@@ -46,9 +46,7 @@ class HttpWriter:
         self.begun = False
 
     async def write(self, text: str, *, last: bool = False) -> None:
-        self._account.buffer(len(text))
-        if self._account.error is not None:
-            raise self._account.error
+        self._account.reserve(len(text))
         self._writing = True
         if not self.begun:
             self._unsent += text

@@ -28,7 +28,6 @@ class Mesh:
         self._network = network
         self._found: dict[str, list[str]] = {}  # The addresses that each name last stood for.
         self._runs: dict[str, asyncio.Task[NoReturn]] = {}
-        self._failure: asyncio.Future[NoReturn] = asyncio.Future()
         self._change = asyncio.Event()
         self._closed: str | None = None  # Why it serves no more.
         self.links: dict[str, RankLink] = {}
@@ -50,14 +49,10 @@ class Mesh:
         links = list(self.links.values())  # Other threads ask too.
         return max((link.info.max_model_len for link in links), default=0)
 
-    async def run(self, names: Iterable[str]) -> NoReturn:
-        followers = [asyncio.create_task(self._follow(name)) for name in names]
-        try:
-            await asyncio.gather(self._failure, *followers)
-            raise AssertionError("they never return")
-        finally:
-            for task in [*followers, *self._runs.values()]:
-                task.cancel()
+    async def run(self, names: Iterable[str]) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for name in names:
+                tasks.create_task(self._follow(name, tasks))
 
     @contextmanager
     def holding(self) -> Generator[None]:
@@ -81,7 +76,7 @@ class Mesh:
         for link in self.links.values():
             link.fail_all(lambda _: RequestError(StatusCode.UNAVAILABLE, cause))
 
-    async def _follow(self, name: str) -> NoReturn:
+    async def _follow(self, name: str, tasks: asyncio.TaskGroup) -> NoReturn:
         """A scheduler that the name no longer stands for keeps the requests that it has."""
         self._found[name] = []
         while True:
@@ -98,14 +93,9 @@ class Mesh:
             for address in sorted(listed - self.links.keys())[: MAX_RANKS - len(self.links)]:
                 link = RankLink(address, self._config_digest, self._changed)
                 self.links[address] = link
-                self._runs[address] = asyncio.create_task(link.run(self._network))
-                self._runs[address].add_done_callback(self._on_link_end)
+                self._runs[address] = tasks.create_task(link.run(self._network))
             self._changed()
             await asyncio.sleep(RESOLVE_SECONDS)
-
-    def _on_link_end(self, run: asyncio.Task[NoReturn]) -> None:
-        if not run.cancelled() and (error := run.exception()) and not self._failure.done():
-            self._failure.set_exception(error)
 
     def _listed(self) -> set[str]:
         return {address for found in self._found.values() for address in found}

@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import logging
+from collections import deque
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -13,8 +15,8 @@ from headway.common.errors import RequestError
 from headway.common.network import protocol, rpc
 from headway.common.network.duplex import run_stream
 from headway.common.service.process import DETAIL
-from headway.router.memory import Account
-from headway.router.ranks.outputs import Coalescer, UnreadOutputs
+from headway.router.memory import Account, parsed_bytes
+from headway.router.ranks.coalescer import Coalescer
 from headway.router.ranks.view import RankView
 from headway.v1.scheduler_pb2 import Output, ServeRequest, ServeResponse, Submission
 from headway.v1.scheduler_pb2_grpc import SchedulerStub
@@ -50,7 +52,9 @@ class Attempt:
     def __init__(self, link: "RankLink", id: int, account: Account) -> None:
         self.link = link
         self.id = id
-        self.unread = UnreadOutputs(account)
+        self.unread: deque[Output] = deque()
+        self._account = account
+        self._charged = 0
         self.lease: Lease | None = None  # Set once the rank has handed the request off.
         self._error: Exception | None = None
         self._arrived = asyncio.Event()
@@ -60,9 +64,23 @@ class Attempt:
         """Whether the rank still has the request, or its lease."""
         return self.id in self.link.attempts
 
+    def add(self, output: Output) -> None:
+        """One that waits behind another is charged to the call, until the client has caught up."""
+        if self.unread or output.prompt_logprobs:
+            # They may wait long, and a view would keep the step's whole message alive.
+            output = deepcopy(output)
+            if len(self.unread) == 1:
+                self.unread[0] = deepcopy(self.unread[0])
+            size = parsed_bytes(output.ByteSize())
+            self._account.buffer(size)
+            self._charged += size
+        self.unread.append(output)
+
     async def wait(self) -> None:
         """Returns once there is something unread. What came before a failure is read first."""
         while not self.unread:
+            if self._charged:
+                self._release()
             if self._error is not None:
                 raise self._error
             self._arrived.clear()
@@ -75,8 +93,14 @@ class Attempt:
         self._error = error
         self.wake()
 
-    def cancel(self) -> None:
+    def close(self) -> None:
         self.link.cancel(self)
+        self.unread.clear()
+        self._release()
+
+    def _release(self) -> None:
+        self._account.release(self._charged)
+        self._charged = 0
 
 
 class RankLink(RankView):
@@ -189,7 +213,7 @@ class RankLink(RankView):
                 else RequestError(code, failure.message)
             )
             return
-        attempt.unread.append(output)
+        attempt.add(output)
         if output.finish_reason:
             del self.attempts[attempt.id]
         elif output.HasField("lease"):

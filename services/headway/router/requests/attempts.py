@@ -110,7 +110,7 @@ class Attempts:
         self._settle_choice()
         self._end_lease()
         if self._attempt is not None:
-            self._attempt.cancel()
+            self._attempt.close()
 
     @property
     def _standing_strikes(self) -> int:
@@ -294,7 +294,7 @@ class Attempts:
 
     def _end_lease(self) -> None:
         if self._leased is not None:
-            self._leased.cancel()
+            self._leased.close()
             self._leased = None
 
 

@@ -16,7 +16,6 @@ from headway.common.errors import RequestError, first_line
 from headway.common.service.logs import Fields, call_fields, log_request
 from headway.router.memory import Account, MemoryBudget
 from headway.router.metrics import RequestMetrics
-from headway.v1.inference_pb2 import Usage
 
 MAX_LOGGED_LENGTH = 400
 MAX_TRACEPARENT_LENGTH = 128
@@ -70,8 +69,7 @@ async def open_call(
     except BaseException as caught:
         error = call.account.error or as_request_error(caught, call.request_id)
         if not call.started:
-            metrics.ended(error.code.name.lower())
-            metrics.used(call.tenant, error.code.name.lower(), Usage())
+            metrics.ended(error.code.name.lower(), call.tenant)
         log_failure(error, call.request_id, started=call.started)
         drop_tracebacks(caught)
         raise error.with_traceback(None) from None

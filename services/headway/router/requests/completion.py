@@ -56,7 +56,6 @@ class Completion:
         return response
 
     def close(self, outcome: str, span: Span) -> None:
-        self._metrics.ended(outcome)
         fields: Fields = {
             "request_id": self._request_id,
             "outcome": outcome,

@@ -4,8 +4,6 @@ import secrets
 from copy import deepcopy
 from typing import Any, NamedTuple
 
-from google.protobuf.message import Message
-
 from headway.common.errors import invalid
 from headway.common.sampling import INT32_MAX, MIN_P_OFF, RANGES, Range
 from headway.router.requests.limits import at_most, check_ids, check_range
@@ -92,9 +90,10 @@ def check_length(prompt_length: int, max_tokens: int, context: int) -> None:
 
 def _sampling(request: GenerateRequest, vocabulary: Vocabulary) -> Sampling:
     fields: dict[str, Any] = {}
+    has: Any = request.HasField  # Its generated type would allow only a literal name.
     for name, allowed in RANGES.items():
         has_presence = request.DESCRIPTOR.fields_by_name[name].has_presence
-        if _has(request, name) if has_presence else getattr(request, name):
+        if has(name) if has_presence else getattr(request, name):
             fields[name] = getattr(request, name)
             check_range(name, fields[name], allowed)
         else:
@@ -113,7 +112,7 @@ def _sampling(request: GenerateRequest, vocabulary: Vocabulary) -> Sampling:
 
     alternatives = Range(0, min(MAX_ALTERNATIVES, vocabulary.size - 1), default=0)
     for name in ("logprobs", "prompt_logprobs"):
-        if _has(request, name):
+        if has(name):
             fields[name] = getattr(request, name)
             check_range(name, fields[name], alternatives)
 
@@ -145,11 +144,6 @@ def _thought_budget(
         opener=thinking.format.opener,
         closer=thinking.format.closer,
     )
-
-
-def _has(request: Message, name: str) -> bool:
-    """The generated type of `request` would allow only a literal name."""
-    return request.HasField(name)
 
 
 def _bans(request: GenerateRequest, stop_ids: list[int], vocabulary: Vocabulary) -> list[Ban]:

@@ -59,7 +59,6 @@ class Metadata(Body):
 
 
 class CountTokensRequest(BlockApiBody):
-    model: str | None = None
     messages: Annotated[list[Turn], Field(min_length=1, max_length=4096, fail_fast=True)]
     system: str | Parts = ""
     tools: Annotated[list[ToolDefinition], Field(fail_fast=True)] = Field(default=[])
@@ -68,7 +67,6 @@ class CountTokensRequest(BlockApiBody):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = Field(None, description="output_config.format's old name.")
     context_management: ContextManagement = ContextManagement()
-    chat_template_kwargs: JsonObject | None = None
     metadata: Metadata = Metadata()
     # These need stored state, or would change the result, and are not supported.
     compaction: None = None

@@ -19,6 +19,8 @@ from headway.router.requests.gathered import Gathered
 from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse, Usage
 
 INLINE_SCORES = 16  # More are rendered on another thread, so that other streams go on.
+PAGE_SCORES = 128  # As Python objects they take a hundred times their size, so they go by pages.
+JSON_GROWTH = 3  # Scores take at least so many times their size as JSON.
 
 Choice = ChatChoice | TextChoice
 
@@ -107,21 +109,22 @@ class _ChoicesReply(Reply):
             self._opening = dumps(self._head | {"system_fingerprint": joined}).removesuffix("}")
 
     async def _spell_gathered(self, index: int, choice: Choice, gathered: Gathered) -> str:
-        """As Python objects, scores take a hundred times their size, so they go page by page."""
-
         def spell() -> str:
-            response = gathered.without_scores()
+            response = gathered.whole()
+            pages = _take_scores(response)
             rendered = choice.render(response) or {}
             of_choice = of_prompt = ""
             if rendered.get("logprobs") is not None:
-                pages = map(choice.more_logprobs, gathered.scores())
-                of_choice = ',"logprobs":{' + _members(rendered.pop("logprobs"), pages) + "}"
+                more = map(choice.more_logprobs, pages)
+                of_choice = ',"logprobs":{' + _members(rendered.pop("logprobs"), more) + "}"
             if self._with_prompt_scores and not (self._is_chat and index):
-                pages = map(partial(prompt_scores, self._router.vocabulary), gathered.scores())
-                of_prompt = "," + _members({"prompt_logprobs": [None]}, pages)
+                more = map(partial(prompt_scores, self._router.vocabulary), pages)
+                of_prompt = "," + _members({"prompt_logprobs": [None]}, more)
             return self._spell(index, rendered, response, of_choice, of_prompt)
 
+        gathered.account.reserve(JSON_GROWTH * gathered.size)
         text = await self._router.thread_pools.run(gathered.size, spell)
+        gathered.account.release(JSON_GROWTH * gathered.size)
         gathered.clear()
         return text
 
@@ -191,6 +194,17 @@ def _usage(usage: Usage) -> str:
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
     )
+
+
+def _take_scores(response: GenerateResponse) -> list[GenerateResponse]:
+    """Moves them into pages, which are responses with nothing else."""
+    pages = []
+    for name in ("prompt_logprobs", "logprobs"):
+        scores = getattr(response, name)
+        for start in range(0, len(scores), PAGE_SCORES):
+            pages.append(GenerateResponse(**{name: scores[start : start + PAGE_SCORES]}))
+        del scores[:]
+    return pages
 
 
 def _members(first: JsonObject, pages: Iterable[JsonObject]) -> str:

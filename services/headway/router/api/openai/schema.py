@@ -48,7 +48,6 @@ class StructuredOutputs(Body):
 class Shared(ExtrasBody):
     """What both routes take."""
 
-    model: str | None = None
     n: Int32 = 1
     best_of: Int32 | None = Field(None, description="Only n, or 1.")
     stream: bool = False

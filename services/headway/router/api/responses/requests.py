@@ -52,7 +52,6 @@ class ReasoningOptions(Body):
 
 
 class ResponsesRequest(BlockApiBody):
-    model: str | None = None
     input: str | Annotated[list[Item], Field(max_length=16_384, fail_fast=True)]
     instructions: str | None = None
     max_output_tokens: Int32 | None = None
@@ -62,7 +61,6 @@ class ResponsesRequest(BlockApiBody):
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    chat_template_kwargs: JsonObject | None = None
     # These need stored state, or would change the result, and are not supported.
     background: Literal[False] = False
     background_options: None = None

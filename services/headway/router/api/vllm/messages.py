@@ -69,12 +69,11 @@ class Choice:
             completion_tokens=len(response.token_ids),
             cached_tokens=response.usage.cached_tokens,
         )
-        output_logprobs = _output_logprobs(response.logprobs) if self._stream else None
         self._gathered.add(response)
         if self._stream and response.token_ids:
             chunk = vllm.GenerateStreamChunk(
                 token_ids=response.token_ids,
-                output_logprobs=output_logprobs,
+                output_logprobs=_output_logprobs(response.logprobs),
                 input_logprobs=self._input_logprobs(self._gathered.whole()) if first else None,
                 **self._counts,
             )
