@@ -88,6 +88,19 @@ def test_a_connection_that_is_to_close_does_so_after_an_early_refusal_too(front)
             assert link.makefile("rb").read().startswith(b"HTTP/1.1 40")
 
 
+def test_a_client_that_waits_to_send_its_body_is_told_to_go_on_or_is_refused(front):
+    data = json.dumps(BODIES[TEXT]).encode()
+    head = f"POST {TEXT} HTTP/1.1\r\nexpect: 100-continue\r\ncontent-length: %d\r\n\r\n".encode()
+    with Hogs(front) as hogs:
+        small, large = hogs.idle(hogs.http_port, 2)
+        large.sendall(head % (5 * MIB))
+        assert wait_until(lambda: status(large)) == 413
+        small.sendall(head % len(data))
+        assert small.recv(4096).startswith(b"HTTP/1.1 100")
+        small.sendall(data)
+        assert wait_until(lambda: status(small)) == 200
+
+
 @pytest.mark.slow
 def test_a_burst_of_large_requests_stays_within_the_budget(cluster, tiny_model, reference):
     def peak():
