@@ -1,13 +1,16 @@
 """The table of weights: its slots, their formats, and filling them again."""
 
+import json
+
 import numpy as np
+import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
 from headway.models.loading.source import ModelSource
 from headway.ops.cpu import CpuOps
 from headway.ops.precision import Precision
-from tests.support import families
+from tests.support import families, tiny
 from tests.support.ops import lone_rank, one_pass
 
 
@@ -50,3 +53,14 @@ def test_an_expert_gives_the_same_bits_in_any_slot():
             slots.load(ops, slot, expert)
     model.expert_map.place([[[(0, slot)] for slot in reversed(experts)]] * len(model.expert_slots))
     assert_array_equal(logits(model, exchange), expected)
+
+
+def test_a_released_expert_gives_its_memory_back(tmp_path):
+    shape = {"num_hidden_layers": 1, "hidden_size": 1024, "intermediate_size": 4096}
+    shape |= {"num_local_experts": 2, "num_experts_per_tok": 1, "num_attention_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIG | shape))
+    ops, process = CpuOps(1), psutil.Process()
+    model, _ = lone_rank(ModelSource(tmp_path, "dummy"), ops, 8)
+    before = process.memory_info().rss
+    model.expert_slots[0].release(ops, 1)
+    assert before - process.memory_info().rss > 0.75 * 3 * 1024 * 4096 * 2

@@ -210,3 +210,10 @@ def test_a_refusal_names_the_fault_that_cannot_be_mended(tiny_model):
     messages = [{"role": role, "content": "Hi"} for role in ("system", "system", "critic")]
     with pytest.raises(RequestError, match="no critics"):
         prompt(with_template(tiny_model, late + unknown + chat()), messages=messages)
+
+
+def test_an_instruction_within_a_tool_loop_joins_a_result_and_is_no_turn_of_the_user(models):
+    note = said("system", "note")
+    messages = [said("user", "ask"), called("{}", "{}"), note, result(0, "a"), result(1, "b"), note]
+    text = prompt(models["no system"], messages=messages)
+    assert text.endswith("(tool: note\n\na)(tool: b\n\nnote)")

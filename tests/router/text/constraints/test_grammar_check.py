@@ -54,6 +54,21 @@ def test_a_cheap_grammar_overtakes_a_burst_of_slow_ones():
     assert asyncio.run(run()) == 0
 
 
+def test_the_oldest_waiter_moves_up_however_many_come_after_it():
+    queue, served = grammar_check.TrialQueue(trial()), []
+
+    async def wait(number):
+        async with queue.turn():
+            await asyncio.sleep(0)
+            served.append(number)
+
+    async def run():
+        await asyncio.gather(*map(wait, range(6)))
+
+    asyncio.run(run())
+    assert served == [0, 5, 1, 4, 2, 3]
+
+
 def test_a_grammar_moves_on_to_a_trial_with_more_time_and_is_refused_after_the_last():
     async def run():
         checker = GrammarChecker((trial(cpu_seconds=0.001), trial(cpu_seconds=0.2)))

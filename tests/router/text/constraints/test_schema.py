@@ -80,6 +80,11 @@ def test_no_kind_of_reference_hides_a_number_that_would_be_rounded(vocabulary, s
     assert built_or_inexact(vocabulary, schema) is None
 
 
+def test_a_range_that_narrowing_would_close_is_refused_as_inexact(vocabulary):
+    schema = {"type": "number", "minimum": 0.9999999999999999, "maximum": 0.9999999999999999}
+    assert built_or_inexact(vocabulary, schema) is None
+
+
 def test_a_lenient_enum_keeps_its_exact_members(vocabulary):
     grammar = build(vocabulary, json_schema={"enum": [1, 2, LONG]}, lenient_schema=True)
     assert [allows(vocabulary, grammar, text) for text in ("1", "2", "9")] == [True, True, False]
