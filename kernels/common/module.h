@@ -21,6 +21,7 @@ nanobind::class_<Kernels> define_operations(nanobind::module_& m) {
   namespace nb = nanobind;
   using namespace nanobind::literals;
   nb::set_leak_warnings(false);  // Tensors keep their buffers until the process ends.
+  m.attr("NUMERICS_VERSION") = HEADWAY_NUMERICS_VERSION;
   m.def("packed_shape", &Kernels::packed_shape, "count"_a, "columns"_a, "depth"_a, "gated"_a,
         "format"_a);
   m.def("cache_shape", &Kernels::cache_shape, "blocks"_a, "block_size"_a, "kv_heads"_a,

@@ -52,4 +52,4 @@ def test_the_tests_run_with_only_numpy_and_pytest_installed(tmp_path):
     tests = ["tests/cuda", "--confcutdir=tests/cuda", "-q", "-k", "embed or benchmark"]
     tests.append("--ignore=tests/cuda/with_paddle")  # As --without-paddle does.
     done = python("-S", "-m", "pytest", *tests, "-pno:cacheprovider", PYTHONPATH=str(tmp_path))
-    assert "4 passed" in done.stdout, done.stdout + done.stderr
+    assert "5 passed" in done.stdout, done.stdout + done.stderr
