@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headway.common.errors import HeadwayError
-from headway.engine import cpu_memory
+from headway.engine.buffers import CpuBuffers, activation_width
 from headway.engine.memory import plan_memory, pool_bytes, weight_bytes
 from headway.engine.settings import Compute
 from headway.models.loading.source import ModelConfig
@@ -37,7 +37,7 @@ def test_it_counts_every_tensor_of_a_pass(tmp_path, monkeypatch, family):
     folder = families.write(tmp_path, family)
     logits(folder)
     del widths["logits"], widths["kept"]  # "final" stands for the last layer's copy of its rows.
-    assert sum(widths.values()) == cpu_memory.activation_width(ModelConfig(folder).spec)
+    assert sum(widths.values()) == activation_width(ModelConfig(folder).spec)
 
 
 @settings(max_examples=60)
@@ -57,9 +57,9 @@ def test_all_that_is_planned_fits(published, name, ranks, exchange, spare_mib):
         assert spare_mib < 8000
         return
     held = weight_bytes(spec, plan.slots, compute) + pool_bytes(spec, plan.kv_blocks, compute)
-    running = cpu_memory.runtime_bytes(spec, ranks, compute, plan.step_tokens)
+    running = CpuBuffers(spec, ranks, compute).total(plan.step_tokens)
     assert held + running <= compute.memory_mib << 20
-    assert cpu_memory.MIN_STEP_TOKENS <= plan.step_tokens <= 16_384
+    assert 32 <= plan.step_tokens <= 16_384
     # The launcher plans once, and passes on only the pool's size.
     assert plan_memory(spec, ranks, replace(compute, kv_blocks=plan.kv_blocks)) == plan
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from headway.common.errors import HeadwayError
-from headway.engine import gpu_memory
+from headway.engine.buffers import GpuBuffers
 from headway.engine.memory import plan_memory, pool_bytes, weight_bytes
 from headway.engine.settings import Compute
 from headway.models.loading.source import ModelConfig
@@ -34,10 +34,8 @@ def test_all_that_a_rank_holds_fits_its_card(tmp_path, name, cards, exchange):
         with pytest.raises(HeadwayError, match=r"too little memory.* ranks that each have"):
             plan_memory(spec, cards, compute, FREE)
         return
-    plan, tokens = (
-        plan_memory(spec, cards, compute, FREE),
-        gpu_memory.step_tokens(spec, cards, compute),
-    )
+    plan = plan_memory(spec, cards, compute, FREE)
+    tokens = plan.step_tokens
     nccl = (cards - 1) * 500_000_000 if exchange == "collective" else 0
     results = cards * tokens * spec.top_k * spec.hidden_size * 4  # Of every rank's choices.
     held = weight_bytes(spec, plan.slots, compute) + pool_bytes(spec, plan.kv_blocks, compute)
@@ -48,7 +46,7 @@ def test_all_that_a_rank_holds_fits_its_card(tmp_path, name, cards, exchange):
 
 def test_steps_shrink_as_the_group_grows_and_each_nccl_peer_counts(tmp_path):
     spec, compute = published(tmp_path, "DeepSeek-V3"), Compute(exchange="collective")
-    steps = [gpu_memory.step_tokens(spec, cards, compute) for cards in (1, 8, 16, 64)]
+    steps = [GpuBuffers(spec, cards, compute).step_sizes[-1] for cards in (1, 8, 16, 64)]
     assert steps == sorted(steps, reverse=True) and steps[0] > steps[-1] >= 256
-    assert gpu_memory.nccl_bytes(spec, 16, compute) == 7_500_000_000
-    assert gpu_memory.nccl_bytes(spec, 16, replace(compute, exchange="grpc")) == 0
+    assert GpuBuffers(spec, 16, compute).nccl_bytes == 7_500_000_000
+    assert GpuBuffers(spec, 16, replace(compute, exchange="grpc")).nccl_bytes == 0

@@ -7,13 +7,8 @@ from typing import NamedTuple
 
 from headway.common.errors import HeadwayError
 from headway.common.host.resources import available_memory, format_bytes
-from headway.common.steps.limits import (
-    BUDGET_CEILING,
-    MAX_RANKS,
-    MAX_STEP_TOKENS,
-    SLOTS_PER_REQUEST,
-)
-from headway.engine import cpu_memory, gpu_memory
+from headway.common.steps.limits import BUDGET_CEILING, MAX_RANKS, SLOTS_PER_REQUEST
+from headway.engine.buffers import Buffers, CpuBuffers, GpuBuffers
 from headway.engine.hardware import devices
 from headway.engine.settings import Compute
 from headway.models.spec import ModelSpec
@@ -38,7 +33,7 @@ class _Needs(NamedTuple):
     """Of one worker, in bytes."""
 
     weights: int
-    runtime: int  # On a CPU, with the smallest step.
+    runtime: int  # With the smallest step.
     pool: int  # Of --kv-blocks, or else of one block.
 
 
@@ -47,12 +42,12 @@ def plan_memory(
 ) -> MemoryPlan:
     """For a worker in a group of this size, on the CPU or on a GPU."""
     limit = compute.memory_mib << 20 if compute.memory_mib else None
-    on_gpu = gpu_free_bytes is not None
+    device: type[Buffers]
     if gpu_free_bytes is None:
-        memory = limit or available_memory()
+        device, memory = CpuBuffers, limit or available_memory()
     else:
-        memory = min(limit or gpu_free_bytes, gpu_free_bytes)
-    needs = _needs(spec, ranks, compute, on_gpu)
+        device, memory = GpuBuffers, min(limit or gpu_free_bytes, gpu_free_bytes)
+    needs = _needs(spec, ranks, compute, device)
     if sum(needs) > memory:
         blocks = compute.kv_blocks or 1
         others = ""
@@ -62,7 +57,7 @@ def plan_memory(
             f"too little memory: a worker has {format_bytes(memory)}, and needs "
             f"{format_bytes(needs.weights)} for weights, {format_bytes(needs.runtime)} to run and "
             f"{format_bytes(needs.pool)} for {blocks} KV blocks{others}; it would fit with "
-            + ", or with ".join(_remedies(spec, ranks, compute, on_gpu, memory))
+            + ", or with ".join(_remedies(spec, ranks, compute, device, memory))
         )
     own = _own_experts(spec, ranks, compute)
     slot_bytes = weight_bytes(spec, own + 1, compute) - needs.weights
@@ -71,30 +66,25 @@ def plan_memory(
     can_adopt = compute.exchange != "collective" and ranks > 1 and bool(slot_bytes)
     one_loss = -(-spec.experts // (ranks - 1)) - own if can_adopt else 0  # In slots.
 
-    for_pool = spare // 2
-    if on_gpu:  # Nothing else wants a GPU's memory.
-        for_pool = usable
-        if can_adopt:
-            affordable = min(spare * SLOTS_PERCENT // 100 // slot_bytes, spec.experts - own)
-            reserved = one_loss if 0 < one_loss <= affordable else int(affordable > 0)
-            for_pool -= reserved * slot_bytes
-    blocks = compute.kv_blocks or max(1, _most_blocks(spec, compute, for_pool, MAX_DEFAULT_BLOCKS))
-    left = max(0, usable - pool_bytes(spec, blocks, compute))
-    most_slots = min(left // slot_bytes, spec.experts - own) if can_adopt else 0
-    if on_gpu:
-        return MemoryPlan(blocks, own + most_slots, gpu_memory.step_tokens(spec, ranks, compute))
+    def for_losses(room: int) -> int:
+        """The slots for one lost rank's experts if they fit, or else one for moves."""
+        affordable = min(room // slot_bytes, spec.experts - own) if can_adopt else 0
+        return one_loss if 0 < one_loss <= affordable else min(1, affordable)
 
-    def step_bytes(tokens: int) -> int:
-        return cpu_memory.runtime_bytes(spec, ranks, compute, tokens) - needs.runtime
+    for_pool = spare // 2
+    if device is GpuBuffers:  # Nothing else wants a GPU's memory.
+        for_pool = usable - for_losses(spare * SLOTS_PERCENT // 100) * slot_bytes
+    blocks = compute.kv_blocks or max(1, _most_blocks(spec, compute, for_pool, MAX_DEFAULT_BLOCKS))
+    pool = pool_bytes(spec, blocks, compute)
 
     # Steps give way to the experts of one lost rank, and further experts give way to steps.
-    needed = one_loss if 0 < one_loss <= most_slots else min(1, most_slots)
-    room = spare - pool_bytes(spec, blocks, compute)
-    beside_steps = (room - step_bytes(BUDGET_CEILING)) // (slot_bytes or 1)
-    more_slots = max(needed, min(beside_steps, most_slots))
-    sizes = range(1, MAX_STEP_TOKENS + 1)
-    tokens = bisect_right(sizes, room - more_slots * slot_bytes, key=step_bytes)
-    return MemoryPlan(blocks, own + more_slots, tokens)
+    buffers, room = device(spec, ranks, compute), memory - needs.weights - pool
+    sizes, for_slots = buffers.step_sizes, max(0, usable - pool)
+    beside_steps = min(for_slots, room - buffers.total(min(BUDGET_CEILING, sizes[-1])))
+    further = min(beside_steps // slot_bytes, spec.experts - own) if can_adopt else 0
+    more_slots = max(for_losses(for_slots), further)
+    fitting = bisect_right(sizes, room - more_slots * slot_bytes, key=buffers.total)
+    return MemoryPlan(blocks, own + more_slots, sizes[fitting - 1])
 
 
 def check_gpus(spec: ModelSpec, ranks: int, compute: Compute) -> None:
@@ -152,34 +142,34 @@ def _own_experts(spec: ModelSpec, ranks: int, compute: Compute) -> int:
     return min(spec.experts, -(-(spec.experts + compute.redundant_experts) // ranks))
 
 
-def _needs(spec: ModelSpec, ranks: int, compute: Compute, on_gpu: bool) -> _Needs:
+def _needs(spec: ModelSpec, ranks: int, compute: Compute, device: type[Buffers]) -> _Needs:
     return _Needs(
         weight_bytes(spec, _own_experts(spec, ranks, compute), compute),
-        (gpu_memory if on_gpu else cpu_memory).runtime_bytes(spec, ranks, compute),
+        device(spec, ranks, compute).least(),
         pool_bytes(spec, compute.kv_blocks or 1, compute),
     )
 
 
 def _remedies(
-    spec: ModelSpec, ranks: int, compute: Compute, on_gpu: bool, memory: int
+    spec: ModelSpec, ranks: int, compute: Compute, device: type[Buffers], memory: int
 ) -> Iterator[str]:
     """Each is enough alone. Unless --kv-blocks is set, it leaves room for a pool of some use."""
-    needs = _needs(spec, ranks, compute, on_gpu)
+    needs = _needs(spec, ranks, compute, device)
     spare = memory - needs.weights - needs.runtime
     if fewer := _most_blocks(spec, compute, spare, compute.kv_blocks or 0):
         yield f"--kv-blocks {fewer}"
     useful = -(-min(USEFUL_POOL_TOKENS, spec.context_length) // compute.block_size)
     compute = replace(compute, kv_blocks=compute.kv_blocks or useful)
-    if not on_gpu and compute.kernels == "native":
+    if device is CpuBuffers and compute.kernels == "native":
         for quantize in "int8", "int4":
-            if sum(_needs(spec, ranks, replace(compute, quantize=quantize), False)) <= memory:
+            if sum(_needs(spec, ranks, replace(compute, quantize=quantize), device)) <= memory:
                 yield f"--quantize {quantize}"
                 break
     for more in range(ranks + 1, min(spec.experts, MAX_RANKS) + 1):
-        if sum(_needs(spec, more, compute, on_gpu)) <= memory:
+        if sum(_needs(spec, more, compute, device)) <= memory:
             yield f"{more} ranks that each have this much memory"
             break
-    yield f"{-(-sum(_needs(spec, ranks, compute, on_gpu)) >> 20)} MiB for each worker"
+    yield f"{-(-sum(_needs(spec, ranks, compute, device)) >> 20)} MiB for each worker"
 
 
 def losses_outlived(spec: ModelSpec, ranks: int, slots: int) -> int:

@@ -11,7 +11,8 @@ from headway.common.host.resources import cpu_quota, format_bytes
 from headway.common.model import model_files
 from headway.common.model.fingerprint import tokenizer_digest
 from headway.common.model.versions import NUMERICS_VERSION
-from headway.engine import gpu_memory, memory
+from headway.engine import memory
+from headway.engine.buffers import GpuBuffers
 from headway.engine.hardware import devices, runtime
 from headway.engine.sampling.grammars import GrammarStates
 from headway.engine.settings import Compute
@@ -96,7 +97,7 @@ class Startup:
         )
         if self._gpu and compute.kernels == "native":
             warm_up.warm_up(model, kv, capacity.max_step_tokens, self._ranks)
-            nccl_bytes = gpu_memory.nccl_bytes(spec, self._ranks, compute)
+            nccl_bytes = GpuBuffers(spec, self._ranks, compute).nccl_bytes
             warm_up.check_room_for_nccl(self._gpu.number, nccl_bytes)
         engine = Engine(self._source, model, kv, grammars, self._transport(), self._room)
         self._log_loaded(engine, time.monotonic() - started)

@@ -77,7 +77,7 @@ def serve(rig, family, folder, ranks):
 def check(rig, family):
     """Its verdict, and the line for the report."""
     try:
-        devices.check_fit(ModelConfig(families.DATA / family).spec, Compute())
+        devices.check_fit(ModelConfig(families.DATA / family).spec, Compute(kv_dtype="bfloat16"))
     except HeadwayError as refusal:
         return "REFUSED", str(refusal)
     try:

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from headway.common.errors import HeadwayError
-from headway.engine import gpu_memory, warm_up
+from headway.engine import buffers, warm_up
 from headway.engine.kv_cache import KvCache
 from headway.engine.memory import plan_memory
 from headway.engine.settings import Compute
@@ -23,7 +23,7 @@ from tests.support.workload import alone, random_requests, together
 def test_two_ranks_give_the_bits_of_one(tmp_path, on_gpu, monkeypatch):
     monkeypatch.delenv("LD_PRELOAD", raising=False)  # Only the workers need the sanitizer.
     if builds.emulated():
-        monkeypatch.setattr(gpu_memory, "MAX_STEP_TOKENS", builds.EMULATED_STEP_TOKENS)
+        monkeypatch.setattr(buffers, "BUDGET_CEILING", builds.EMULATED_STEP_TOKENS)
     model = tiny.write(tmp_path / "model", num_local_experts=6, num_experts_per_tok=3)
     requests = random_requests(7, longest=40, most_tokens=6)
 

@@ -176,10 +176,11 @@ def _check_extension(gpu: int) -> None:
 
 
 def check_fit(spec: ModelSpec, compute: Compute) -> None:
-    """Refuses at start-up what the CUDA kernels would refuse in the first step."""
+    """Refuses at start-up what the CUDA kernels would refuse in the first step. `compute` has
+    been through `resolve`."""
     if compute.kernels != "native":
         return
-    if compute.kv_dtype not in ("auto", "bfloat16"):
+    if compute.kv_dtype != "bfloat16":
         raise HeadwayError(
             f"--kv-dtype {compute.kv_dtype} needs --device cpu: "
             "on a GPU, attention reads keys and values as bfloat16"

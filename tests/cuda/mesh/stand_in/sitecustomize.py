@@ -3,7 +3,7 @@
 import sys
 import types
 
-from headway.engine import gpu_memory
+from headway.engine import buffers
 from headway.engine.hardware import devices
 from headway.ops import cuda_driver
 from tests.cuda import builds
@@ -22,4 +22,4 @@ for name, members in {
 
 if builds.emulated():  # `builds` keeps the real function, and so still knows.
     cuda_driver.gpu_memories = lambda: [builds.module().describe(0).total_bytes]
-    gpu_memory.MAX_STEP_TOKENS = builds.EMULATED_STEP_TOKENS
+    buffers.BUDGET_CEILING = builds.EMULATED_STEP_TOKENS

@@ -11,7 +11,7 @@ def refuse(tensor):
 
 
 def pretend():
-    from headway.engine import gpu_memory
+    from headway.engine import buffers
     from headway.engine.hardware import devices
     from headway.ops import cuda_driver
     from tests.cuda import builds
@@ -21,7 +21,7 @@ def pretend():
     module.Kernels = lambda gpu, allocate: kernels(0, allocate)
     module.describe = lambda gpu: describe(0)
     cuda_driver.gpu_memories = lambda: [8 << 30] * 2
-    gpu_memory.MAX_STEP_TOKENS = builds.EMULATED_STEP_TOKENS
+    buffers.BUDGET_CEILING = builds.EMULATED_STEP_TOKENS
     devices.installed_version = {"headway": "0", "paddlepaddle-gpu": "0"}.get
 
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
