@@ -36,6 +36,10 @@ class Penalties:
         self._thought = ThoughtLimit(sampling.thought_budget, spell)
         self._forced: int | None = None
         self._output: list[int] = []
+        # Whether `count` can change anything.
+        self.follow_output = self._penalised or bool(
+            self._bans or sampling.thought_budget.closer_token_ids
+        )
         for token, bias in sampling.logit_bias.items():
             self.shifts[self._entry(token)] = bias
         if sampling.repetition_penalty != 1:

@@ -27,7 +27,7 @@ class Sequence:
         self.penalties = Penalties(sampling, self.tokens[:length], self.tokens[length:], spell)
         self.filters = tuple(getattr(sampling, name) for name in FILTERS)
         self.seed = sampling.seed
-        self.alternatives = sampling.logprobs if sampling.HasField("logprobs") else -1
+        self.alternatives = sampling.logprobs if sampling.HasField("logprobs") else None
         self.prompt_alternatives = sampling.prompt_logprobs
         # The positions whose logits score the prompt's next token.
         scoring = sampling.HasField("prompt_logprobs")
@@ -35,6 +35,7 @@ class Sequence:
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
-        self.penalties.count(token)
+        if self.penalties.follow_output:
+            self.penalties.count(token)
         if self.grammar is not None:
             self.grammar.advance(token)
