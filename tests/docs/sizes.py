@@ -5,6 +5,7 @@ import tempfile
 from bisect import bisect_left
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 from headway.common.errors import HeadwayError
 from headway.engine.memory import plan_memory, weight_bytes
@@ -95,7 +96,9 @@ def tables(asked):
     on_gpus += ["Tokens with twice the ranks", "Fewest ranks with `collective`"]
     for titles, row in (on_cpus, cpu_row), (on_gpus, gpu_row):
         lines = [markdown("Model", *titles), markdown("---", *["---"] * len(titles))]
-        yield "\n".join(lines + [markdown(name, *row(spec, asked)) for name, spec in specs.items()])
+        with patch("headway.engine.buffers.cpu_quota", return_value=CPU.threads):
+            lines += [markdown(name, *row(spec, asked)) for name, spec in specs.items()]
+        yield "\n".join(lines)
 
 
 if __name__ == "__main__":
