@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from headway.models.loading.source import ModelConfig, ModelSource
+from headway.models.loading.source import ModelSource
 from tests.support import families, tiny
 from tests.support.cluster import HTTP, wait_until
 
@@ -107,9 +107,8 @@ def test_a_rank_with_little_memory_bounds_its_peers_steps(cluster, tmp_path):
 def test_the_least_memory_that_it_accepts_is_enough_to_load(cluster, tmp_path, shape):
     """From a checkpoint in float32, which takes the most to read."""
     folder = families.write(tmp_path / "model", "llama", **shape)
-    config = ModelConfig(folder)
-    shapes = ModelSource(folder, "dummy")._shapes(config.family.tensor_names[0])
-    zeros = {name: np.zeros(size, np.float32) for name, size in shapes.items()}
+    needs = ModelSource(folder, "dummy").layout.needs()
+    zeros = {name: np.zeros(stored.shape, np.float32) for name, stored in needs.items()}
     tiny.save(folder / "model.safetensors", zeros, "F32")
     [refused] = cluster.workers(folder, 1, "--memory-mib", 1)
     assert refused.exit_status()
