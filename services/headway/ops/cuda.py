@@ -32,20 +32,16 @@ class CudaOps(NativeOps):
 
     def __init__(self, module: ModuleType, memory: Memory) -> None:
         kernels = module.Kernels(memory.gpu, lambda size: memory.empty([size], "uint8"))
+        kernels.use_stream(memory.stream())  # Asking at each call would cost a launch's time.
         super().__init__(module, kernels)
         self.copies: Copies = CudaCopies(kernels.copies())
         # Tensor cores round differently from one architecture to the next.
         capability = module.describe(memory.gpu).capability
         self.identity = f"cuda/sm_{capability}/{module.RUNTIME_VERSION}"
         self._memory = memory
-        self.follow_stream()
 
     def allocate(self, shape: list[int], dtype: str) -> Tensor:
         return self._memory.empty(shape, dtype)
-
-    def follow_stream(self) -> None:
-        """Moves to the library's current stream. Asking at each call would cost a launch's time."""
-        self.kernels.use_stream(self._memory.stream())
 
     def _upload(self, values: NDArray[Any]) -> Tensor:
         dtype = "bfloat16" if values.itemsize == 2 else values.dtype.name

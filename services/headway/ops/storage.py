@@ -32,7 +32,7 @@ class Storage(Protocol):
         gated: bool = False,
         biased: bool = False,
     ) -> Packed:
-        """Room for [count, out, in]; if gated, for [count, 2 * out, in], gate rows first."""
+        """Room for [count, rows, depth]. A gated matrix has its gate rows, then its up rows."""
         precision = self.precision
         tensor = self.allocate(*self.stack_type(count, rows, depth, gated, format))
         bias = self.allocate([count, rows], "float32") if biased else None

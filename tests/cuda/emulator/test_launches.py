@@ -25,13 +25,9 @@ def streams(calls):
 
 
 def test_every_operation_runs_on_the_callers_stream():
-    memory = Watched()
-    driver = cuda_driver(memory)
+    driver = cuda_driver(Watched())
     cases = {case.operation: case for case in reversed(CASES)}.values()
     assert streams(builds.trace(lambda: [case.run(driver) for case in cases])) == {"77"}
-    memory.handle = 99
-    driver.ops.follow_stream()
-    assert streams(builds.trace(lambda: CASES[0].run(driver))) == {"99"}
 
 
 def test_kv_copies_keep_off_that_stream_and_are_waited_for():
