@@ -8,10 +8,7 @@ import numpy as np
 import paddle
 import pytest
 
-from headway.common.errors import HeadwayError
-from headway.ops import native
 from headway.ops.checks.inputs import ints, weights
-from headway.ops.cpu import CpuOps
 from headway.ops.interface import Kernels
 from headway.ops.oracle import Oracle
 from tests.support.ops import drive
@@ -67,10 +64,3 @@ def test_what_is_no_contiguous_tensor_is_refused(ops, rng):
             ops.rms_norm(x, weight, 0.01, x)
     with pytest.raises(TypeError, match="incompatible function arguments"):
         ops.linear(x, x, x)
-
-
-def test_kernels_that_were_built_for_other_numerics_are_refused(monkeypatch):
-    """As after an update of a checkout. They would give old bits under the new fingerprint."""
-    monkeypatch.setattr(native, "NUMERICS_VERSION", native.NUMERICS_VERSION + 1)
-    with pytest.raises(HeadwayError, match="built from another version: run `make install`"):
-        CpuOps(1)

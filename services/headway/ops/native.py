@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headway.common.errors import HeadwayError
-from headway.common.model.versions import NUMERICS_VERSION
 from headway.ops.draws import Drawn, Draws, Floats
 from headway.ops.interface import Kernels
 from headway.ops.storage import Storage
@@ -19,8 +17,6 @@ class NativeOps(Storage):
     """A model calls the module's kernels directly. kernels/common/module.h binds them."""
 
     def __init__(self, module: ModuleType, kernels: Any) -> None:
-        if getattr(module, "NUMERICS_VERSION", None) != NUMERICS_VERSION:
-            raise HeadwayError("the kernels were built from another version: run `make install`")
         self.module = module
         self.kernels = kernels  # An instance of the module's Kernels.
         bound: Kernels = kernels

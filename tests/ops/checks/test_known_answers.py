@@ -1,6 +1,7 @@
 """The check at start-up, on kernels that are right and wrong on purpose."""
 
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -126,6 +127,13 @@ def test_the_way_out_is_never_a_set_that_fails_too(monkeypatch):
     spoil(monkeypatch, "rms_norm", one_bit, lambda ops, out: ops.isa != "reference")
     with pytest.raises(HeadwayError, match="check: build Headway with another compiler"):
         known_answers.check_cpu(CpuOps(1), "bfloat16")
+
+
+def test_kernels_that_were_built_for_other_numerics_are_refused(monkeypatch):
+    monkeypatch.setattr(known_answers, "NUMERICS_VERSION", known_answers.NUMERICS_VERSION + 1)
+    for check in partial(known_answers.check_cpu, kv_dtype="float32"), known_answers.check_gpu:
+        with pytest.raises(HeadwayError, match="built from another version: run `make install`"):
+            check(CpuOps(1))
 
 
 def test_a_worker_with_a_wrong_kernel_stops_with_one_line(cluster, tiny_model):

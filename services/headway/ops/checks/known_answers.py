@@ -5,11 +5,14 @@ from typing import Any
 import paddle
 
 from headway.common.errors import HeadwayError, first_line
+from headway.common.model.versions import NUMERICS_VERSION
 from headway.ops import cpu_modules
 from headway.ops.checks.cases import CASES, START_UP, WHOLE, Case
 from headway.ops.checks.driver import Driver, difference
 from headway.ops.cpu import CpuOps, ReferenceOps
+from headway.ops.cuda import CudaOps
 from headway.ops.interface import Ops
+from headway.ops.native import NativeOps
 from headway.ops.oracle import Oracle
 from headway.ops.precision import UNROUNDED, Precision
 
@@ -52,7 +55,14 @@ def _kinds_of_weights(ops: CpuOps, case: Case) -> dict[Precision, dict[str, bool
     return kinds
 
 
+def _check_version(ops: NativeOps) -> None:
+    """A build from before an update would give the old bits under the new fingerprint."""
+    if getattr(ops.module, "NUMERICS_VERSION", None) != NUMERICS_VERSION:
+        raise HeadwayError("the kernels were built from another version: run `make install`")
+
+
 def check_cpu(ops: CpuOps, kv_dtype: str) -> None:
+    _check_version(ops)
     kernel = wrong_cpu_kernel(ops, kv_dtype)
     if kernel is None:
         return
@@ -64,8 +74,9 @@ def check_cpu(ops: CpuOps, kv_dtype: str) -> None:
     raise HeadwayError(f"the {ops.isa} kernel {kernel} fails its known-answer check: {way_out}")
 
 
-def check_gpu(ops: Ops) -> None:
+def check_gpu(ops: CudaOps) -> None:
     """Tensor cores round in their own way, so values are compared and not bits."""
+    _check_version(ops)
     for case in SMALL_CASES:
         run = case.prepare(rounded=True)
         expected = run(Driver(Oracle()), WHOLE)
