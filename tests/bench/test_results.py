@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from headway.bench.main import bench
 from headway.bench.report import check, report
 from headway.bench.samples import Run, Sample, read_runs
-from headway.bench.settings import Reporting
+from headway.bench.settings import Reporting, Target, Traffic
 from headway.bench.summary import Spread, spread, summarize, sustained_rate
 from headway.common.errors import HeadwayError
 from tests.figures.loads import pooled
@@ -54,6 +55,12 @@ def test_a_report_of_several_series(tmp_path, capsys, rate):
     assert "$^$ [b]" in shown
     assert "[b] (1 failed)" in (tmp_path / "out.svg").read_text()
     assert read_runs(reporting.json) == runs
+
+
+def test_results_never_overwrite_the_trace(tmp_path):
+    (trace := tmp_path / "trace.jsonl").write_text("Not even valid, so nothing could be sent.")
+    with pytest.raises(HeadwayError, match="would overwrite"):
+        bench(Traffic(trace=str(trace)), Target(), Reporting(json=str(trace)))
 
 
 def test_outputs_are_checked_first(tmp_path, monkeypatch):

@@ -147,6 +147,6 @@ def bits(cases, make_ops, scratch):
     with portable_dummies():
         for index, (name, case) in enumerate(cases.items()):
             folder = families.write(scratch / str(index), case.family, **case.changes)
-            results = driver.run(folder, case, make_ops(case.precision))
+            results = driver.run(folder, case, make_ops)
             found |= {f"{name}: {part}": digest for part, digest in results.items()}
     return found

@@ -2,17 +2,13 @@
 
 import hashlib
 from queue import SimpleQueue
+from unittest import mock
 
-from headway.engine.engine import Engine
-from headway.engine.exchange.grpc_exchange import GrpcExchange
-from headway.engine.kv_cache import KvCache
-from headway.engine.sampling.grammars import GrammarStates
+from headway.engine.hardware import runtime
 from headway.engine.settings import Compute
-from headway.engine.step import ExpertRoom
-from headway.models.loading.source import ModelSource
+from headway.engine.startup import Startup
 from headway.v1.batch_pb2 import Batch
 from headway.v1.worker_pb2 import Compile
-from tests.support.ops import lone_rank
 
 BLOCK_SIZE = 16
 
@@ -20,26 +16,31 @@ BLOCK_SIZE = 16
 class Rank:
     """Request i has the i-th run of `blocks_each` blocks, and two state slots."""
 
-    def __init__(self, folder, case, ops):
+    def __init__(self, folder, case, make_ops):
         self.requests = case.requests
-        self.blocks_each = (
-            max(len(r.prompt) for r in self.requests) + case.draws
-        ) // BLOCK_SIZE + 1
-        source = ModelSource(folder, case.load_format)
-        spec, blocks = source.config.spec, len(self.requests) * self.blocks_each
-        compute = Compute(block_size=BLOCK_SIZE, kv_dtype=case.kv_dtype)
-        model, _ = lone_rank(source, ops, self.blocks_each * BLOCK_SIZE)
-        self.kv = KvCache(spec, ops, blocks, blocks, compute, 2 * len(self.requests))
-        room = ExpertRoom(len(spec.sparse_layers), spec.experts, range(spec.experts), spec.experts)
-        grammars, transport = GrammarStates(folder), GrpcExchange(spec, 0, ops.copies)
-        grammars.spell = lambda tokens: b"%r" % tokens  # As when the bits were recorded.
-        self._engine = Engine(source, model, self.kv, grammars, transport, room)
+        longest = max(len(request.prompt) for request in self.requests) + case.draws
+        self.blocks_each = longest // BLOCK_SIZE + 1
+        blocks = len(self.requests) * self.blocks_each
+        compute = Compute(
+            device="cpu",
+            quantize=case.precision.quantize,
+            activations=case.precision.activations or "float32",
+            kv_dtype=case.kv_dtype,
+            load_format=case.load_format,
+            block_size=BLOCK_SIZE,
+            kv_blocks=blocks,
+            window_blocks=max(blocks, 16),  # At least the widest window.
+            state_slots=3 * len(self.requests),
+        )
+        # The start-up check of the kernels would take longer than the case.
+        with mock.patch.object(runtime, "start", lambda *arguments: make_ops(compute.precision)):
+            self._engine = Startup(str(folder), compute).load()
+        self.kv = self._engine.kv
         self._guided = [index for index, request in enumerate(self.requests) if request.grammar]
         compiled = SimpleQueue()
         for index in self._guided:
-            grammars.compile(
-                0, Compile(id=index, grammar=self.requests[index].grammar), compiled.put
-            )
+            order = Compile(id=index, grammar=self.requests[index].grammar)
+            self._engine.grammars.compile(0, order, compiled.put)
             assert not compiled.get().error
         self.steps = 0
 
@@ -81,9 +82,9 @@ class Rank:
         yield self.kv.recurrent.read(0, self.kv.recurrent.blocks_of(self.state_slot(index)))
 
 
-def run(folder, case, ops):
+def run(folder, case, make_ops):
     """Digests of the tokens with their scores, and of the first request's blocks."""
-    rank = Rank(folder, case, ops)
+    rank = Rank(folder, case, make_ops)
     lengths = [len(request.prompt) for request in case.requests]
     scores = rank.step([length // 2 for length in lengths])
     scores += rank.step([length - length // 2 for length in lengths])
