@@ -8,6 +8,7 @@ PROTOS := $(wildcard protos/headway/v1/*.proto)
 EDITABLE := --editable
 CLIENTS := tests/interop/clients
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard */CMakeLists.txt */*/CMakeLists.txt)
+BUILD_INPUTS += $(wildcard kernels/*/*.cmake) services/headway/common/model/versions.py
 
 # Tests in one file share a mesh. Most of their time goes to waiting for processes to start.
 PARALLEL := --numprocesses 2 --dist loadfile
