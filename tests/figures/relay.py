@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 from headway.client import AsyncClient
 from headway.common.errors import HeadwayError
@@ -24,8 +25,8 @@ from tests.figures.served import wait_ready
 STREAMS, TOKENS = 256, 100
 OFFERED = (6_000, 20_000)  # Tokens a second.
 
-# Reads a whole stream with this cache_salt, and gives the times of its messages.
-Stream = Callable[[str], Awaitable[list[float]]]
+# Reads a whole stream with these fields, and gives the times of its messages.
+Stream = Callable[[dict[str, Any]], Awaitable[list[float]]]
 
 
 def relay(model: str, spec: ModelSpec) -> Figures:
@@ -57,31 +58,36 @@ async def _measure(grpc_port: int, http_port: int) -> list[Figure]:
         ("a prompt of 4 MB", json.dumps({"prompt": "Far too many words. " * 200_000})),
         ("500,000 token ids", json.dumps({"prompt": [7] * 500_000})),
     ):
-        seconds, times = await asyncio.gather(_refusal(http_port, body), over_http("1 0.02"))
+        seconds, times = await asyncio.gather(_refusal(http_port, body), over_http(_round(1, 0.02)))
         figures.append(Figure(f"Refusing {name}", [1000 * seconds], "ms", 0))
         gap = max(after - before for before, after in pairwise(times))
         figures.append(Figure("  longest gap in a stream paced at 20 ms", [1000 * gap], "ms", 0))
     return figures
 
 
+def _round(streams: int, step_seconds: float) -> dict[str, Any]:
+    """The fields that tell the stand-in of a round. The router passes them on unchanged."""
+    return {"max_tokens": TOKENS, "stop_token_ids": [streams], "seed": round(step_seconds * 1e6)}
+
+
 async def _rate(stream: Stream, offered: int) -> tuple[float, float]:
     """From the first token that any client got to the last."""
-    salt = f"{STREAMS} {STREAMS / offered}"
-    times = [at for own in await asyncio.gather(*map(stream, [salt] * STREAMS)) for at in own]
+    fields = _round(STREAMS, STREAMS / offered)
+    times = [at for own in await asyncio.gather(*map(stream, [fields] * STREAMS)) for at in own]
     return STREAMS * TOKENS / (max(times) - min(times)), STREAMS * TOKENS / len(times)
 
 
-async def _over_grpc(client: AsyncClient, salt: str) -> list[float]:
-    responses = client.generate("Hello", max_tokens=TOKENS, cache_salt=salt)
+async def _over_grpc(client: AsyncClient, fields: dict[str, Any]) -> list[float]:
+    responses = client.generate("Hello", **fields)
     messages = [(time.perf_counter(), len(response.token_ids)) async for response in responses]
     if sum(tokens for _, tokens in messages) != TOKENS:
         raise HeadwayError("a stream ended early")
     return [at for at, _ in messages]
 
 
-async def _over_http(port: int, salt: str) -> list[float]:
+async def _over_http(port: int, fields: dict[str, Any]) -> list[float]:
     """A full HTTP client would cost more than the router."""
-    body = {"prompt": "Hello", "max_tokens": TOKENS, "stream": True, "cache_salt": salt}
+    body = {"prompt": "Hello", "stream": True} | fields
     reader, writer = await _post(port, json.dumps(body), "close")
     events = [(time.perf_counter(), line) async for line in reader if line.startswith(b"data: {")]
     writer.close()

@@ -20,7 +20,7 @@ from headway.v1.scheduler_pb2_grpc import SchedulerServicer, add_SchedulerServic
 
 
 class StandIn(SchedulerServicer):
-    """Requests come in rounds. Their cache_salt is "<requests in the round> <seconds a step>"."""
+    """Requests come in rounds. The first stop token is their number, and the seed a step's µs."""
 
     def __init__(self, status: RankStatus) -> None:
         self._status, self._arrivals = status, asyncio.Queue[Submission]()
@@ -45,8 +45,8 @@ class StandIn(SchedulerServicer):
 
     async def _round(self) -> AsyncIterator[ServeResponse]:
         first = await self._arrivals.get()
-        count, seconds = first.cache_salt.split()
-        ids = [first.id, *[(await self._arrivals.get()).id for _ in range(int(count) - 1)]]
+        count, seconds = first.stop_token_ids[0], first.sampling.seed / 1e6
+        ids = [first.id, *[(await self._arrivals.get()).id for _ in range(count - 1)]]
         started = time.monotonic()
         for step in range(1, first.max_tokens + 1):
             response = ServeResponse(
@@ -56,7 +56,7 @@ class StandIn(SchedulerServicer):
             for id in ids:
                 response.outputs.add(id=id, token_id=300 + step, finish_reason=finish)
             yield response
-            await asyncio.sleep(started + step * float(seconds) - time.monotonic())
+            await asyncio.sleep(started + step * seconds - time.monotonic())
 
 
 async def main(port: str, digest: str, context: str) -> None:

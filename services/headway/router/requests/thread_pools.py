@@ -16,23 +16,14 @@ class ThreadPools:
     """Large work has a pool of its own, so that ordinary work never waits behind it."""
 
     def __init__(self) -> None:
-        self._ordinary = _Pool()
-        self._large = _Pool()
+        # Work waits for a permit, since an executor's queue would keep what has been cancelled.
+        self._ordinary = ThreadPoolExecutor(THREADS), asyncio.Semaphore(8 * THREADS)
+        self._large = ThreadPoolExecutor(THREADS), asyncio.Semaphore(8 * THREADS)
 
     async def run(self, size: int, work: Callable[[], T], *, inline: bool = True) -> T:
         """`size` is that of the work's input. With `inline`, tiny work takes no thread."""
         if inline and size <= INLINE_BYTES:
             return work()
-        pool = self._large if size > LARGE_BYTES else self._ordinary
-        return await pool.run(work)
-
-
-class _Pool:
-    def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(THREADS)
-        # The executor's own queue would keep the input of work that has been cancelled.
-        self._permits = asyncio.Semaphore(8 * THREADS)
-
-    async def run(self, work: Callable[[], T]) -> T:
-        async with self._permits:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        threads, permits = self._large if size > LARGE_BYTES else self._ordinary
+        async with permits:
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
