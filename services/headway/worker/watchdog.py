@@ -19,9 +19,7 @@ class Watchdog:
         self._seconds = seconds
         self._fail = fail
         self._progress = 0
-        self._pass: tuple[int, PeerChannels] | None = (
-            None  # The thread that runs it, and its channels.
-        )
+        self._channels: PeerChannels | None = None  # Of the pass, while there is one.
 
     def start(self) -> None:
         threading.Thread(target=self._watch, daemon=True).start()
@@ -29,20 +27,14 @@ class Watchdog:
     @contextmanager
     def watching(self, channels: PeerChannels) -> Iterator[None]:
         self.note_progress()
-        self._pass = (threading.get_ident(), channels)
+        self._channels = channels
         try:
             yield
         finally:
-            self._pass = None
+            self._channels = None
 
     def note_progress(self) -> None:
         self._progress += 1
-
-    def _is_computing(self) -> bool:
-        if (running := self._pass) is None:
-            return False
-        thread, channels = running
-        return thread not in channels.waiting_threads
 
     def _watch(self) -> None:
         idle_checks = 0
@@ -51,7 +43,8 @@ class Watchdog:
             faulthandler.dump_traceback_later(2 * self._seconds, exit=True)
             progress = self._progress
             time.sleep(self._seconds / CHECKS)
-            stalled = self._is_computing() and self._progress == progress
+            channels = self._channels
+            stalled = channels and not channels.is_waiting and self._progress == progress
             idle_checks = idle_checks + 1 if stalled else 0
         faulthandler.dump_traceback()
         cause = f"a forward pass ended no layer in {self._seconds:g} s (--stall-seconds)"

@@ -46,23 +46,21 @@ class Communicator(ABC):
         self._rank = rank
         self._addresses = addresses
         self._ranks = len(addresses)
-        self._epoch = 0
+        self._channels = PeerChannels(0, {})  # Of the epoch that the process group is for.
         self._epochs = 0
         self._group: Group | None = None
 
     def begin(self, channels: PeerChannels) -> None:
         """Starts a step. The first call of an epoch forms the process group."""
-        if channels.epoch == self._epoch:
+        if channels.epoch == self._channels.epoch:
             return
-        self._epoch = channels.epoch
-        self._epochs = self._epochs + 1
+        self._channels = channels
+        self._group = None
+        self._epochs += 1
         if self._epochs > MAX_EPOCHS:
             raise HeadwayError(
                 f"--exchange collective can form a group {MAX_EPOCHS} times: restart this worker"
             )
-        if self._group is not None:
-            self._shut_down(self._group)
-            self._group = None
         self._form(channels)
 
     @abstractmethod
@@ -76,14 +74,6 @@ class Communicator(ABC):
     @abstractmethod
     def _connect(self, store: Any, group_id: int) -> Any:
         """Paddle's process group."""
-
-    @abstractmethod
-    def _open_links(self, group: Group) -> None:
-        """Does now whatever the first all-to-all would have to."""
-
-    @abstractmethod
-    def _shut_down(self, group: Group) -> None:
-        """Frees what can be freed of an earlier epoch's group."""
 
     @abstractmethod
     def _call(self, work: Callable[[], Any]) -> Any:
@@ -106,8 +96,6 @@ class Communicator(ABC):
                     )
             elif not (port := channels.receive(0).tokens.store_port):
                 raise ProtocolError("rank 0 did not say where its store is")
-            self._ended: Future[str] = Future()  # Gives the cause, once the epoch is over.
-            threading.Thread(target=self._watch, args=(channels, self._ended), daemon=True).start()
             self._group = self._call(lambda: self._join(host, port, channels.epoch % 2**31))
         finally:
             del server
@@ -119,15 +107,7 @@ class Communicator(ABC):
         everyone = paddle.empty([self._ranks])
         stream.all_gather(everyone, paddle.zeros([1]), group)
         everyone.numpy()
-        self._open_links(group)
         return group
-
-    def _watch(self, channels: PeerChannels, ended: Future[str]) -> None:
-        try:
-            while True:  # Nothing more comes from the peers: only the end of the epoch arrives.
-                channels.receive((self._rank + 1) % self._ranks)
-        except GroupBrokenError as error:
-            ended.set_result(str(error))
 
     def _choose_network(self) -> str:
         """Points Gloo and NCCL at the interface that reaches a peer. Returns the store's host."""
@@ -171,13 +151,8 @@ class Gloo(Communicator):
     def _connect(self, store: Any, group_id: int) -> Any:
         return core.ProcessGroupGloo.create(store, self._rank, self._ranks, group_id)
 
-    def _open_links(self, group: Group) -> None:
-        """They are open already."""
-
-    def _shut_down(self, group: Group) -> None:
-        """Paddle has no way to, for Gloo."""
-
     def _call(self, work: Callable[[], Any]) -> Any:
+        self._channels.check()
         done: Future[Any] = Future()
 
         def run() -> None:
@@ -186,13 +161,12 @@ class Gloo(Communicator):
             except Exception as error:
                 done.set_exception(error)
 
-        if not self._ended.done():
-            threading.Thread(target=run, daemon=True).start()
-        wait([done, self._ended], GLOO_CALL_SECONDS, FIRST_COMPLETED)
+        threading.Thread(target=run, daemon=True).start()
+        wait([done, self._channels.ended], GLOO_CALL_SECONDS, FIRST_COMPLETED)
         if done.done() and done.exception() is None:
             return done.result()
         with suppress(TimeoutError):
-            raise GroupBrokenError(self._ended.result(CAUSE_SECONDS))
+            raise GroupBrokenError(self._channels.ended.result(CAUSE_SECONDS))
         failure = done.exception() if done.done() else None
         cause = first_line(failure) if failure else f"no answer in {GLOO_CALL_SECONDS:.0f} s"
         raise ProtocolError(f"Gloo failed, though every peer answers pings: {cause}")
@@ -208,8 +182,11 @@ class Nccl(Communicator):
         self._left = threading.Event()
 
     def begin(self, channels: PeerChannels) -> None:
-        if channels.epoch != self._epoch:
+        if channels.epoch != self._channels.epoch:
+            if self._group is not None:
+                _shut_down(self._group)
             self._left = threading.Event()  # The last epoch's watcher keeps its own.
+            threading.Thread(target=_watch, args=(channels.ended, self._left), daemon=True).start()
         self._left.clear()
         super().begin(channels)
 
@@ -240,34 +217,36 @@ class Nccl(Communicator):
         finally:
             timer.cancel()
 
-    def _open_links(self, group: Group) -> None:
+    def _join(self, host: str, port: int, group_id: int) -> Group:
         """NCCL connects two ranks, and takes their buffers, when they first send to each other."""
+        group = super()._join(host, port, group_id)
         rows = [1] * self._ranks
         arrived, sent = paddle.empty([self._ranks, 1]), paddle.zeros([self._ranks, 1])
         stream.alltoall_single(arrived, sent, rows, rows, group, use_calc_stream=True)
         arrived.numpy()
-
-    def _shut_down(self, group: Group) -> None:
-        """Dropping a group would keep its buffers on the GPU. This may block on a dead peer."""
-        closing = threading.Thread(target=group.process_group.shutdown, daemon=True)
-        closing.start()
-        closing.join(NCCL_SHUTDOWN_SECONDS)
-        if closing.is_alive():
-            log.warning("the last NCCL group has not shut down, and keeps its GPU memory")
+        return group
 
     def _call(self, work: Callable[[], Any]) -> Any:
-        if self._ended.done():
-            raise GroupBrokenError(self._ended.result())
+        self._channels.check()
         try:
             return work()
         except (OSError, RuntimeError, ValueError) as error:  # As Paddle maps its C++ errors.
             raise HeadwayError(f"NCCL failed: {first_line(error)}") from None
 
-    def _watch(self, channels: PeerChannels, ended: Future[str]) -> None:
-        left = self._left
-        super()._watch(channels, ended)
-        if not left.wait(NCCL_LEAVE_SECONDS):
-            _exit_with(f"a step is stuck in NCCL, which cannot be interrupted: {ended.result()}")
+
+def _shut_down(group: Group) -> None:
+    """Dropping an NCCL group would keep its buffers on the GPU. This may block on a dead peer."""
+    closing = threading.Thread(target=group.process_group.shutdown, daemon=True)
+    closing.start()
+    closing.join(NCCL_SHUTDOWN_SECONDS)
+    if closing.is_alive():
+        log.warning("the last NCCL group has not shut down, and keeps its GPU memory")
+
+
+def _watch(ended: Future[str], left: threading.Event) -> None:
+    cause = ended.result()
+    if not left.wait(NCCL_LEAVE_SECONDS):
+        _exit_with(f"a step is stuck in NCCL, which cannot be interrupted: {cause}")
 
 
 def keep_to_loopback(port: int) -> None:

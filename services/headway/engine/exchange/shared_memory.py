@@ -5,7 +5,6 @@ kernels/cpu/segment.h does a layer's work. This plans each step, and shows the s
 
 import logging
 import mmap
-import threading
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -69,7 +68,7 @@ class SharedMemoryTransport:
                 segment = self._segment(meeting, shape)
                 tensors = _map_tensors(meeting.fd, shape)
                 shared = SharedExchange(segment, tensors, meeting.members, self._rank, self._remote)
-                channels.on_close(shared.abort_if_running)
+                channels.ended.add_done_callback(shared.abort_if_running)
         self._shared = shared
         self._epoch = channels.epoch
         self._log_choice([peer for peer in meeting.members if peer != self._rank], remote, cause)
@@ -112,17 +111,16 @@ class SharedExchange:
         self._rows = lru_cache(VIEWS_KEPT)(
             lambda start, stop: Tokens(*(tensor[start:stop] for tensor in tensors))
         )
-        self._running = False
+        self._channels: PeerChannels | None = None  # Only in a step: they would make a cycle.
         self.turns = range(0)
 
-    def abort_if_running(self) -> None:
+    def abort_if_running(self, ended: object) -> None:
         """Between steps it leaves the segment alone: the others may be finishing the last one."""
-        if self._running:
+        if self._channels is not None:
             self._segment.abort()
 
     def begin(self, step: Step, channels: PeerChannels) -> Exchange:
-        self._waiting_threads = channels.waiting_threads  # The channels would make a cycle.
-        self._running = True
+        self._channels = channels
         channels.check()
         remote = [rank for rank in step.token_counts if rank not in self._members]
         self._remote.begin(step, channels, remote)
@@ -139,7 +137,7 @@ class SharedExchange:
         return self
 
     def end(self) -> None:
-        self._running = False
+        self._channels = None
         self._segment.end()
 
     def send(self, layer: int, own: Tokens) -> None:
@@ -171,13 +169,12 @@ class SharedExchange:
         return self._remote.collect(layer, own)
 
     def _wait(self, wait: Callable[[], bool]) -> None:
-        waiting, thread = self._waiting_threads, threading.get_ident()
-        waiting.add(thread)
-        try:
-            if not wait():
-                raise GroupBrokenError("a rank of this host has left the step")
-        finally:
-            waiting.remove(thread)
+        assert self._channels is not None
+        self._channels.is_waiting = True
+        has_arrived = wait()
+        self._channels.is_waiting = False
+        if not has_arrived:
+            raise GroupBrokenError("a rank of this host has left the step")
 
 
 def _map_tensors(fd: int, shape: Any) -> Tokens:

@@ -18,14 +18,15 @@ from headway.engine.exchange.communicator import Gloo, Nccl
 from headway.engine.step import ProtocolError
 
 ADDRESSES = ["127.0.0.1:1", "127.0.0.1:2"]  # Nothing is sent to them.
-JOIN = communicator.Communicator._join
+JOIN = Nccl._join
 TRAFFIC = np.array([[0, 3], [2, 0]])
 
 
 @pytest.fixture(autouse=True)
 def no_peers(monkeypatch):
     monkeypatch.setattr(communicator.os, "environ", {})
-    monkeypatch.setattr(communicator.Communicator, "_join", lambda *_: None)
+    monkeypatch.setattr(Gloo, "_join", lambda *_: None)
+    monkeypatch.setattr(Nccl, "_join", lambda *_: None)
     monkeypatch.setattr(communicator, "CAUSE_SECONDS", 0.01)
     monkeypatch.setattr(paddle.device, "synchronize", lambda: None)
 
@@ -97,7 +98,7 @@ def test_an_old_nccl_group_is_shut_down_even_if_that_hangs(monkeypatch, channels
     group = SimpleNamespace(
         process_group=SimpleNamespace(shutdown=lambda: calls.append(1) or stuck())
     )
-    monkeypatch.setattr(communicator.Communicator, "_join", lambda *_: group)
+    monkeypatch.setattr(Nccl, "_join", lambda *_: group)
     monkeypatch.setattr(communicator, "NCCL_SHUTDOWN_SECONDS", 0.5)
     nccl = Nccl(0, ADDRESSES, 0)
     for epoch in (channels, channels, PeerChannels(8, {1: SimpleQueue()})):
@@ -113,7 +114,7 @@ def test_forming_opens_nccls_links_and_a_worker_that_hangs_there_exits(
 ):
     exits = SimpleQueue()
     statuses = []
-    monkeypatch.setattr(communicator.Communicator, "_join", JOIN)
+    monkeypatch.setattr(Nccl, "_join", JOIN)
     monkeypatch.setattr(Nccl, "_connect", lambda *_: None)
     monkeypatch.setattr(communicator.stream, "all_gather", lambda *_: None)
     monkeypatch.setattr(
