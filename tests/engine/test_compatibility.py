@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -47,6 +48,29 @@ def test_the_wheel_fits_the_machine(driver, cards, nvcc, wheel):
 def test_a_mismatch_says_what_to_change(driver, cards, nvcc, wanted, advice):
     with pytest.raises(MismatchError, match=advice):
         choose(driver, cards, nvcc, wanted)
+
+
+@pytest.mark.parametrize(
+    ("failing", "cards", "memories"),
+    [("", [90, 91], [80 << 30, 81 << 30]), ("cuInit", [], []), ("cuDeviceTotalMem_v2", [], [])],
+)
+def test_it_asks_the_driver_about_each_card(monkeypatch, failing, cards, memories):
+    def answer(pointer, value):
+        pointer._obj.value = value
+        return 0
+
+    calls = {
+        "cuDriverGetVersion": lambda out: answer(out, 12060),
+        "cuInit": lambda flags: 0,
+        "cuDeviceGetCount": lambda out: answer(out, 2),
+        "cuDeviceGet": answer,
+        "cuDeviceGetAttribute": lambda out, name, card: answer(out, {75: 9, 76: card.value}[name]),
+        "cuDeviceTotalMem_v2": lambda out, card: answer(out, (80 + card.value) << 30),
+        failing: lambda *arguments: 1,
+    }
+    monkeypatch.setattr(compatibility.ctypes, "CDLL", lambda name: SimpleNamespace(**calls))
+    machine = compatibility.this_machine()
+    assert (machine.driver, machine.cards, [*machine.memories]) == ((12, 6), cards, memories)
 
 
 def test_it_runs_before_anything_is_installed_and_reads_nvcc(tmp_path):

@@ -2,13 +2,14 @@ import re
 from dataclasses import replace
 
 import pytest
+from typer.testing import CliRunner
 
+from headway.cli import app
 from headway.common.errors import HeadwayError
 from headway.common.host.resources import cpu_quota
 from headway.engine.buffers import CpuBuffers, GpuBuffers
 from headway.engine.hardware import devices
 from headway.engine.memory import (
-    check_gpus,
     losses_outlived,
     plan_memory,
     pool_bytes,
@@ -19,7 +20,6 @@ from headway.engine.memory import (
 from headway.engine.settings import Compute
 from headway.launcher.plan import share_host
 from headway.models.loading.source import ModelConfig
-from headway.ops import cuda_driver
 from tests.support import families
 
 
@@ -75,12 +75,13 @@ def test_a_refusal_leaves_out_what_would_not_help(qwen):
         plan_memory(qwen, 1, Compute(memory_mib=2000))
 
 
-def test_what_no_gpu_could_hold_is_refused_before_a_worker_starts(qwen, monkeypatch):
+def test_what_no_gpu_could_hold_is_refused_before_a_worker_starts(qwen, tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "obstacle", lambda: None)
-    monkeypatch.setattr(cuda_driver, "gpu_memories", lambda: [48 << 30] * 2)
-    check_gpus(qwen, 2, Compute())
-    with pytest.raises(HeadwayError, match="it would fit with 2 ranks"):
-        check_gpus(qwen, 1, Compute())
+    monkeypatch.setattr(devices, "gpu_memories", lambda: [48 << 30] * 2)
+    plan_memory(qwen, 2, Compute(), 48 << 30)
+    flags = ["--ranks=1", "--http-port=0", "--grpc-port=0"]
+    refused = CliRunner().invoke(app, ["serve", str(tmp_path), *flags])
+    assert "it would fit with 2 ranks" in refused.output + str(refused.exception)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from headway.engine.startup import Startup
 @pytest.fixture
 def with_a_gpu(monkeypatch):
     monkeypatch.setattr(devices, "obstacle", lambda: None)
-    monkeypatch.setattr(devices.cuda_driver, "gpu_memories", lambda: [1 << 30])
+    monkeypatch.setattr(devices, "gpu_memories", lambda: [1 << 30])
 
 
 def fingerprint(model, **flags):

@@ -9,10 +9,8 @@ from headway.common.errors import HeadwayError
 from headway.common.host.resources import available_memory, format_bytes
 from headway.common.steps.limits import BUDGET_CEILING, MAX_RANKS, SLOTS_PER_REQUEST
 from headway.engine.buffers import Buffers, CpuBuffers, GpuBuffers
-from headway.engine.hardware import devices
 from headway.engine.settings import Compute
 from headway.models.spec import ModelSpec
-from headway.ops import cuda_driver
 
 MAX_DEFAULT_BLOCKS = 1 << 17
 USABLE_PERCENT = 90  # Of what the weights leave, for the pool and for more experts together.
@@ -85,12 +83,6 @@ def plan_memory(
     more_slots = max(for_losses(for_slots), further)
     fitting = bisect_right(sizes, room - more_slots * slot_bytes, key=buffers.total)
     return MemoryPlan(blocks, own + more_slots, sizes[fitting - 1])
-
-
-def check_gpus(spec: ModelSpec, ranks: int, compute: Compute) -> None:
-    """Refuses what could not run even on empty GPUs. Only a worker can tell what is free."""
-    if gpus := devices.usable_gpus(compute):
-        plan_memory(spec, ranks, compute, max(cuda_driver.gpu_memories()[gpu] for gpu in gpus))
 
 
 def weight_bytes(spec: ModelSpec, experts: int, compute: Compute) -> int:

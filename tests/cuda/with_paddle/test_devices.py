@@ -21,13 +21,17 @@ GIB = 1 << 30
 @pytest.fixture
 def machine(monkeypatch):
     def set_up(gpus=4, extension=True, packages=("paddlepaddle-gpu",)):
-        monkeypatch.setattr(devices.cuda_driver, "gpu_memories", lambda: [80 * GIB] * gpus)
+        monkeypatch.setattr(devices, "gpu_memories", lambda: [80 * GIB] * gpus)
         monkeypatch.setattr(devices, "has_extension", lambda: extension)
         monkeypatch.setattr(devices, "installed_version", dict.fromkeys(packages, "3").get)
         monkeypatch.setattr(devices, "load_extension", builds.module)
 
     set_up()
     return set_up
+
+
+def gpu_count(compute):
+    return len(devices.usable_gpus(compute))
 
 
 @pytest.fixture
@@ -39,16 +43,16 @@ def test_workers_take_the_gpus_in_turn(machine):
     assert [devices.take_turn(Compute(), worker).gpu for worker in range(6)] == [0, 1, 2, 3, 0, 1]
     assert devices.take_turn(Compute(gpu=2), 1).gpu == 2
     settings = (Compute(), Compute(device="gpu"), Compute(gpu=3), Compute(device="cpu"))
-    assert [devices.gpu_count(compute) for compute in settings] == [4, 4, 1, 0]
+    assert [gpu_count(compute) for compute in settings] == [4, 4, 1, 0]
 
 
 def test_int8_is_refused_wherever_a_gpu_would_be_taken(machine):
     for flags in ({}, {"device": "gpu"}, {"gpu": 1}):
         with pytest.raises(HeadwayError, match="--quantize int8 needs --device cpu"):
-            devices.gpu_count(Compute(quantize="int8", **flags))
-    assert devices.gpu_count(Compute(quantize="int8", device="cpu")) == 0
+            gpu_count(Compute(quantize="int8", **flags))
+    assert gpu_count(Compute(quantize="int8", device="cpu")) == 0
     machine(gpus=0)
-    assert devices.gpu_count(Compute(quantize="int8")) == 0
+    assert gpu_count(Compute(quantize="int8")) == 0
 
 
 def test_only_workers_that_share_a_gpu_get_a_limit(machine):
@@ -71,7 +75,7 @@ def test_half_an_install_says_what_is_missing(machine, model, caplog, install, a
     machine(**install)
     for compute in (Compute(device="gpu"), Compute(gpu=0)):
         with pytest.raises(HeadwayError, match=advice):
-            devices.gpu_count(compute)
+            gpu_count(compute)
     started = Startup(str(model), Compute(kv_blocks=8, threads=1))
     assert started.fingerprint.kernels.startswith("cpu/")
     assert "running on the CPU" in caplog.text and advice in caplog.text
@@ -79,7 +83,7 @@ def test_half_an_install_says_what_is_missing(machine, model, caplog, install, a
 
 def test_a_cpu_install_on_a_cpu_machine_is_no_mismatch(machine):
     machine(gpus=0, extension=False, packages=["paddlepaddle"])
-    assert (devices.gpu_count(Compute()), devices.mismatch()) == (0, None)
+    assert (gpu_count(Compute()), devices.mismatch()) == (0, None)
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,7 @@ WHEELS = (
 class Machine(NamedTuple):
     driver: Cuda | None  # The newest CUDA that it knows.
     cards: Sequence[int]  # Their architectures: 90 for sm_90.
+    memories: Sequence[int] = ()  # Their bytes.
 
     def only(self, gpu: int) -> "Machine":
         return Machine(self.driver, self.cards[gpu : gpu + 1])
@@ -151,7 +152,8 @@ def _best_wheel(machine: Machine, cuda: Cuda) -> Wheel | None:
 
 
 def this_machine() -> Machine:
-    """It opens no context, which would hold some of a card's memory."""
+    """With no working driver there is no card. It opens no context, which would hold some of a
+    card's memory."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -159,14 +161,19 @@ def this_machine() -> Machine:
     version, count, device, major, minor = (ctypes.c_int() for _ in range(5))
     if driver.cuDriverGetVersion(ctypes.byref(version)) or not version.value:
         return Machine(None, [])
-    cards = []
+    cards, memories, size = [], [], ctypes.c_size_t()
     if not driver.cuInit(0) and not driver.cuDeviceGetCount(ctypes.byref(count)):
         for number in range(count.value):
-            driver.cuDeviceGet(ctypes.byref(device), number)
-            driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
-            driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+            if (
+                driver.cuDeviceGet(ctypes.byref(device), number)
+                or driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
+                or driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+                or driver.cuDeviceTotalMem_v2(ctypes.byref(size), device)
+            ):
+                return Machine(Cuda.from_number(version.value), [])
             cards.append(10 * major.value + minor.value)
-    return Machine(Cuda.from_number(version.value), cards)
+            memories.append(size.value)
+    return Machine(Cuda.from_number(version.value), cards, memories)
 
 
 def this_toolkit() -> Cuda | None:

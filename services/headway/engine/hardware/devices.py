@@ -1,9 +1,11 @@
 """Whether workers run on GPUs, and on which. The launcher asks too, so this needs no Paddle."""
 
 import dataclasses
+import functools
 import importlib
 import importlib.metadata
 import importlib.util
+from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -12,7 +14,7 @@ from headway.engine.hardware import compatibility
 from headway.engine.hardware.compatibility import OLDEST_CAPABILITY
 from headway.engine.settings import Compute
 from headway.models.spec import ModelSpec
-from headway.ops import cpu_modules, cuda_driver
+from headway.ops import cpu_modules
 
 EXTENSION = "headway.ops._cuda"
 
@@ -21,6 +23,12 @@ class Gpu(NamedTuple):
     number: int
     name: str
     free_bytes: int
+
+
+@functools.cache
+def gpu_memories() -> Sequence[int]:
+    """The bytes of each GPU that this process may use."""
+    return compatibility.this_machine().memories
 
 
 def installed_version(package: str) -> str | None:
@@ -36,7 +44,7 @@ def has_extension() -> bool:
 
 def obstacle() -> str | None:
     """What keeps this machine from serving on a GPU, and what to install."""
-    if not cuda_driver.gpu_memories():
+    if not gpu_memories():
         return (
             "no GPU is visible: install NVIDIA's driver and check CUDA_VISIBLE_DEVICES, "
             "or run `make install DEVICE=cpu`"
@@ -55,7 +63,7 @@ def obstacle() -> str | None:
 
 def mismatch() -> str | None:
     """The obstacle, where a GPU or the extension shows that someone means to use one."""
-    return obstacle() if cuda_driver.gpu_memories() or has_extension() else None
+    return obstacle() if gpu_memories() or has_extension() else None
 
 
 def usable_gpus(compute: Compute) -> range:
@@ -73,7 +81,7 @@ def usable_gpus(compute: Compute) -> range:
         if compute.device == "gpu" or compute.gpu is not None:
             raise HeadwayError(cause)
         return range(0)
-    visible = range(len(cuda_driver.gpu_memories()))
+    visible = range(len(gpu_memories()))
     if compute.gpu is None:
         return visible
     if compute.gpu not in visible:
@@ -110,10 +118,6 @@ def _check_cpu_kernels(flag: str, cuda_limit: str, compute: Compute) -> None:
         raise HeadwayError(f"{flag} needs --device cpu: the CUDA kernels {cuda_limit}")
 
 
-def gpu_count(compute: Compute) -> int:
-    return len(usable_gpus(compute))
-
-
 def take_turn(compute: Compute, worker: int) -> Compute:
     """The settings of a host's worker of this number, with its GPU named if it has one."""
     gpus = usable_gpus(compute)
@@ -130,7 +134,7 @@ def share_gpus(workers: int, compute: Compute) -> Compute:
         raise HeadwayError(
             f"--exchange collective needs a GPU for each of {workers} workers, but has {len(gpus)}"
         )
-    share = min(cuda_driver.gpu_memories()[gpu] for gpu in gpus) // sharing >> 20
+    share = min(gpu_memories()[gpu] for gpu in gpus) // sharing >> 20
     return dataclasses.replace(compute, memory_mib=compute.memory_mib or share)
 
 

@@ -5,7 +5,6 @@ import types
 
 from headway.engine import buffers
 from headway.engine.hardware import devices
-from headway.ops import cuda_driver
 from tests.cuda import builds
 
 sys.modules[devices.EXTENSION] = builds.module()
@@ -20,6 +19,6 @@ for name, members in {
     sys.modules[name] = types.ModuleType(name)
     vars(sys.modules[name]).update(members)
 
-if builds.emulated():  # `builds` keeps the real function, and so still knows.
-    cuda_driver.gpu_memories = lambda: [builds.module().describe(0).total_bytes]
+if builds.emulated():
+    devices.gpu_memories = lambda: [builds.module().describe(0).total_bytes]
     buffers.BUDGET_CEILING = builds.EMULATED_STEP_TOKENS

@@ -13,14 +13,13 @@ def refuse(tensor):
 def pretend():
     from headway.engine import buffers
     from headway.engine.hardware import devices
-    from headway.ops import cuda_driver
     from tests.cuda import builds
 
     module = sys.modules[devices.EXTENSION] = builds.load(builds.EMULATOR)
     kernels, describe = module.Kernels, module.describe
     module.Kernels = lambda gpu, allocate: kernels(0, allocate)
     module.describe = lambda gpu: describe(0)
-    cuda_driver.gpu_memories = lambda: [8 << 30] * 2
+    devices.gpu_memories = lambda: [8 << 30] * 2
     buffers.BUDGET_CEILING = builds.EMULATED_STEP_TOKENS
     devices.installed_version = {"headway": "0", "paddlepaddle-gpu": "0"}.get
 
