@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from headway.ops.cuda_driver import gpu_memories
+from headway.engine.hardware.compatibility import this_machine
 from tests.cuda import ROOT
 
 EXTENSION, EMULATOR = "_cuda", "_cuda_emulated"
@@ -21,8 +21,9 @@ EMULATED_STEP_TOKENS = 64  # A warm-up at a real largest step would take the emu
 TOOLS_PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
+@functools.cache
 def emulated():
-    return not gpu_memories()
+    return not this_machine().cards
 
 
 def missing_tools():

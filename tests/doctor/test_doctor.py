@@ -14,7 +14,7 @@ from tests.support.wrong_kernels import BEST, one_bit, spoil
 
 @pytest.fixture
 def on_cpu(monkeypatch):
-    monkeypatch.setattr(doctor.devices.cuda_driver, "gpu_memories", list)
+    monkeypatch.setattr(doctor.devices, "gpu_memories", list)
     monkeypatch.setattr(doctor.devices, "has_extension", lambda: False)
 
 
@@ -57,7 +57,7 @@ def test_the_doctor_finds_a_kernel_that_depends_on_its_batch(monkeypatch, short_
 
 def test_the_doctor_names_a_wrong_kernel_and_a_half_made_install(monkeypatch, short_doctor):
     spoil(monkeypatch, "combine", one_bit)
-    monkeypatch.setattr(doctor.devices.cuda_driver, "gpu_memories", lambda: [1 << 30])
+    monkeypatch.setattr(doctor.devices, "gpu_memories", lambda: [1 << 30])
     with pytest.raises(HeadwayError, match=f"the {BEST} kernel combine fails .*DEVICE=gpu`$"):
         doctor.run()
 

@@ -81,7 +81,7 @@ def test_an_emulated_device_claims_no_speculation(planned):
 
 
 def test_each_pretended_gpu_gets_a_group(planned, monkeypatch):
-    monkeypatch.setattr(devices.cuda_driver, "gpu_memories", lambda: [80 << 30] * 3)
+    monkeypatch.setattr(devices, "gpu_memories", lambda: [80 << 30] * 3)
     monkeypatch.setattr(devices, "obstacle", lambda: None)
     lines, workers = planned()
     places = [[words[words.index(flag) + 1] for flag in ("--group", "--gpu")] for words in workers]
@@ -93,7 +93,7 @@ def test_each_pretended_gpu_gets_a_group(planned, monkeypatch):
 
 
 def test_a_gpu_that_cannot_be_used_is_the_reason_for_the_cpu(planned, monkeypatch):
-    monkeypatch.setattr(devices.cuda_driver, "gpu_memories", lambda: [80 << 30])
+    monkeypatch.setattr(devices, "gpu_memories", lambda: [80 << 30])
     monkeypatch.setattr(devices, "has_extension", lambda: False)
     lines, _ = planned()
     assert lines["Device"].startswith("the CPU, because there is a GPU, but this install lacks")

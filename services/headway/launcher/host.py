@@ -6,7 +6,6 @@ from headway.common.host import numa
 from headway.common.host.resources import cpu_quota
 from headway.engine.hardware import devices
 from headway.engine.settings import Compute
-from headway.ops import cuda_driver
 
 
 class Host(NamedTuple):
@@ -17,5 +16,5 @@ class Host(NamedTuple):
 
 def survey(compute: Compute) -> Host:
     """It refuses flags that the device cannot follow."""
-    gpus = [cuda_driver.gpu_memories()[gpu] for gpu in devices.usable_gpus(compute)]
+    gpus = [devices.gpu_memories()[gpu] for gpu in devices.usable_gpus(compute)]
     return Host(cpu_quota(), [len(node) for node in numa.nodes()], gpus)

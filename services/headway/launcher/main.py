@@ -8,7 +8,7 @@ from typing import Any
 from headway.common.errors import HeadwayError
 from headway.common.model import file_digests, model_files
 from headway.common.network import rpc
-from headway.engine.memory import check_gpus
+from headway.engine.memory import plan_memory
 from headway.launcher.child import Child
 from headway.launcher.display import Display, how_to_call
 from headway.launcher.host import survey
@@ -43,7 +43,8 @@ def serve(model: str, shape: Shape, settings: Settings) -> None:
     layout = plan_layout(shape, host, spec, settings.compute, settings.scheduling.max_model_len)
     sizes = [group.size for group in layout.groups]
     compute = share_host(spec, sizes, settings.compute)
-    check_gpus(spec, min(sizes), compute)
+    if host.gpus:  # It refuses what no empty card could hold. Only a worker can tell what is free.
+        plan_memory(spec, min(sizes), compute, max(host.gpus))
     needs_weights = compute.device != "emulated" and compute.load_format != "dummy"
     if needs_weights and Path(model).is_dir():
         ModelSource(folder)  # A folder that cannot be served then gives only its error.

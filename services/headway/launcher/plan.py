@@ -61,7 +61,7 @@ def share_host(spec: ModelSpec, sizes: list[int], compute: Compute) -> Compute:
     workers = sum(sizes)
     threads = compute.threads or max(1, cpu_quota() // workers)
     compute = dataclasses.replace(compute, threads=threads)
-    if devices.gpu_count(compute):  # Each worker sizes its pool from what is free on its card.
+    if devices.usable_gpus(compute):  # Each worker sizes its pool from what is free on its card.
         return devices.share_gpus(workers, compute)
     memory_mib = compute.memory_mib or max(1, available_memory() // workers >> 20)
     compute = dataclasses.replace(compute, memory_mib=memory_mib)
@@ -79,7 +79,7 @@ def plan_services(
     model = [str(folder.absolute())]
     model += ["--tokenizer", str(settings.tokenizer)] if settings.tokenizer else []
     count = sum(group.size for group in groups)
-    on_cpus = not devices.gpu_count(settings.compute) and settings.compute.device != "emulated"
+    on_cpus = not devices.usable_gpus(settings.compute) and settings.compute.device != "emulated"
     placements = numa.place(count, numa.nodes()) if on_cpus else [None] * count
     for group in groups:
         workers = [join_address(LOOPBACK, ports.take()) for _ in range(group.size)]
