@@ -1,5 +1,7 @@
 """Four-bit experts and rounded activations, on each set, with and without its dot products."""
 
+import platform
+
 import numpy as np
 import paddle
 import pytest
@@ -127,6 +129,14 @@ def test_four_bits_take_the_planned_memory_and_beat_even_steps(rng):
     steps = np.abs(groups).max(1, keepdims=True) / 7.5
     even = (np.floor(groups / steps).clip(-8, 7) + 0.5) * steps
     assert np.linalg.norm(kept - true) < 0.9 * np.linalg.norm(even - groups)
+
+
+def test_the_identity_keeps_the_words_that_stored_prefixes_are_filed_under():
+    for isa in cpu_modules.instruction_sets():
+        build = f"cpu/{platform.machine()}/{'unfused' if isa == 'portable' else 'fused'}"
+        assert CpuOps(1, isa).identity == f"{build}/bfloat16 weights"
+        rounded = CpuOps(1, isa, Precision("int4", "int8"))
+        assert rounded.identity == f"{build}/int4 weights and int8 activations"
 
 
 def test_each_precision_has_a_fingerprint_of_its_own():

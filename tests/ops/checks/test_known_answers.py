@@ -66,15 +66,23 @@ def test_each_precision_has_its_own_products_checked(monkeypatch, precision):
     assert found == f"linear ({precision})"
 
 
-def test_int8_activations_have_the_products_that_they_spare_checked_too(monkeypatch):
+@pytest.mark.parametrize(
+    ("precision", "rounds", "kind"),
+    [
+        (Precision("int8", "int8"), False, "int8 weights"),
+        (Precision("int4"), False, "int8 weights"),
+        (Precision("int4", "int8"), True, "int8 weights and int8 activations"),
+    ],
+)
+def test_the_products_that_a_precision_spares_are_checked_too(monkeypatch, precision, rounds, kind):
     def wrong(ops, linear, x, weight, out, *options):
         linear(x, weight, out, *options)
-        if ops is checked and (weight.format, weight.rounds_inputs) == ("int8", False):
+        if ops is checked and (weight.format, weight.rounds_inputs) == ("int8", rounds):
             out[0, 0] += 1
 
     replace_kernel(monkeypatch, "linear", wrong)
-    checked = CpuOps(1, BEST, Precision("int8", "int8"))
-    assert known_answers.wrong_cpu_kernel(checked, "bfloat16") == "linear (int8 weights)"
+    checked = CpuOps(1, BEST, precision)
+    assert known_answers.wrong_cpu_kernel(checked, "bfloat16") == f"linear ({kind})"
 
 
 def test_every_operation_is_spoiled_below():
