@@ -15,6 +15,7 @@ from headway.v1.exchange_pb2 import PeerMessage
 from headway.v1.worker_pb2 import AttachResponse
 from headway.worker.group.member import Ends, Member
 from headway.worker.group.placement.holdings import FREE, Job
+from headway.worker.group.placement.plan import make_plan
 
 Listener = Callable[[AttachResponse], None]
 Messages = list[tuple[int, PeerMessage]]  # Each with the rank that it is for.
@@ -52,7 +53,7 @@ class SimulatedGroup:
             to_scheduler=lambda message: self._clock.after(self._delay, scheduler, message),
             draw_nonce=partial(next, self._nonces),
         )
-        member = Member(rank, self._size, self._simulating.redundant_experts, ends)
+        member = Member(rank, self._size, ends)
         worker = _Worker(rank, member, SimulatedLoad(self._experts.shares))
         for peer in self._workers.values():
             member.peer_linked(peer.rank)
@@ -81,8 +82,9 @@ class SimulatedGroup:
     def _follow(self, worker: _Worker) -> None:
         """Does what a worker's threads would after an event."""
         member = worker.member
-        while (planning := member.planning) is not None:
-            member.end_planning(planning, planning.run())
+        while (proposals := member.rounds.to_plan) is not None:
+            plan = make_plan(proposals, member.holdings.experts, self._simulating.redundant_experts)
+            member.end_planning(proposals, plan)
         if worker.step is not None and worker.step.tokens and worker.epoch != member.lockstep.epoch:
             self._stepping.pop((worker.epoch, worker.step.number), None)
             worker.step = None

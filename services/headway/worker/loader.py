@@ -2,14 +2,13 @@
 
 import logging
 import threading
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from prometheus_client import Counter
+
 from headway.common.errors import HeadwayError
-from headway.models.loading.source import ModelSource
-from headway.worker.group.membership import Group
 from headway.worker.group.placement.holdings import FREE, Job
-from headway.worker.metrics import WorkerMetrics
+from headway.worker.group.shared import SharedMember
 
 if TYPE_CHECKING:
     from headway.models.decoder import Decoder
@@ -22,53 +21,65 @@ RETRY_SECONDS = 5.0  # Between two looks at a checkpoint that could not be read.
 
 class Loader:
     def __init__(
-        self, source: ModelSource, model: "Decoder", metrics: WorkerMetrics, stall_seconds: float
+        self, shared: SharedMember, model: "Decoder", loads: Counter, stall_seconds: float
     ) -> None:
-        self._source = source
+        self._shared = shared
+        self._tensors = model.weights.tensors
         self._layers = list(model.expert_slots.values())
         self._ops = model.ops.beside()
-        self._metrics = metrics
+        self._loads = loads
         self._stall_seconds = stall_seconds
 
-    def start(self, group: Group, fail: Callable[[Exception], None]) -> None:
-        threading.Thread(target=self._serve, args=(group, fail), daemon=True).start()
+    def run_next_job(self) -> None:
+        with self._shared as member:
+            job = member.take_job()
+        if job is None:
+            self._idle()
+            return
+        refusal = self._run_in_time(job)
+        with self._shared as member:
+            member.end_job(job, refusal)
 
-    def _serve(self, group: Group, fail: Callable[[Exception], None]) -> None:
+    def _idle(self) -> None:
+        """Returns when there may be a job. If none comes, it tidies or looks at the checkpoint."""
+        shared, holdings = self._shared, self._shared.member.holdings
+        shared.wait_for(lambda: holdings.has_job or holdings.has_unused or holdings.refusal)
         try:
-            while True:
-                if (job := group.wait_for_job(TIDY_SECONDS, RETRY_SECONDS)) is None:
-                    group.set_refusal(self._check_checkpoint())
-                else:
-                    group.end_job(job, self._run_in_time(job, group))
-        except Exception as error:
-            fail(error)
+            seconds = RETRY_SECONDS if holdings.refusal else TIDY_SECONDS
+            shared.wait_for(lambda: holdings.has_job, seconds)
+        except TimeoutError:
+            if holdings.refusal:
+                self._set_refusal(self._check_checkpoint())
+            else:
+                with shared:
+                    holdings.tidy()
+
+    def _set_refusal(self, refusal: str) -> None:
+        with self._shared as member:
+            member.set_refusal(refusal)
 
     def _check_checkpoint(self) -> str:
         try:
-            self._source.tensors.verify()
+            self._tensors.verify()
         except HeadwayError as error:
             return str(error)
         return ""
 
-    def _run_in_time(self, job: Job, group: Group) -> str:
+    def _run_in_time(self, job: Job) -> str:
         """Returns why the job failed, if it did. A read cannot be interrupted, but the group need
         not wait for it."""
         slow = f"reading one expert has taken over {self._stall_seconds:g} s (--stall-seconds)"
-        timer = threading.Timer(self._stall_seconds, group.set_refusal, [slow])
+        timer = threading.Timer(self._stall_seconds, self._set_refusal, [slow])
         timer.start()
         try:
-            self._run(job)
+            if job.expert == FREE:
+                self._layers[job.layer].release(self._ops, job.slot)
+            else:
+                self._layers[job.layer].load(self._ops, job.slot, job.expert)
+                self._loads.inc()
         except HeadwayError as error:
             log.error("cannot load an expert: %s", error)
             return str(error)
         finally:
             timer.cancel()
         return ""
-
-    def _run(self, job: Job) -> None:
-        slots = self._layers[job.layer]
-        if job.expert == FREE:
-            slots.release(self._ops, job.slot)
-            return
-        slots.load(self._ops, job.slot, job.expert)
-        self._metrics.expert_loads.inc()

@@ -2,19 +2,21 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from prometheus_client import Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from headway.common.service.probes import new_registry, seconds_buckets
 from headway.v1.batch_pb2 import Batch, ForwardComplete
-from headway.worker.group.placement.holdings import Holdings
+from headway.worker.group.member import Member
 from headway.worker.settings import WorkerPlace
+
+if TYPE_CHECKING:
+    from headway.engine.emulated import EmulatedEngine
+    from headway.engine.engine import Engine
 
 MAX_PENDING = 128  # Steps.
 
@@ -34,13 +36,9 @@ class StepRecord(NamedTuple):
 
 
 class WorkerMetrics(Collector):
-    def __init__(self, place: WorkerPlace) -> None:
-        self.counts: Callable[[], tuple[NDArray[np.int64], NDArray[np.int64]]] = lambda: (
-            np.zeros((0, 0), np.int64),
-            np.zeros(0, np.int64),
-        )
-        self.holdings = Holdings(0, 0, (), 0)
-        self.imbalance: Callable[[], float] = lambda: 1.0
+    def __init__(self, place: WorkerPlace, member: Member) -> None:
+        self._member = member
+        self.engine: Engine | EmulatedEngine | None = None  # Once it has loaded.
         self._pending = deque[StepRecord]()
         self._counting = threading.Lock()
         self.registry = new_registry()
@@ -76,31 +74,32 @@ class WorkerMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         self._count_pending()
-        tokens_by_expert, tokens_by_rank = self.counts()
         yield self._counts(
             "expert_tokens",
             "Times that this rank's tokens chose an expert, over all layers.",
             "expert",
-            tokens_by_expert.sum(axis=0),
+            self.engine.tokens_by_expert.sum(axis=0).tolist() if self.engine else [],
         )
         yield self._counts(
             "routed_tokens",
             "Expert choices of this rank's tokens, by the rank that served them.",
             "owner",
-            tokens_by_rank,
+            self.engine.tokens_by_rank.tolist() if self.engine else [],
         )
+        holdings, plan = self._member.holdings, self._member.plan
+        imbalance = plan.imbalance if plan else 1.0
         for name, help, value in (
-            ("held", "Experts in this rank's memory, over all layers.", self.holdings.held),
-            ("pending", "Experts that this rank has yet to load.", self.holdings.lacking),
-            ("imbalance", "Recent tokens of each layer's busiest rank / mean.", self.imbalance()),
+            ("held", "Experts in this rank's memory, over all layers.", holdings.held),
+            ("pending", "Experts that this rank has yet to load.", holdings.lacking),
+            ("imbalance", "Recent tokens of each layer's busiest rank / mean.", imbalance),
         ):
             gauge = GaugeMetricFamily(f"headway_worker_experts_{name}", help, labels=_LABELS)
             gauge.add_metric(self._labels, value)
             yield gauge
 
-    def _counts(self, name: str, help: str, label: str, counts: NDArray[np.int64]) -> Metric:
+    def _counts(self, name: str, help: str, label: str, counts: list[int]) -> Metric:
         family = CounterMetricFamily(f"headway_worker_{name}", help, labels=[*_LABELS, label])
-        for index, count in enumerate(counts.tolist()):
+        for index, count in enumerate(counts):
             family.add_metric([*self._labels, str(index)], count)
         return family
 

@@ -1,19 +1,15 @@
 """The worker's end of its scheduler's streams: batches in, forward-complete out."""
 
 import logging
-import secrets
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
 import grpc
 
-from headway.common.service.process import DETAIL
-from headway.engine.exchange.channels import GroupBrokenError, PeerChannels
 from headway.engine.sampling.grammars import GrammarStates
-from headway.engine.step import ProtocolError, Step
-from headway.v1.batch_pb2 import Batch, ForwardComplete
+from headway.engine.step import ProtocolError
+from headway.v1.batch_pb2 import ForwardComplete
 from headway.v1.worker_pb2 import (
     AttachRequest,
     AttachResponse,
@@ -25,9 +21,11 @@ from headway.v1.worker_pb2 import (
     WorkerInfo,
 )
 from headway.v1.worker_pb2_grpc import WorkerServicer
-from headway.worker.group.membership import Group
-from headway.worker.group.scheduler_stream import SchedulerStream, Send
+from headway.worker.group.shared import SharedMember
 from headway.worker.kv.sharing import Sharing
+from headway.worker.scheduler_link import SchedulerLink, SchedulerStream, Send
+from headway.worker.steps import Steps
+from headway.worker.threads import Threads
 
 log = logging.getLogger(__name__)
 
@@ -35,25 +33,21 @@ MAX_DRAIN_SECONDS = 86_400
 
 
 class WorkerService(WorkerServicer):
-    def __init__(self, group: Group, sharing: Sharing, fail: Callable[[Exception], None]) -> None:
-        self._group = group
+    def __init__(
+        self, shared: SharedMember, scheduler: SchedulerLink, sharing: Sharing, threads: Threads
+    ) -> None:
+        self._shared = shared
+        self._scheduler = scheduler
         self._sharing = sharing
-        self._fail = fail
+        self._threads = threads
         self._info: WorkerInfo | None = None
 
-    def open(
-        self,
-        info: WorkerInfo,
-        grammars: GrammarStates,
-        run: Callable[[Step, PeerChannels], ForwardComplete],
-    ) -> None:
+    def open(self, info: WorkerInfo, grammars: GrammarStates, steps: Steps) -> None:
         """Lets a scheduler in, now that the weights are loaded."""
+        self._scheduler.watchers.append(grammars.begin_session)
         self._grammars = grammars
-        self._run = run
-        info.id = secrets.randbits(64)
+        self._steps = steps
         self._info = info
-        for task in (self._stand_in, self._group.plan_next_round):
-            threading.Thread(target=self._repeat, args=(task,), daemon=True).start()
 
     def Attach(  # type: ignore[override]  # The stubs omit the style with a callback.
         self, request_iterator: Iterator[AttachRequest], context: grpc.ServicerContext, send: Send
@@ -62,10 +56,13 @@ class WorkerService(WorkerServicer):
             context.abort(grpc.StatusCode.UNAVAILABLE, "it is loading the model")
         stream = SchedulerStream(send)
         stream.put(AttachResponse(info=self._info))
-        if not self._group.attach(stream):
-            context.abort(grpc.StatusCode.ALREADY_EXISTS, "it has a scheduler already")
-        context.add_callback(lambda: self._group.detach(stream))  # Even in the middle of a step.
-        threading.Thread(target=self._compute, args=(request_iterator, stream), daemon=True).start()
+        with self._shared as member:
+            if self._scheduler.stream is not None:
+                context.abort(grpc.StatusCode.ALREADY_EXISTS, "it has a scheduler already")
+            self._scheduler.stream = stream
+            member.scheduler_attached()
+        context.add_callback(partial(self._detach, stream))  # Even in the middle of a step.
+        self._threads.start(partial(self._compute, request_iterator, stream))
         stream.serve()
 
     # This makes gRPC pass `send`, as it does to its own health service.
@@ -76,70 +73,59 @@ class WorkerService(WorkerServicer):
     ) -> CommandResponse:
         with suppress(grpc.RpcError):
             for command in request_iterator:
-                if command.HasField("drained"):
-                    self._group.on_drained(command.session)
-                elif command.HasField("compile"):
-                    done = partial(self._on_compiled, command.session)
-                    self._grammars.compile(command.session, command.compile, done)
-                elif command.HasField("drop_grammar"):
-                    self._grammars.drop(command.session, command.drop_grammar)
+                kind, session = command.WhichOneof("kind"), command.session
+                if kind == "drained":
+                    with self._shared as member:
+                        member.on_drained(session)
+                elif kind == "compile":
+                    done = partial(self._report_compiled, session)
+                    self._grammars.compile(session, command.compile, done)
+                elif kind == "drop_grammar":
+                    self._grammars.drop(session, command.drop_grammar)
                 else:
                     self._sharing.on_command(command)
         return CommandResponse()
 
     def Drain(self, request: DrainRequest, context: grpc.ServicerContext) -> DrainResponse:
+        with self._shared as member:
+            member.drain(request.session, whole_group=request.whole_group)
         seconds = min(context.time_remaining(), MAX_DRAIN_SECONDS)
-        self._group.drain(request.session, seconds, whole_group=request.whole_group)
+        with suppress(TimeoutError):
+            self._shared.wait_for(lambda: member.is_drained(request.session), seconds)
         return DrainResponse()
-
-    def _on_compiled(self, session: int, compiled: Compiled) -> None:
-        self._group.tell_scheduler(session, AttachResponse(compiled=compiled))
 
     def _compute(self, requests: Iterator[AttachRequest], stream: SchedulerStream) -> None:
         """The thread that reads a batch also runs it: waking another would lengthen every gap."""
         try:
             for request in requests:
                 batch = request.batch
-                self._group.submit(batch)
-                self._step(batch)
+                with self._shared.lock:  # No other thread waits for this.
+                    self._shared.member.on_batch(batch)
+                result = self._steps.run(batch)
                 stream.flush()
+                if result is not None:
+                    self._report_masks(result)
         except ProtocolError as error:
             log.error("dropping the scheduler: %s", error)
         except grpc.RpcError:
             pass  # However the stream ends, the scheduler is lost.
-        except Exception as error:
-            self._fail(error)
         finally:
-            self._group.detach(stream)
+            self._detach(stream)
 
-    def _repeat(self, task: Callable[[], None]) -> None:
-        try:
-            while True:
-                task()
-        except Exception as error:
-            self._fail(error)
+    def _detach(self, stream: SchedulerStream) -> None:
+        with self._shared as member:
+            if self._scheduler.stream is stream:
+                self._scheduler.detach()
+                stream.close()
+                member.scheduler_lost()
 
-    def _stand_in(self) -> None:
-        """Serves the worker's experts while it has no scheduler."""
-        self._step(self._group.wait_for_stand_in())
+    def _report_compiled(self, session: int, compiled: Compiled) -> None:
+        self._scheduler.tell(session, AttachResponse(compiled=compiled))
 
-    def _step(self, batch: Batch) -> None:
-        """Runs the batch, in as many epochs as it takes."""
-        result = None
-        while result is None:
-            if (opened := self._group.open_step(batch)) is None:
-                return
-            cause = ""
-            try:
-                result = self._run(*opened)
-            except (GroupBrokenError, ProtocolError) as error:
-                cause = str(error)
-                level = DETAIL if isinstance(error, GroupBrokenError) else logging.ERROR
-                log.log(level, "a step broke off: %s", cause)
-            finally:
-                self._group.close_step(result, cause)
-        for outcome in result.outcomes:  # Only now, so the scheduler hears of a deferral first.
+    def _report_masks(self, result: ForwardComplete) -> None:
+        """Only after forward-complete, so that the scheduler hears of a deferral first."""
+        for outcome in result.outcomes:
             if outcome.deferred:
-                ready = AttachResponse(mask_ready=outcome.sequence_id)
-                tell = partial(self._group.tell_scheduler, batch.session, ready)
-                self._grammars.when_ready(batch.session, outcome.sequence_id, tell)
+                message = AttachResponse(mask_ready=outcome.sequence_id)
+                tell = partial(self._scheduler.tell, result.session, message)
+                self._grammars.when_ready(result.session, outcome.sequence_id, tell)

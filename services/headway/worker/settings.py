@@ -1,8 +1,12 @@
+import socket
 from dataclasses import dataclass
 
-from headway.common.network.addresses import LOOPBACK
+from headway.common.errors import HeadwayError
+from headway.common.network.addresses import LOOPBACK, join_address, split_addresses
 from headway.common.options import Role, option
 from headway.common.steps.limits import MAX_RANKS
+
+DEFAULT_PORT = 50200
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,27 @@ class WorkerPlace:
     http_port: int = option(
         0, "The port for probes and metrics; 0 picks a free one.", min=0, max=65535
     )
+
+    def addresses(self) -> list[str]:
+        """Of the group's workers, in order of rank."""
+        addresses = split_addresses(self.peers, "--peers")
+        if self.ranks is not None and addresses and "{rank}" in addresses[-1]:
+            *fixed, pattern = addresses
+            further = range(len(fixed), self.ranks)
+            addresses = fixed + [pattern.replace("{rank}", str(rank)) for rank in further]
+        if self.ranks not in (None, len(addresses) or 1) or "{rank}" in "".join(addresses):
+            raise HeadwayError("--peers must name every worker, or end with a {rank} for --ranks")
+        if not addresses:  # Decode workers dial this address, so it cannot be a wildcard.
+            host = socket.gethostname() if self.host in ("0.0.0.0", "::") else self.host
+            addresses = [join_address(host, self.grpc_port or DEFAULT_PORT)]
+        if len(addresses) > MAX_RANKS:
+            raise HeadwayError(f"--peers names {len(addresses)} workers; the limit is {MAX_RANKS}")
+        if self.rank >= len(addresses):
+            raise HeadwayError(
+                f"--rank {self.rank} is outside a group of {len(addresses)}: "
+                "--peers must list every worker, this one included"
+            )
+        return addresses
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from headway.scheduler.settings import Scheduling
 from headway.v1.scheduler_pb2 import Counters
 from headway.worker.group.member import Ends, Member
 from headway.worker.group.placement.holdings import FREE, Holdings
+from headway.worker.group.placement.plan import make_plan
 from tests.support.fake_worker import FakeWorker, expected_output, request
 
 SEEN = Counter()
@@ -41,7 +42,7 @@ class Rank:
         self.group, self.rank = group, rank
         self.up, self.down = deque(), deque()
         ends = Ends(self.send, self.up.append, partial(next, group.numbers))
-        self.member = Member(rank, group.size, group.spares, ends)
+        self.member = Member(rank, group.size, ends)
         share = range(rank * EXPERTS // group.size, (rank + 1) * EXPERTS // group.size)
         self.holdings = Holdings(LAYERS, EXPERTS, share, group.capacity)
         self.memory = {(i, slot): e for i in range(LAYERS) for slot, e in enumerate(share)}
@@ -123,6 +124,10 @@ class Rank:
         self.step = None
         self.member.end_step(None, "broken")
 
+    def plan(self):
+        proposals = self.member.rounds.to_plan
+        self.member.end_planning(proposals, make_plan(proposals, EXPERTS, self.group.spares))
+
     def take_job(self):
         if (job := self.member.take_job()) is not None:
             self.job = job
@@ -154,8 +159,8 @@ class Rank:
             yield self.finish
         if self.step is not None and self.step.tokens and self.epoch != self.member.lockstep.epoch:
             yield self.break_off
-        if (planning := self.member.planning) is not None:
-            yield lambda: self.member.end_planning(planning, planning.run())
+        if self.member.rounds.to_plan is not None:
+            yield self.plan
         if self.job is not None:
             yield self.end_job
         elif self.holdings.has_job:
@@ -237,7 +242,7 @@ class Group(RuleBasedStateMachine):
 
     def deliver(self, rank, peer):
         message = rank.links[peer].wires[rank.rank].popleft()
-        SEEN["relayed proposals"] += message.HasField("join") and message.join.rank != peer
+        SEEN["relayed proposals"] += message.HasField("proposal") and message.proposal.rank != peer
         rank.member.on_peer_message(peer, message)
 
     def notice_cut(self, rank, peer):
@@ -349,7 +354,7 @@ class Group(RuleBasedStateMachine):
         for rank in self.ranks.values():
             assert not rank.live, "deadlock"
             assert not rank.draining, "its drain never ended"
-            assert not rank.is_leaving or not rank.member.has_formed, "it could not leave"
+            assert not rank.is_leaving or not rank.member.last_epoch, "it could not leave"
 
     def teardown(self):
         if not hasattr(self, "ranks"):
@@ -357,7 +362,7 @@ class Group(RuleBasedStateMachine):
         self.settle()  # With whatever is still broken.
         for rank in self.ranks.values():
             can_go_alone = self.capacity == EXPERTS and not rank.holdings.refusal
-            if rank.member.has_formed and can_go_alone:
+            if rank.member.last_epoch and can_go_alone:
                 assert rank.member.lockstep.epoch, "it had the memory to go on"
         while len(self.ranks) < self.size or any(r.is_leaving for r in self.ranks.values()):
             for rank in range(self.size):

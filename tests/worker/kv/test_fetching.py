@@ -21,18 +21,18 @@ HASHES = [bytes([number]) * 32 for number in range(8)]
 
 
 class Worker:
-    """It is also its own group, which is all that stands between it and its scheduler."""
+    """It is also its own link to its scheduler."""
 
     def __init__(self, folder=None):
-        self.session_watchers, self._told = [], SimpleQueue()
+        self.watchers, self._told = [], SimpleQueue()
         info = WorkerInfo(fingerprint={"block_size": 16})
         seconds = Histogram("seconds", "", registry=None)
         self.sharing = Sharing(self, info, Storing(folder), rpc.Network(Links()), seconds)
         self.sharing.transfers.attach(EmptyCache())
-        for watcher in self.session_watchers:
+        for watcher in self.watchers:
             watcher(1)
 
-    def tell_scheduler(self, session, message):
+    def tell(self, session, message):
         self._told.put(message)
 
     def told(self):

@@ -10,11 +10,13 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from headway.engine.exchange.channels import PeerChannels
 from headway.engine.step import ProtocolError
-from headway.v1.exchange_pb2 import PeerMessage, Sharing
+from headway.v1.exchange_pb2 import PeerMessage, SegmentChoice, SegmentOffer
+
+T = TypeVar("T", SegmentOffer, SegmentChoice)
 
 
 class Meeting(NamedTuple):
@@ -34,8 +36,10 @@ def meet(
         fd = os.memfd_create(name)
         files.callback(os.close, fd)
         os.fchmod(fd, 0o600)
-        offer = Sharing(pid=os.getpid(), fd=fd, name=name, threads=threads)
-        offers = _tell_all(channels, rank, ranks, offer)
+        offer = SegmentOffer(
+            epoch=channels.epoch, pid=os.getpid(), fd=fd, name=name, threads=threads
+        )
+        offers = _tell_all(channels, rank, ranks, "segment_offer", offer)
 
         chosen = rank
         cause = ""
@@ -49,12 +53,13 @@ def meet(
                 chosen = peer
                 break
 
-        choices = _tell_all(channels, rank, ranks, Sharing(chosen=chosen))
-        members = [peer for peer in ranks if choices[peer].chosen == chosen]
+        choice = SegmentChoice(epoch=channels.epoch, rank=chosen)
+        choices = _tell_all(channels, rank, ranks, "segment_choice", choice)
+        members = [peer for peer in ranks if choices[peer].rank == chosen]
         yield Meeting(fd, members, sum(offers[member].threads for member in members), cause)
 
 
-def open_segment(offer: Sharing, size: int) -> int:
+def open_segment(offer: SegmentOffer, size: int) -> int:
     """Raises OSError. On another host, the same path could lead to any file."""
     path = Path(f"/proc/{offer.pid}/fd/{offer.fd}")
     if not path.is_symlink() or str(path.readlink()) != f"/memfd:{offer.name} (deleted)":
@@ -69,15 +74,15 @@ def open_segment(offer: Sharing, size: int) -> int:
 
 
 def _tell_all(
-    channels: PeerChannels, rank: int, ranks: Sequence[int], own: Sharing
-) -> dict[int, Sharing]:
+    channels: PeerChannels, rank: int, ranks: Sequence[int], kind: str, own: T
+) -> dict[int, T]:
     """What each rank said."""
-    message = PeerMessage(sharing=own)
-    message.sharing.epoch = channels.epoch
+    message = PeerMessage()
+    getattr(message, kind).CopyFrom(own)
     for peer in ranks:
         if peer != rank:
             channels.send(peer, message)
     answers = {peer: message if peer == rank else channels.receive(peer) for peer in ranks}
-    if not all(answer.HasField("sharing") for answer in answers.values()):
+    if not all(answer.WhichOneof("kind") == kind for answer in answers.values()):
         raise ProtocolError("a peer did not say whether it can share memory")
-    return {peer: answer.sharing for peer, answer in answers.items()}
+    return {peer: getattr(answer, kind) for peer, answer in answers.items()}

@@ -9,15 +9,16 @@ from typing import NamedTuple, Protocol
 
 from headway.engine.step import Placement, ProtocolError, Step
 from headway.v1.batch_pb2 import Batch, ForwardComplete
-from headway.v1.exchange_pb2 import Join, LayerExperts, PeerMessage
+from headway.v1.exchange_pb2 import Experts, LayerExperts, PeerMessage, Proposal, Stance
 from headway.v1.worker_pb2 import AttachResponse, Membership
 from headway.worker.group.lockstep import Lockstep
 from headway.worker.group.placement.holdings import Holdings, Job
-from headway.worker.group.placement.plan import Pause, Plan, make_plan
+from headway.worker.group.placement.plan import Plan
 from headway.worker.group.rounds import Rounds
 from headway.worker.group.session import Session
 
 MAX_BREAKS = 4  # Of the steps of one batch. Its requests may be the cause, so they go back.
+CONNECTING = "its collective group is forming"
 
 
 class Load(Protocol):
@@ -36,60 +37,50 @@ class Ends(NamedTuple):
     draw_nonce: Callable[[], int]  # Never 0.
 
 
-class Planning(NamedTuple):
-    """The slow part of a round. It shares nothing with its member, so any thread may run it."""
-
-    proposals: list[Join]
-    experts: int
-    spares: int
-
-    def run(self, pause: Pause = lambda: None) -> Plan:
-        return make_plan(self.proposals, self.experts, self.spares, pause)
-
-
 class _Stance(NamedTuple):
-    """The part of a proposal whose every change calls for a new round."""
+    """As the message, but quick enough to make and compare after every step."""
 
-    leaving: bool
-    drains_group: bool
-    drained: bool
-    refusal: str
+    leaving: bool = False
+    drains_group: bool = False
+    drained: bool = False
+    refusal: str = ""
 
 
 class Member:
-    def __init__(self, rank: int, ranks: int, spares: int, ends: Ends) -> None:
+    def __init__(self, rank: int, ranks: int, ends: Ends) -> None:
         self._rank = rank
-        self._ranks = ranks
-        self._spares = spares
+        self.ranks = ranks
         self._draw_nonce = ends.draw_nonce
-        self._rounds = Rounds(rank, ends.to_peer)
+        self.rounds = Rounds(rank, ends.to_peer)
         self.lockstep = Lockstep(rank, ends.to_peer)
         self.session = Session(ends.to_scheduler)
         self.holdings = Holdings(0, 0, (), 0)
         self._load: Load | None = None
         self._loaded = False
-        self._linked: set[int] = set()
+        self._linked: dict[int, int] = {}  # Each peer's max_step_tokens, or 0.
         self._losses: dict[int, str] = {}  # How each absent peer was lost.
         self._has_met_veteran = False  # A rank that has been in an epoch, itself included.
 
-        self._stance = _Stance(False, False, False, "")  # As last proposed.
+        self._stance = _Stance()  # As last proposed.
         self._proposed_from = Placement(())  # That of the epoch which it last proposed from.
-        self.planning: Planning | None = None  # Of the present round, until `end_planning`.
-        self._next_plan: tuple[Plan, list[Join]] | None = None  # Until the others have theirs.
-        self._complete_round = -1
         self.plan: Plan | None = None  # Of the last round that came to an end.
         self._planned_round = -1
         self._planned_epoch = 0
         self._is_pending = False  # Whether the plan waits for the end of a step.
-        self._last_epoch = 0
+        self.last_epoch = 0  # 0 until the group has formed.
+        self._connects = False  # Whether its transport must connect in each epoch.
+        self.is_connecting = False
 
         self.batch: Batch | None = None  # Kept until its step completes.
         self._step: Step | None = None  # The one that is running. It may outlast its epoch.
         self._breaks = 0
-        self._loading = False
         self._leaving = False
-        self._drained_session = 0  # The session whose scheduler asked for a drain.
-        self._drains_group = False
+
+    @property
+    def standing(self) -> object:
+        """It changes whenever the plan, the epoch or `own_cause` does."""
+        epoch, session = self.lockstep.epoch, self.session.id
+        return self._planned_round, epoch, session, self.is_connecting, self._leaving
 
     @property
     def cause(self) -> str:
@@ -105,8 +96,12 @@ class Member:
         return f"{lost}; the other ranks are loading the missing experts"
 
     @property
-    def has_formed(self) -> bool:
-        return bool(self._last_epoch)
+    def own_cause(self) -> str:
+        """Why this rank can take no request; empty if it can."""
+        if self._leaving:
+            return "it is shutting down"
+        own = CONNECTING if self.is_connecting else "" if self.session.id else "it has no scheduler"
+        return self.cause or own
 
     @property
     def may_exit(self) -> bool:
@@ -123,27 +118,30 @@ class Member:
     def absences(self) -> str:
         """What became of each rank that the plan lacks."""
         present = self.plan.ranks if self.plan else ()
-        absent = [rank for rank in range(self._ranks) if rank not in present]
+        absent = [rank for rank in range(self.ranks) if rank not in present]
         causes = [self._losses.get(rank, f"rank {rank} is out of reach") for rank in absent[:3]]
         return ", ".join(causes) + (f" and {len(absent) - 3} more" if absent[3:] else "")
 
-    def loaded(self, holdings: Holdings, load: Load | None = None) -> None:
+    def loaded(self, holdings: Holdings, load: Load | None, *, connects: bool = False) -> None:
+        """With `connects`, the rank is not ready in an epoch until `end_connecting`."""
         self.holdings = holdings
+        self._connects = connects
         self._load = load
         self._loaded = True
         for peer in self._linked:
-            self._rounds.greet(peer)
+            self.rounds.greet(peer)
         self._advance()
 
-    def peer_linked(self, peer: int) -> None:
-        self._linked.add(peer)
+    def peer_linked(self, peer: int, max_step_tokens: int = 0) -> None:
+        self._linked[peer] = max_step_tokens
+        self._describe()
         if self._loaded:
-            self._rounds.greet(peer)
+            self.rounds.greet(peer)
 
     def peer_lost(self, peer: int, cause: str) -> None:
-        self._linked.discard(peer)
+        self._linked.pop(peer, None)
         self._losses[peer] = cause
-        self._rounds.lose(peer)
+        self.rounds.lose(peer)
         self.lockstep.peer_lost(peer)
         self._advance()
 
@@ -153,12 +151,14 @@ class Member:
             self.lockstep.on_header(peer, message.header)
             self._ask_for_batch()
             return
-        if kind == "join":
+        if kind == "loaded":
             self._losses.pop(peer, None)
-            self._has_met_veteran |= bool(message.join.group_size)
-            self._rounds.on_join(peer, message.join)
+            self.rounds.on_loaded(peer, message.loaded)
+        elif kind == "proposal":
+            self._has_met_veteran |= bool(message.proposal.members)
+            self.rounds.on_proposal(peer, message.proposal)
         elif kind == "planned":
-            self._rounds.on_planned(peer, message.planned)
+            self.rounds.on_planned(peer, message.planned)
         elif kind == "leave":
             self.lockstep.on_leave(message.leave)
         self._advance()
@@ -181,7 +181,7 @@ class Member:
 
     def take_step(self) -> Step | None:
         """The step of `batch`, once every member has a batch for it. `end_step` must follow."""
-        if self.batch is None or self._step is not None:
+        if self.batch is None or self._step is not None or self.is_connecting:
             return None
         if self.batch.sequence_ids or self.lockstep.opened:
             self._step = self.lockstep.take_step(self.batch)
@@ -206,31 +206,29 @@ class Member:
                 self.lockstep.complete()
         self._advance()
 
-    def leave_epoch(self, epoch: int) -> None:
-        """Its transport could not connect in this epoch, and gets another."""
+    def end_connecting(self, epoch: int, *, connected: bool) -> None:
+        """A transport that could not connect gets another epoch."""
         if epoch == self.lockstep.epoch:
-            self.lockstep.leave()
+            self.is_connecting = False
+            if connected:
+                self._describe()
+            else:
+                self.lockstep.leave()
             self._advance()
 
-    def end_planning(self, planning: Planning, plan: Plan) -> None:
-        if planning is self.planning:
-            self.planning = None
-            self._next_plan = plan, planning.proposals
-            self._rounds.announce_plan(plan.ranks)
+    def end_planning(self, proposals: list[Proposal], plan: Plan) -> None:
+        """Any thread may work out the plan of `rounds.to_plan`, which is the slow part."""
+        if proposals is self.rounds.to_plan:
+            self.rounds.announce(plan)
             self._advance()
 
     def take_job(self) -> Job | None:
         job = self.holdings.take_job()
-        self._loading = job is not None
         self._advance()
         return job
 
     def end_job(self, job: Job, refusal: str = "") -> None:
-        self._loading = False
-        if refusal:
-            self.holdings.refuse(refusal)
-        else:
-            self.holdings.finish(job)
+        self.holdings.end_job(job, refusal)
         self._advance()
 
     def set_refusal(self, refusal: str) -> None:
@@ -239,23 +237,21 @@ class Member:
 
     def review(self) -> None:
         """Has the group look at its load again. One member asks for them all."""
-        is_settled = self.lockstep.epoch and self._rounds.number == self._planned_round
+        is_settled = self.lockstep.epoch and self.rounds.number == self._planned_round
         if is_settled and self._rank == self.lockstep.placement.members[0]:
-            self._rounds.start_next()
+            self.rounds.start_next()
             self._advance()
 
     def drain(self, session: int, *, whole_group: bool) -> None:
         """For a scheduler that is about to exit."""
-        if session and session == self.session.id:
-            self._drained_session = session
-            self._drains_group |= whole_group
-            self._advance()
+        self.session.ask_to_drain(session, whole_group=whole_group)
+        self._advance()
 
     def is_drained(self, session: int) -> bool:
         """After `drain`."""
         if not session or session != self.session.id:
             return True
-        if self._drains_group:
+        if self.session.drains_group:
             return self.plan is not None and self.plan.is_drained
         return self.session.drained
 
@@ -276,73 +272,64 @@ class Member:
             self._follow_session()
             if not self._needs_round():
                 return
-            self._rounds.start_next()
+            self.rounds.start_next()
 
     def _follow_rounds(self) -> None:
-        rounds = self._rounds
+        rounds = self.rounds
         if rounds.number != self._planned_round:
             self._is_pending = False
             self.holdings.pause()
-            sees_all = rounds.sees.bit_count() == self._ranks
+            sees_all = rounds.sees.bit_count() == self.ranks
             if not rounds.proposed and (sees_all or self._has_met_veteran):
                 self._propose()
-            self._follow_planning()
+            if (plan := rounds.agreed_plan) is not None:
+                self._adopt(plan, rounds.clique)
         if self._is_pending and self._step is None:
             self._enter()
-
-    def _follow_planning(self) -> None:
-        """Steps go on meanwhile. A member that acted on its plan before the others had theirs
-        would stop those steps, and keep everybody waiting for the slowest planner."""
-        rounds = self._rounds
-        if rounds.number != self._complete_round:
-            self.planning = None
-            self._next_plan = None
-            if rounds.complete:
-                self._complete_round = rounds.number
-                self.planning = Planning(rounds.clique(), self.holdings.experts, self._spares)
-        elif self._next_plan is not None and rounds.have_planned(self._next_plan[0].ranks):
-            self._adopt(*self._next_plan)
-            self._next_plan = None
+        self.is_connecting &= bool(self.lockstep.epoch)
 
     def _needs_round(self) -> bool:
-        if not self._rounds.proposed:
+        if not self.rounds.proposed:
             return False
         if self._present_stance() != self._stance:
             return True
-        if self._rounds.number != self._planned_round or self._is_pending:
+        if self.rounds.number != self._planned_round or self._is_pending:
             return False
-        has_loaded = self.holdings.changed and not (self._loading or self.holdings.has_job)
+        has_loaded = self.holdings.changed and self.holdings.is_idle
         return has_loaded or self.lockstep.epoch != self._planned_epoch
 
+    @property
+    def _drains_with_group(self) -> bool:
+        return self._leaving or (self.plan is not None and self.plan.drains_group)
+
     def _present_stance(self) -> _Stance:
-        with_group = self._leaving or (self.plan is not None and self.plan.drains_group)
-        drained = with_group and self.session.drained
-        return _Stance(self._leaving, self._drains_group, drained, self.holdings.refusal)
+        drained = self._drains_with_group and self.session.drained
+        return _Stance(self._leaving, self.session.drains_group, drained, self.holdings.refusal)
 
     def _propose(self) -> None:
         holdings = self.holdings
         self._stance = self._present_stance()
         self._proposed_from = self.lockstep.placement
         holdings.changed = False
-        join = Join(
-            nonce=self._draw_nonce(),
-            epoch=self.lockstep.epoch,
-            group_size=len(self.lockstep.placement.members),
-            capacity=holdings.capacity,
-            steps=self._load.steps if self._load else 0,
-            **self._stance._asdict(),
-        )
+        experts = Experts(capacity=holdings.capacity, steps=self._load.steps if self._load else 0)
         tokens = self._load.tokens() if self._load else ()
         for index, (slots, wanted) in enumerate(zip(holdings.slots, holdings.wanted, strict=True)):
             counts = tokens[index] if tokens else ()
-            join.layers.append(LayerExperts(held=slots, wanted=sorted(wanted), tokens=counts))
-        self._rounds.propose(join)
+            experts.layers.append(LayerExperts(held=slots, wanted=sorted(wanted), tokens=counts))
+        proposal = Proposal(
+            nonce=self._draw_nonce(),
+            epoch=self.lockstep.epoch,
+            members=len(self.lockstep.placement.members),
+            experts=experts,
+            stance=Stance(**self._stance._asdict()),
+        )
+        self.rounds.propose(proposal)
 
-    def _adopt(self, plan: Plan, proposals: list[Join]) -> None:
+    def _adopt(self, plan: Plan, proposals: list[Proposal]) -> None:
         self.plan = plan
-        self._planned_round = self._rounds.number
-        self.holdings.wanted = self.plan.wanted[self._rank]
-        placement, epochs = self.plan.placement, {one.epoch for one in proposals}
+        self._planned_round = self.rounds.number
+        self.holdings.wanted = plan.wanted[self._rank]
+        placement, epochs = plan.placement, {one.epoch for one in proposals}
         if placement is None or self._rank not in placement.members:
             self._planned_epoch = 0
             self._is_pending = True
@@ -360,9 +347,10 @@ class Member:
         assert self.plan is not None
         self._is_pending = False
         self.lockstep.leave()
+        self.is_connecting = self._connects and bool(self._planned_epoch)
         if self._planned_epoch and self.plan.placement is not None:
             self.lockstep.enter(self._planned_epoch, self.plan.placement)
-            self._last_epoch = self._planned_epoch
+            self.last_epoch = self._planned_epoch
             self._has_met_veteran = True
             self.holdings.resume(self.plan.placement.experts_of(self._rank))
         else:
@@ -375,10 +363,11 @@ class Member:
         members = len(self.lockstep.placement.members) if not self.cause else 0
         self.session.describe(
             Membership(
-                epoch=self._last_epoch,
+                epoch=self.last_epoch,
                 ranks=members,
-                configured_ranks=self._ranks,
-                cause=self.cause,
+                configured_ranks=self.ranks,
+                cause=self.cause or (CONNECTING if self.is_connecting else ""),
+                max_step_tokens=min(filter(None, self._linked.values()), default=0),
             )
         )
 
@@ -390,10 +379,7 @@ class Member:
         can_begin = session.attached and self.lockstep.epoch and not self._leaving
         if can_begin and not session.id and self.batch is None:
             session.begin(self._draw_nonce())
-        asked = bool(session.id) and session.id == self._drained_session
-        self._drains_group &= asked
-        with_group = self.plan is not None and self.plan.drains_group
-        session.set_draining(asked or self._leaving or with_group)
+        session.follow_draining(with_group=self._drains_with_group)
         self._ask_for_batch()
 
     def _ask_for_batch(self) -> None:

@@ -2,9 +2,9 @@
 
 import logging
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 
 import grpc
 
@@ -15,12 +15,20 @@ from headway.common.service.process import DETAIL
 from headway.engine.exchange.channels import PeerOutbox
 from headway.v1.exchange_pb2 import Hello, PeerMessage
 from headway.v1.exchange_pb2_grpc import ExchangeServicer, ExchangeStub
-from headway.worker.group.membership import Group
+from headway.worker.group.shared import SharedMember
+from headway.worker.group.traffic import ENGINE_KINDS, Traffic
+from headway.worker.threads import Threads
 
 log = logging.getLogger(__name__)
 
 HELLO_SECONDS = 10.0
 REFUSED_REDIAL_SECONDS = 2.0
+OPTION_NAMES = {
+    "ranks": "group size",
+    "role": "--role",
+    "exchange": "--exchange",
+    "redundant_experts": "--redundant-experts",
+}
 
 
 class Peers(ExchangeServicer):
@@ -32,21 +40,24 @@ class Peers(ExchangeServicer):
 
     def __init__(
         self,
-        group: Group,
+        shared: SharedMember,
+        traffic: Traffic,
         hello: Hello,
-        addresses: list[str],
         network: rpc.Network,
-        fail: Callable[[Exception], None],
+        addresses: list[str],
+        threads: Threads,
     ) -> None:
-        self._group = group
+        self._shared = shared
+        self._traffic = traffic
         self._hello = hello
-        self._addresses = addresses
         self._network = network
-        self._fail = fail
+        self._addresses = addresses
+        self._threads = threads
 
     def dial_lower_ranks(self) -> None:
-        for peer in range(self._hello.rank):
-            threading.Thread(target=self._keep_dialling, args=(peer,), daemon=True).start()
+        for peer, address in enumerate(self._addresses[: self._hello.rank]):
+            log.log(DETAIL, "waiting for rank %d at %s", peer, address)
+            self._threads.repeat(partial(self._dial, peer, address))
 
     def Link(
         self, request_iterator: Iterator[PeerMessage], context: grpc.ServicerContext
@@ -57,50 +68,25 @@ class Peers(ExchangeServicer):
             theirs = next(request_iterator, PeerMessage()).hello
         finally:
             silence.cancel()
-        if refusal := self._refusal(theirs):
+        if refusal := _refusal(self._hello, theirs):
             log.error("refused a peer: %s", refusal)
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
         outbox = self._new_outbox()
-        if not self._group.link(theirs.rank, outbox, theirs.max_step_tokens):
+        if not self._link(theirs, outbox):
             context.abort(grpc.StatusCode.ALREADY_EXISTS, f"rank {theirs.rank} is linked already")
-        reader = (theirs.rank, request_iterator, outbox)
-        threading.Thread(target=self._read, args=reader, daemon=True).start()
+        self._threads.start(partial(self._read, theirs.rank, request_iterator, outbox))
         yield from iter(outbox.get, None)
 
-    def _refusal(self, theirs: Hello) -> str:
-        ours = self._hello
-        pair = f"rank {ours.rank} and rank {theirs.rank}"
-        if different := protocol.mismatch(theirs.protocol_version, f"rank {theirs.rank}"):
-            return different
-        if theirs.ranks != ours.ranks:
-            return f"{pair} differ: group size {ours.ranks} against {theirs.ranks}"
-        for flag in ("role", "exchange"):
-            here, there = getattr(ours, flag) or "unset", getattr(theirs, flag) or "unset"
-            if here != there:
-                return f"{pair} differ: --{flag} {here} against {there}"
-        if theirs.redundant_experts != ours.redundant_experts:
-            counts = f"{ours.redundant_experts} against {theirs.redundant_experts}"
-            return f"{pair} differ: --redundant-experts {counts}"
-        if not ours.rank < theirs.rank < ours.ranks:
-            return f"rank {theirs.rank} dialled rank {ours.rank}: check --rank and --peers"
-        if different := differences(ours.fingerprint, theirs.fingerprint):
-            return f"{pair} differ: {different}"
-        return ""
+    def _dial(self, peer: int, address: str) -> None:
+        with closing(self._network.channel(address)) as channel:
+            refusal = self._serve_dialled(ExchangeStub(channel), peer)
+        if refusal and not self._shared.member.last_epoch:
+            raise HeadwayError(f"refused at {address}: {refusal}")
+        if refusal:  # This worker has served; the newcomer is the one that is wrong.
+            log.error("refused at %s: %s", address, refusal)
+        self._threads.stopped.wait(REFUSED_REDIAL_SECONDS if refusal else rpc.REDIAL_SECONDS)
 
-    def _keep_dialling(self, peer: int) -> None:
-        address = self._addresses[peer]
-        log.log(DETAIL, "waiting for rank %d at %s", peer, address)
-        while True:
-            with closing(self._network.channel(address)) as channel:
-                refusal = self._dial(ExchangeStub(channel), peer)
-            if refusal and not self._group.has_formed:
-                self._fail(HeadwayError(f"refused at {address}: {refusal}"))
-                return
-            if refusal:  # This worker has served; the newcomer is the one that is wrong.
-                log.error("refused at %s: %s", address, refusal)
-            time.sleep(REFUSED_REDIAL_SECONDS if refusal else rpc.REDIAL_SECONDS)
-
-    def _dial(self, stub: ExchangeStub, peer: int) -> str:
+    def _serve_dialled(self, stub: ExchangeStub, peer: int) -> str:
         """Serves one link until it ends. Returns the reason if the handshake failed for good."""
         outbox = self._new_outbox()
         call = stub.Link(iter(outbox.get, None))
@@ -108,8 +94,8 @@ class Peers(ExchangeServicer):
             theirs = next(call, PeerMessage()).hello
             if theirs.rank != peer:
                 return f"it is rank {theirs.rank}, but --peers has it as rank {peer}"
-            self._group.link(peer, outbox, theirs.max_step_tokens)
-            self._read(peer, call, outbox)
+            if self._link(theirs, outbox):
+                self._read(peer, call, outbox)
         except grpc.RpcError as error:
             self._network.refusals.as_dialler(self._addresses[peer], error)
             if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
@@ -126,13 +112,44 @@ class Peers(ExchangeServicer):
         outbox.put(PeerMessage(hello=self._hello))
         return outbox
 
+    def _link(self, theirs: Hello, outbox: PeerOutbox) -> bool:
+        """Returns False if that peer is linked already, or this worker has stopped."""
+        with self._shared as member:
+            if theirs.rank in self._traffic.outboxes or self._threads.stopped.is_set():
+                return False
+            self._traffic.outboxes[theirs.rank] = outbox
+            member.peer_linked(theirs.rank, theirs.max_step_tokens)
+            return True
+
     def _read(self, peer: int, messages: Iterator[PeerMessage], outbox: PeerOutbox) -> None:
         try:
             for message in messages:
-                self._group.on_peer_message(peer, message)
+                if (kind := message.WhichOneof("kind")) in ENGINE_KINDS:
+                    self._traffic.receive(peer, kind, message)
+                else:
+                    with self._shared as member:
+                        member.on_peer_message(peer, message)
         except grpc.RpcError:
             pass  # However the link ends, the peer is lost.
         finally:
             outbox.put(None)
             where = f"rank {peer} at {self._addresses[peer]}"
-            self._group.unlink(peer, f"the worker of {where} died or stopped answering")
+            with self._shared as member:
+                del self._traffic.outboxes[peer]
+                member.peer_lost(peer, f"the worker of {where} died or stopped answering")
+
+
+def _refusal(ours: Hello, theirs: Hello) -> str:
+    pair = f"rank {ours.rank} and rank {theirs.rank}"
+    if different := protocol.mismatch(theirs.protocol_version, f"rank {theirs.rank}"):
+        return different
+    for field, name in OPTION_NAMES.items():
+        here, there = getattr(ours.options, field), getattr(theirs.options, field)
+        if here != there:
+            here, there = ("unset" if value == "" else value for value in (here, there))
+            return f"{pair} differ: {name} {here} against {there}"
+    if not ours.rank < theirs.rank < ours.options.ranks:
+        return f"rank {theirs.rank} dialled rank {ours.rank}: check --rank and --peers"
+    if different := differences(ours.fingerprint, theirs.fingerprint):
+        return f"{pair} differ: {different}"
+    return ""

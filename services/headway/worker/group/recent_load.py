@@ -1,21 +1,21 @@
 """The experts that a rank's tokens have chosen lately, which the group balances by."""
 
 import time
-from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headway.worker.group.placement.balance import ENOUGH_TOKENS
+from headway.worker.group.shared import SharedMember
 
 
 class RecentLoad:
-    """Every `seconds` of traffic it calls `review`. It then forgets half of what it has seen, if
-    enough is left."""
+    """Every `seconds` of traffic it has the group review its placement. It then forgets half of
+    what it has seen, if enough is left."""
 
-    def __init__(self, seconds: float, review: Callable[[], None]) -> None:
+    def __init__(self, seconds: float, shared: SharedMember) -> None:
         self._seconds = seconds
-        self._review = review
+        self._shared = shared
         self._due = time.monotonic() + seconds
         self.steps = 0
         self._totals: NDArray[np.int64] = np.zeros((1, 1), np.int64)
@@ -31,7 +31,8 @@ class RecentLoad:
         self.steps += 1
         if (now := time.monotonic()) >= self._due:
             self._due = now + self._seconds
-            self._review()
+            with self._shared as member:
+                member.review()
             if (totals - self._forgotten).mean() >= 2 * ENOUGH_TOKENS:
                 self._forgotten = (self._forgotten + totals) // 2
                 self.steps //= 2

@@ -15,12 +15,17 @@ class Session:
     def __init__(self, to_scheduler: Callable[[AttachResponse], None]) -> None:
         self._to_scheduler = to_scheduler
         self.attached = False
-        self.id = 0  # 0 while there is none.
+        self._told: Membership | None = None
+        self._become(0)
+
+    def _become(self, id: int) -> None:
+        self.id = id  # 0 while there is none.
         self._step = 1  # Of the batch that the worker has, or needs next.
         self._woken = False
+        self._asks_to_drain = False  # Whether its own scheduler does.
+        self.drains_group = False  # Whether it asks that of every rank.
         self._draining = False
         self._answered = False  # Whether the scheduler has said that it is drained.
-        self._told: Membership | None = None
 
     @property
     def drained(self) -> bool:
@@ -32,19 +37,15 @@ class Session:
 
     def detach(self) -> None:
         self.attached = False
-        self.id = 0
+        self._become(0)
 
     def begin(self, id: int) -> None:
-        self.id = id
-        self._step = 1
-        self._woken = False
-        self._draining = False
-        self._answered = False
+        self._become(id)
         self._to_scheduler(AttachResponse(session_began=id))
 
     def end(self, cause: str) -> None:
         if self.id:
-            self.id = 0
+            self._become(0)
             self._to_scheduler(AttachResponse(session_ended=cause))
 
     def describe(self, membership: Membership) -> None:
@@ -75,7 +76,13 @@ class Session:
             self._woken = False
             self._to_scheduler(AttachResponse(forward_complete=result))
 
-    def set_draining(self, draining: bool) -> None:
+    def ask_to_drain(self, id: int, *, whole_group: bool) -> None:
+        if id and id == self.id:
+            self._asks_to_drain = True
+            self.drains_group |= whole_group
+
+    def follow_draining(self, *, with_group: bool) -> None:
+        draining = with_group or self._asks_to_drain
         if not self.id or draining == self._draining:
             return
         self._draining = draining

@@ -6,27 +6,27 @@ from prometheus_client import Histogram
 
 from headway.common.network import rpc
 from headway.v1.worker_pb2 import CommandRequest, WorkerInfo
-from headway.worker.group.membership import Group
 from headway.worker.kv.disk import Disk
 from headway.worker.kv.fetching import Fetching
 from headway.worker.kv.lending import Lending
 from headway.worker.kv.store import Store
 from headway.worker.kv.transfers import Transfers
+from headway.worker.scheduler_link import SchedulerLink
 from headway.worker.settings import Storing
 
 
 class Sharing:
     def __init__(
         self,
-        group: Group,
+        scheduler: SchedulerLink,
         info: WorkerInfo,
         storing: Storing,
         network: rpc.Network,
         seconds: Histogram,
     ) -> None:
-        self.transfers = Transfers(group, seconds)
+        self.transfers = Transfers(scheduler, seconds)
         self.lending = Lending(self.transfers, info.fingerprint)
-        group.session_watchers.append(self.lending.give_up_inquiries)
+        scheduler.watchers.append(self.lending.give_up_inquiries)
         self._disk = None
         if storing.kv_cache_dir:
             store = Store(Path(storing.kv_cache_dir), int(storing.kv_cache_gib * 2**30))

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 from prometheus_client import Histogram
 
 from headway.v1.worker_pb2 import AttachResponse, Offer, Pull, TransferEnded
-from headway.worker.group.membership import Group
+from headway.worker.scheduler_link import SchedulerLink
 
 
 class Blocks(Protocol):
@@ -67,13 +67,13 @@ class Transfers:
     """Blocks are touched only under the lock, and only for a transfer that is still open. So once
     one has been closed, which takes at most a chunk's time, its blocks are safe to use again."""
 
-    def __init__(self, group: Group, seconds: Histogram) -> None:
-        self._group = group
+    def __init__(self, scheduler: SchedulerLink, seconds: Histogram) -> None:
+        self._scheduler = scheduler
         self._seconds = seconds
         self._lock = threading.Lock()
         self.session = 0
         self._open: dict[int, Transfer] = {}
-        group.session_watchers.append(self._begin_session)
+        scheduler.watchers.append(self._begin_session)
 
     def attach(self, kv: Pools) -> None:
         self._kv = kv
@@ -150,7 +150,7 @@ class Transfers:
         self.tell_scheduler(transfer.report.session, AttachResponse(transfer_ended=transfer.report))
 
     def tell_scheduler(self, session: int, message: AttachResponse) -> None:
-        self._group.tell_scheduler(session, message)
+        self._scheduler.tell(session, message)
 
     def _begin_session(self, session: int) -> None:
         with self._lock:

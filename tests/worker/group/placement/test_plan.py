@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headway.v1.exchange_pb2 import Join, LayerExperts
+from headway.v1.exchange_pb2 import Experts, LayerExperts, Proposal
 from headway.worker.group.placement.holdings import FREE, Holdings
 from headway.worker.group.placement.plan import make_plan
 
@@ -33,15 +33,17 @@ class Group:
 
     def plan(self):
         proposals = [
-            Join(
+            Proposal(
                 rank=rank,
-                capacity=self.capacity,
-                steps=self.steps,
-                layers=[LayerExperts(held=own.slots[0], wanted=sorted(own.wanted[0]))],
+                experts=Experts(
+                    capacity=self.capacity,
+                    steps=self.steps,
+                    layers=[LayerExperts(held=own.slots[0], wanted=sorted(own.wanted[0]))],
+                ),
             )
             for rank, own in sorted(self.ranks.items())
         ]
-        proposals[0].layers[0].tokens.extend(self.tokens)
+        proposals[0].experts.layers[0].tokens.extend(self.tokens)
         return make_plan(proposals, self.experts, self.spares)
 
     def follow(self, plan):
@@ -53,7 +55,7 @@ class Group:
             own.tidy()
             own.tidy()
             while job := own.take_job():
-                own.finish(job)
+                own.end_job(job)
                 self.loads += job.expert != FREE
         return any(own.changed for own in self.ranks.values())
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from headway.engine.step import Placement
-from headway.v1.exchange_pb2 import Join
+from headway.v1.exchange_pb2 import Proposal
 from headway.worker.group.placement.balance import balance, expert_costs
 from headway.worker.group.placement.holdings import FREE
 from headway.worker.group.placement.layer import Holder, cover, replicate
@@ -42,21 +42,21 @@ class Plan:
 
 
 def make_plan(
-    proposals: Sequence[Join], experts: int, spares: int, pause: Pause = lambda: None
+    proposals: Sequence[Proposal], experts: int, spares: int, pause: Pause = lambda: None
 ) -> Plan:
     """The proposals are in order of rank, and from ranks that all see each other. It calls `pause`
     after at most one layer's work."""
     ranks = tuple(one.rank for one in proposals)
-    leavers = {one.rank for one in proposals if one.leaving}
-    drained = {one.rank for one in proposals if one.drained}
-    stayers = [one for one in proposals if not one.leaving]
+    leavers = {one.rank for one in proposals if one.stance.leaving}
+    drained = {one.rank for one in proposals if one.stance.drained}
+    stayers = [one for one in proposals if not one.stance.leaving]
     wanted = {
-        one.rank: [set(layer.held) - {FREE} for layer in one.layers]
+        one.rank: [set(layer.held) - {FREE} for layer in one.experts.layers]
         for one in _paced(proposals, pause)
     }
-    layers = range(len(proposals[0].layers))
+    layers = range(len(proposals[0].experts.layers))
     tokens = [_group_tokens(proposals, layer, experts) for layer in _paced(layers, pause)]
-    steps = max(one.steps for one in proposals)
+    steps = max(one.experts.steps for one in proposals)
     costs = [expert_costs(counts, steps) for counts in _paced(tokens, pause)]
     assigned = _assign(stayers, costs, experts, spares, pause)
     needs_leavers = assigned is None
@@ -66,7 +66,7 @@ def make_plan(
         obstacle = _obstacle(proposals, experts)
         return Plan(ranks=ranks, placement=None, wanted=wanted, obstacle=obstacle, released=leavers)
     wanted |= assigned
-    drains_group = needs_leavers or any(one.drains_group for one in proposals)
+    drains_group = needs_leavers or any(one.stance.drains_group for one in proposals)
     placement = _place(proposals, wanted, experts, pause)
     released: Set[int] = frozenset()
     is_drained = drains_group and drained == set(ranks)
@@ -95,13 +95,13 @@ def _paced(items: Iterable[T], pause: Pause) -> Iterator[T]:
         yield item
 
 
-def _group_tokens(proposals: Sequence[Join], layer: int, experts: int) -> list[int]:
-    counts = [one.layers[layer].tokens for one in proposals if one.layers[layer].tokens]
-    return [*map(sum, zip([0] * experts, *counts, strict=True))]
+def _group_tokens(proposals: Sequence[Proposal], layer: int, experts: int) -> list[int]:
+    counts = [one.experts.layers[layer].tokens for one in proposals]
+    return [*map(sum, zip([0] * experts, *filter(None, counts), strict=True))]
 
 
 def _assign(
-    keepers: Sequence[Join],
+    keepers: Sequence[Proposal],
     costs: Sequence[Sequence[float]],
     experts: int,
     spares: int,
@@ -120,21 +120,21 @@ def _assign(
     return {one.rank: [layer[at].wanted for layer in layers] for at, one in enumerate(keepers)}
 
 
-def _holders(keepers: Sequence[Join], layer: int) -> list[Holder]:
+def _holders(keepers: Sequence[Proposal], layer: int) -> list[Holder]:
     return [
         Holder(
             rank=one.rank,
-            held=frozenset(one.layers[layer].held) - {FREE},
-            wanted=set(one.layers[layer].wanted),
-            capacity=one.capacity,
-            can_load=not one.refusal,
+            held=frozenset(one.experts.layers[layer].held) - {FREE},
+            wanted=set(one.experts.layers[layer].wanted),
+            capacity=one.experts.capacity,
+            can_load=not one.stance.refusal,
         )
         for one in keepers
     ]
 
 
 def _place(
-    members: Sequence[Join], wanted: dict[int, list[set[int]]], experts: int, pause: Pause
+    members: Sequence[Proposal], wanted: dict[int, list[set[int]]], experts: int, pause: Pause
 ) -> Placement | None:
     """An expert is served by the ranks that want it and hold it. Until one does, any other copy
     stands in. A rank that is leaving serves only what no other can."""
@@ -142,10 +142,10 @@ def _place(
     for index in _paced(range(len(next(iter(wanted.values())))), pause):
         chosen: dict[int, list[tuple[int, int]]] = defaultdict(list)
         stand_ins: dict[int, tuple[int, int]] = {}
-        for one in sorted(members, key=lambda one: one.leaving):
-            for slot, expert in enumerate(one.layers[index].held):
+        for one in sorted(members, key=lambda one: one.stance.leaving):
+            for slot, expert in enumerate(one.experts.layers[index].held):
                 stand_ins.setdefault(expert, (one.rank, slot))
-                if expert in wanted[one.rank][index] and not one.leaving:
+                if expert in wanted[one.rank][index] and not one.stance.leaving:
                     chosen[expert].append((one.rank, slot))
         if len(stand_ins.keys() - {FREE}) < experts:
             return None
@@ -153,11 +153,11 @@ def _place(
     return Placement(tuple(one.rank for one in members), tuple(layers))
 
 
-def _obstacle(proposals: Sequence[Join], experts: int) -> str:
+def _obstacle(proposals: Sequence[Proposal], experts: int) -> str:
     for one in proposals:
-        if one.refusal:
-            return f"rank {one.rank} cannot load them: {one.refusal}"
-    room = sum(one.capacity for one in proposals)
+        if one.stance.refusal:
+            return f"rank {one.rank} cannot load them: {one.stance.refusal}"
+    room = sum(one.experts.capacity for one in proposals)
     return (
         f"ranks {[one.rank for one in proposals]} have memory for only {room} of the {experts} "
         "experts of a layer (--memory-mib, --kv-blocks)"

@@ -40,3 +40,39 @@ class SchedulerStream:
             self.flush()
         with self._sending:
             self._send(None)
+
+
+class SchedulerLink:
+    """Whichever scheduler is attached, and the session that it has been told of."""
+
+    def __init__(self) -> None:
+        self.stream: SchedulerStream | None = None
+        self.session = 0
+        # Each learns the new session, or 0, before the scheduler does, whose commands may follow
+        # at once.
+        self.watchers: list[Callable[[int], None]] = []
+        self._lock = threading.Lock()
+
+    def put(self, message: AttachResponse) -> None:
+        """For the member, which begins and ends the sessions."""
+        if message.WhichOneof("kind") in ("session_began", "session_ended"):
+            self._change_session(message.session_began)
+        if self.stream is not None:
+            self.stream.put(message)
+
+    def tell(self, session: int, message: AttachResponse) -> None:
+        """For any thread. It never waits, and drops the message if that session has ended."""
+        with self._lock:
+            if session == self.session and (stream := self.stream) is not None:
+                stream.put(message)
+
+    def detach(self) -> None:
+        self._change_session(0)
+        self.stream = None
+
+    def _change_session(self, session: int) -> None:
+        if session != self.session:
+            with self._lock:
+                self.session = session
+            for watcher in self.watchers:
+                watcher(session)

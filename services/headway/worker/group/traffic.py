@@ -1,0 +1,40 @@
+"""The queues between a worker and its linked peers."""
+
+import threading
+
+from headway.engine.exchange.channels import PeerChannels, PeerOutbox
+from headway.v1.exchange_pb2 import PeerMessage
+from headway.worker.group.member import Member
+
+# The kinds of PeerMessage that are for the engine. The others are for the member.
+ENGINE_KINDS = frozenset({"tokens", "results", "segment_offer", "segment_choice", "invitation"})
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.outboxes: dict[int, PeerOutbox] = {}
+        self.channels = PeerChannels(0, {})  # Of the member's present epoch.
+        self._invitation = PeerMessage()  # Rank 0's latest, which can come before its epoch.
+        self._inviting = threading.Lock()
+
+    def follow_epoch(self, member: Member) -> None:
+        if (epoch := member.lockstep.epoch) == self.channels.epoch:
+            return
+        self.channels.close("the group has changed")
+        with self._inviting:
+            self.channels = PeerChannels(epoch, self.outboxes)
+            self._deliver(0, "invitation", self._invitation)
+
+    def receive(self, peer: int, kind: str, message: PeerMessage) -> None:
+        """Passes one of `ENGINE_KINDS` on, unless it is of another epoch."""
+        if kind != "invitation":
+            self._deliver(peer, kind, message)
+            return
+        with self._inviting:
+            self._invitation = message
+            self._deliver(peer, kind, message)
+
+    def _deliver(self, peer: int, kind: str, message: PeerMessage) -> None:
+        channels = self.channels
+        if channels.epoch and getattr(message, kind).epoch == channels.epoch:
+            channels.deliver(peer, message)

@@ -1,0 +1,161 @@
+"""A worker: its parts, and the order in which they start."""
+
+import logging
+import secrets
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from headway.common.network import rpc
+from headway.common.network.protocol import PROTOCOL_VERSION
+from headway.common.service.process import DETAIL, report
+from headway.common.steps.cost import StepCost
+from headway.engine.emulated import EmulatedEngine, EmulatedStartup
+from headway.engine.settings import Compute
+from headway.engine.startup import Startup
+from headway.v1.exchange_pb2 import GroupOptions, Hello
+from headway.v1.exchange_pb2_grpc import add_ExchangeServicer_to_server
+from headway.v1.transfer_pb2_grpc import add_TransferServicer_to_server
+from headway.v1.worker_pb2 import WorkerInfo
+from headway.v1.worker_pb2_grpc import add_WorkerServicer_to_server
+from headway.worker.group.log import GroupLog
+from headway.worker.group.member import Ends, Member
+from headway.worker.group.peers import Peers
+from headway.worker.group.placement.holdings import Holdings
+from headway.worker.group.planner import plan_next_round
+from headway.worker.group.recent_load import RecentLoad
+from headway.worker.group.shared import SharedMember
+from headway.worker.group.traffic import Traffic
+from headway.worker.kv.lending import MAX_COPIES, MAX_LOCATES
+from headway.worker.kv.sharing import Sharing
+from headway.worker.loader import Loader
+from headway.worker.metrics import WorkerMetrics
+from headway.worker.scheduler_link import SchedulerLink
+from headway.worker.service import WorkerService
+from headway.worker.settings import Storing, WorkerPlace
+from headway.worker.steps import Steps, connect_next_epoch
+from headway.worker.threads import Threads
+from headway.worker.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from headway.engine.engine import Engine
+
+log = logging.getLogger(__name__)
+
+SPARE_CALLS = 32  # The scheduler's calls, health checks and reflection.
+
+
+class Worker:
+    def __init__(self, place: WorkerPlace, compute: Compute, network: rpc.Network) -> None:
+        self._place = place
+        self._compute = compute
+        self._network = network
+        self._addresses = place.addresses()
+        self._scheduler = SchedulerLink()
+        self._traffic = Traffic()
+        ends = Ends(
+            to_peer=lambda peer, message: self._traffic.outboxes[peer].put(message),
+            to_scheduler=self._scheduler.put,
+            draw_nonce=lambda: secrets.randbits(64) or 1,
+        )
+        self.shared = SharedMember(Member(place.rank, len(self._addresses), ends))
+        self.shared.watchers += [self._traffic.follow_epoch, GroupLog().follow]
+        self.threads = Threads()
+        self.watchdog = Watchdog(compute.stall_seconds, self.threads.ending.put)
+        self.metrics = WorkerMetrics(place, self.shared.member)
+        self._server = network.server(len(self._addresses) + MAX_COPIES + MAX_LOCATES + SPARE_CALLS)
+
+    def start(self, model: str, storing: Storing, cost: StepCost, http_port: int) -> None:
+        """Checks the model, meets the peers, loads, and then lets a scheduler in."""
+        place, compute = self._place, self._compute
+        startup = (
+            EmulatedStartup(model, compute, cost)
+            if compute.device == "emulated"
+            else Startup(model, compute, place.rank, self._addresses)
+        )
+        address = self._addresses[place.rank]
+        info = WorkerInfo(
+            protocol_version=PROTOCOL_VERSION,
+            id=secrets.randbits(64),
+            fingerprint=startup.fingerprint,
+            capacity=startup.capacity,
+            address=address,
+            role=place.role or "",
+            http_address=f"{address.rpartition(':')[0]}:{http_port}",
+            has_store=bool(storing.kv_cache_dir),
+        )
+        sharing = Sharing(self._scheduler, info, storing, self._network, self.metrics.kv_transfer)
+        service = WorkerService(self.shared, self._scheduler, sharing, self.threads)
+        self._listen(info, service, sharing)
+        engine = startup.load(self._on_layer_loaded)
+        self.metrics.engine = engine
+        sharing.transfers.attach(engine.kv)
+        service.open(info, engine.grammars, self._join_group(engine))
+
+    def leave(self, seconds: float) -> None:
+        """Returns once this rank's requests have ended and the others can do without its experts,
+        or the time is up."""
+        with self.shared as member:
+            member.leave()
+        with suppress(TimeoutError):
+            self.shared.wait_for(lambda: member.may_exit, seconds)
+
+    def stop(self) -> None:
+        """Ends its links and threads with no farewell, as the end of its process would."""
+        self.threads.stopped.set()
+        with self.shared:
+            for outbox in self._traffic.outboxes.values():
+                outbox.put(None)
+        self._server.stop(None)
+        self.shared.stop()
+
+    def _listen(self, info: WorkerInfo, service: WorkerService, sharing: Sharing) -> None:
+        place, server, network = self._place, self._server, self._network
+        options = GroupOptions(
+            ranks=len(self._addresses),
+            role=info.role,
+            exchange=self._compute.exchange,
+            redundant_experts=self._compute.redundant_experts,
+        )
+        hello = Hello(
+            protocol_version=PROTOCOL_VERSION,
+            rank=place.rank,
+            options=options,
+            fingerprint=info.fingerprint,
+            max_step_tokens=info.capacity.max_step_tokens,
+        )
+        peers = Peers(self.shared, self._traffic, hello, network, self._addresses, self.threads)
+        add_WorkerServicer_to_server(service, server)
+        add_ExchangeServicer_to_server(peers, server)
+        add_TransferServicer_to_server(sharing.lending, server)
+        health = rpc.Health(server, [f"headway.v1.{n}" for n in ("Worker", "Exchange", "Transfer")])
+        self.shared.watchers.append(lambda member: health.set(serving=not member.own_cause))
+        port = place.grpc_port or int(info.address.rpartition(":")[2])
+        log.log(DETAIL, "listening on %s", network.listen(server, place.host, port))
+        server.start()
+        peers.dial_lower_ranks()
+
+    def _on_layer_loaded(self, done: int, total: int) -> None:
+        ending = self.threads.ending  # A refused handshake need not wait for the whole model.
+        if not ending.empty() and (failure := ending.get()) is not None:
+            raise failure
+        report("loading", done=done, total=total)
+
+    def _join_group(self, engine: "Engine | EmulatedEngine") -> Steps:
+        shared, compute, threads = self.shared, self._compute, self.threads
+        holdings, load = Holdings(*engine.room), None
+        if not engine.moves_experts:
+            holdings.refuse("--exchange collective does not move experts")
+        elif compute.rebalance_seconds:
+            load = RecentLoad(compute.rebalance_seconds, shared)
+        with shared as member:
+            member.loaded(holdings, load, connects=engine.connect is not None)
+        steps = Steps(shared, self._traffic, engine, self.watchdog, self.metrics, load)
+        threads.repeat(steps.stand_in)
+        threads.repeat(partial(plan_next_round, shared, compute.redundant_experts))
+        if engine.connect is not None:
+            threads.repeat(partial(connect_next_epoch, shared, self._traffic, engine.connect))
+        if engine.moves_experts and not isinstance(engine, EmulatedEngine):
+            loader = Loader(shared, engine.model, self.metrics.expert_loads, compute.stall_seconds)
+            threads.repeat(loader.run_next_job)
+        return steps

@@ -1,0 +1,81 @@
+"""A worker's threads around its member: what each may rely on, and what it never waits for."""
+
+import threading
+from queue import SimpleQueue
+from types import SimpleNamespace
+
+import grpc
+import pytest
+
+from headway.common.network.protocol import PROTOCOL_VERSION
+from headway.v1.exchange_pb2 import Hello, PeerMessage
+from headway.v1.exchange_pb2_grpc import ExchangeStub
+from headway.v1.worker_pb2 import CommandRequest
+from headway.v1.worker_pb2_grpc import WorkerStub
+from headway.worker.group import planner
+from tests.support.in_process import PATIENCE, Ranks, wait_until
+
+
+@pytest.mark.parametrize(
+    ("command", "answer"),
+    [
+        ({"compile": {"id": 7, "grammar": 'start: "a"'}}, "compiled"),
+        ({"offer": {"id": 7, "key": b"key"}}, "transfer_ended"),
+    ],
+)
+def test_a_command_that_is_sent_as_a_session_starts_is_carried_out(tiny_model, command, answer):
+    told = SimpleQueue()
+
+    def send(session, **fields):
+        WorkerStub(channel).Command(iter([CommandRequest(session=session, **fields)]), PATIENCE)
+
+    def hear(message):
+        if message.session_began:
+            send(message.session_began, **command)
+        told.put(message)
+
+    with Ranks(tiny_model, 1) as ranks, grpc.insecure_channel(ranks.peers[0]) as channel:
+        worker = ranks.workers[0]
+        ranks.kill_scheduler(0)
+        wait_until(lambda: worker._scheduler.stream is None)
+        with worker.shared as member:
+            worker._scheduler.stream = SimpleNamespace(put=hear)
+            member.scheduler_attached()
+        send(member.session.id, abort=7)
+        while not (message := told.get(timeout=PATIENCE)).HasField(answer):
+            pass
+        assert getattr(message, answer).id == 7
+
+
+def test_steps_go_on_until_the_slowest_member_has_planned(tiny_model, monkeypatch):
+    may_plan, make_plan = threading.Event(), planner.make_plan
+
+    def plan_slowly(proposals, *rest):
+        if proposals is slow.rounds.to_plan:
+            may_plan.wait(PATIENCE)
+        return make_plan(proposals, *rest)
+
+    with Ranks(tiny_model, 3) as ranks:
+        slow, quick = (ranks.workers[rank].shared.member for rank in range(2))
+        ranks.kill_worker(2)
+        ranks.wait_ready(2)
+        epoch = quick.lockstep.epoch
+        monkeypatch.setattr(planner, "make_plan", plan_slowly)
+        ranks.callback(may_plan.set)
+        ranks.start_worker(2)
+        wait_until(lambda: (plan := quick.rounds.plan) and plan.ranks == (0, 1, 2))
+        assert ranks.client.complete("hello", max_tokens=20, timeout=PATIENCE / 2).finish_reason
+        assert slow.lockstep.epoch == quick.lockstep.epoch == epoch
+        may_plan.set()
+        ranks.wait_ready(3)
+
+
+def test_a_peer_of_another_protocol_version_is_refused_by_name(tiny_model):
+    hello = PeerMessage(hello=Hello(rank=1, protocol_version=PROTOCOL_VERSION + 1))
+    with Ranks(tiny_model, 1) as ranks, grpc.insecure_channel(ranks.peers[0]) as channel:
+        with pytest.raises(grpc.RpcError) as refusal:
+            next(ExchangeStub(channel).Link(iter([hello])))
+        assert ranks.client.complete("hello", max_tokens=1).finish_reason
+    assert refusal.value.code() == grpc.StatusCode.FAILED_PRECONDITION
+    versions = f"protocol version {PROTOCOL_VERSION + 1}, and this service {PROTOCOL_VERSION}"
+    assert f"rank 1 has {versions}" in refusal.value.details()
