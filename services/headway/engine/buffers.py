@@ -132,7 +132,7 @@ class GpuBuffers(Buffers):
     MIN_STEP_TOKENS = 256
     MAX_PASS_BYTES = 8 << 30
     MAX_CHOICES = 1 << 22  # Of experts, in one call of the CUDA kernels.
-    SPLIT_ROWS, STRANDS = 256, 8  # As in kernels/cuda/attention.cu.
+    SPLIT_ROWS, STRANDS = 256, 8  # No fewer than in kernels/cuda/attention.cu.
 
     def __init__(self, spec: ModelSpec, ranks: int, compute: Compute) -> None:
         """There is one size of step: the largest whose buffers stay within the limits above."""

@@ -77,6 +77,29 @@ def test_the_warm_up_finds_a_lack_of_memory_and_leaves_no_count(start_gpu, monke
         warm_up.warm_up(model, kv, tokens=16, ranks=1)
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_5_moe_text", "llama"])
+def test_steps_of_every_size_take_no_more_than_is_planned(start_gpu, monkeypatch, family):
+    """Nothing is taken to be freed. The kernels' scratch comes from `paddle.empty` too."""
+    import paddle
+
+    ops, source = start_gpu(), ModelSource(families.DATA / family)
+    model = Decoder(source, ops, Share(0, 1, range(source.config.spec.experts), 64), 64)
+    kv = KvCache(model.spec, ops, 4, 4, Compute(kv_dtype="bfloat16"), 3)
+    taken, empty = [], paddle.empty
+
+    def noting(*arguments):
+        tensor = empty(*arguments)
+        taken.append(tensor.size * tensor.element_size())
+        return tensor
+
+    warm_up.warm_up(model, kv, 1, ranks=1)  # A table of block ids has a fixed size of a few MiB.
+    monkeypatch.setattr(paddle, "empty", noting)
+    for tokens in (2, 4, 8, 16, 32, 64, 128):
+        warm_up.warm_up(model, kv, tokens, ranks=1)
+    planned = buffers.GpuBuffers(model.spec, 1, Compute())
+    assert sum(taken) <= planned.total(128) - planned.LIBRARY_BYTES < 3 * sum(taken)
+
+
 def test_too_little_memory_for_nccl_is_found_at_start_up(start_gpu):
     warm_up.check_room_for_nccl(0, 1)
     with pytest.raises(HeadwayError, match="NCCL needs about"):
