@@ -6,6 +6,7 @@ kernels/cpu/segment.h does a layer's work. This plans each step, and shows the s
 import logging
 import mmap
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -28,6 +29,10 @@ log = logging.getLogger(__name__)
 
 VIEWS_KEPT = 64
 
+# Paddle lets go of a tensor's memory under a lock of its own. If that ended the mapping, which
+# releases the GIL, a thread that took the GIL and then wanted the lock would wait for ever.
+_mappings: set[mmap.mmap] = set()
+
 
 class SharedMemoryTransport:
     """Each epoch has a new segment, so a rank that wakes up in an old one can harm nobody."""
@@ -43,11 +48,12 @@ class SharedMemoryTransport:
         self._said = ""
 
     def begin(self, step: Step, channels: PeerChannels) -> Exchange:
-        if channels.epoch != self._epoch:
+        if is_new := channels.epoch != self._epoch:
             self._meet(channels, list(step.token_counts))
-        if self._shared is None:
-            return self._remote.begin(step, channels)
-        return self._shared.begin(step, channels)
+        exchange = (self._shared or self._remote).begin(step, channels)
+        if is_new:  # Only now does nothing refer to the last epoch.
+            _close_unused_mappings()
+        return exchange
 
     def end(self) -> None:
         if self._shared is not None:
@@ -177,11 +183,20 @@ class SharedExchange:
             raise GroupBrokenError("a rank of this host has left the step")
 
 
+def _close_unused_mappings() -> None:
+    for memory in _mappings.copy():
+        with suppress(BufferError):
+            memory.close()
+            _mappings.discard(memory)
+
+
 def _map_tensors(fd: int, shape: Any) -> Tokens:
     memory = mmap.mmap(fd, shape.bytes)
+    whole = np.frombuffer(memory, np.uint8)  # While this lives, the mapping cannot be closed.
+    _mappings.add(memory)
 
     def tensor(offset: int, dtype: type, *axes: int) -> Tensor:
-        array = np.ndarray((shape.rows, *axes), dtype, memory, offset)
+        array = np.ndarray((shape.rows, *axes), dtype, whole, offset)
         view = paddle.from_dlpack(array)
         if view.data_ptr() != array.ctypes.data:
             raise HeadwayError("this Paddle copies shared memory: use --exchange grpc")
