@@ -1,8 +1,12 @@
 """A stand-in for the model, for tests of the scheduling cores.
 
-A KV slot holds the whole prefix that produced it, and every step reads all of a sequence's slots.
-So a block that is shared wrongly, freed early or published before it is full fails at once.
+A KV slot holds a hash of the whole prefix that produced it, and every step reads all of a
+sequence's slots. So a block that is shared wrongly, freed early or published before it is full
+fails at once.
 """
+
+from itertools import accumulate
+from types import SimpleNamespace
 
 from headway.scheduler.policy.cache.windows import Windows
 from headway.scheduler.policy.request import Request
@@ -15,6 +19,11 @@ def next_token(tokens):
     return hash(tuple(tokens)) % 3
 
 
+def slots_of(tokens):
+    """What each position's slot holds."""
+    return [*accumulate(tokens, lambda before, token: hash((before, token)), initial=0)][1:]
+
+
 def expected_output(prompt, max_tokens):
     tokens = list(prompt)
     for _ in range(max_tokens):
@@ -22,12 +31,12 @@ def expected_output(prompt, max_tokens):
     return tokens[len(prompt) :]
 
 
-def request(id, prompt, max_tokens=1, *, scored=False, **fields):
+def request(id, prompt, max_tokens=1, *, scored=False, now=0.0, **fields):
     sampling = Sampling(prompt_logprobs=0 if scored else None)
     submission = Submission(
         prompt_token_ids=prompt, max_tokens=max_tokens, sampling=sampling, **fields
     )
-    return Request.of(id, submission, 0.0)
+    return Request.of(id, submission, now)
 
 
 def windows(window, spare_blocks, block_size):
@@ -36,7 +45,11 @@ def windows(window, spare_blocks, block_size):
     return Windows(window, least + spare_blocks, block_size) if window else None
 
 
-def check_other_pools(core, holders):
+def check_pools(core):
+    """What is in use is what requests and transfers hold."""
+    holders = [*core.running.values(), *core.in_flight, *core.transfers.pinned.values()]
+    held = {block for one in holders for block in one.blocks}
+    assert core.pool.in_use == len(held) and all(0 <= block < core.pool.size for block in held)
     if (states := core.blocks.states) is not None:
         slots = {slot for r in holders for slot in (r.state_slot, *r.state_targets.values())}
         assert states.pool.in_use == len(slots - {None})
@@ -49,7 +62,7 @@ class FakeWorker:
     `recurrent`, it has one whose state is the whole prefix."""
 
     def __init__(self, block_size, window=0, recurrent=False):
-        self._size, self._slots, self.sequences = block_size, {}, {}
+        self._size, self._blocks, self.sequences = block_size, {}, {}
         self._window = window
         self.states = {-1: []} if recurrent else None
 
@@ -58,7 +71,7 @@ class FakeWorker:
             del self.sequences[id]
         for admission in batch.admitted:
             assert admission.id not in self.sequences
-            self.sequences[admission.id] = type(admission).FromString(admission.SerializeToString())
+            self.sequences[admission.id] = _sequence(admission)
         for new in batch.new_blocks:
             sequence = self.sequences[new.sequence_id]
             (sequence.window_block_ids if new.windowed else sequence.block_ids).append(new.block_id)
@@ -76,22 +89,25 @@ class FakeWorker:
             self._run_recurrent(batch, in_flight)
         for sequence, count in in_flight:
             assert 0 < count <= len(sequence.token_ids) - sequence.computed
+            for token in sequence.token_ids[len(sequence.slots) :]:
+                sequence.slots.append(hash((sequence.slots[-1] if sequence.slots else 0, token)))
             for at in range(sequence.computed, sequence.computed + count):
-                self._slots[self._slot(sequence, at)] = sequence.token_ids[: at + 1]
+                index, offset = divmod(at, self._size)
+                self._block(sequence.block_ids[index])[offset] = sequence.slots[at]
                 if self._window:
-                    self._slots[self._window_slot(sequence, at)] = sequence.token_ids[: at + 1]
-                scoring = sequence.sampling.HasField("prompt_logprobs")
-                if scoring and sequence.scored <= at < sequence.prompt_length - 1:
+                    self._window_block(sequence, index)[offset] = sequence.slots[at]
+                if sequence.is_scored and sequence.scored <= at < sequence.prompt_length - 1:
                     scores[sequence.id].append({"token_id": at + 1})
             sequence.computed += count
         for sequence, count in in_flight:
             seen = range(max(0, sequence.computed - count - self._window + 1), sequence.computed)
             for at in seen if self._window else ():
-                assert self._slots[self._window_slot(sequence, at)] == sequence.token_ids[: at + 1]
-            for at in range(sequence.computed):
-                assert self._slots[self._slot(sequence, at)] == sequence.token_ids[: at + 1]
+                index, offset = divmod(at, self._size)
+                assert self._window_block(sequence, index)[offset] == sequence.slots[at]
+            slots = [slot for block in sequence.block_ids for slot in self._block(block)]
+            assert slots[: sequence.computed] == sequence.slots[: sequence.computed]
             if draft := drafts.get(sequence.id, []):
-                del sequence.token_ids[-len(draft) :]
+                del sequence.token_ids[-len(draft) :], sequence.slots[-len(draft) :]
                 sequence.computed -= len(draft)
             kinds = [{}] if scores[sequence.id] else []
             if sequence.computed == len(sequence.token_ids) and sequence.id in without_mask:
@@ -124,15 +140,37 @@ class FakeWorker:
         self.states |= {slot: states[row] for row, slot in targets.items()}
 
     def read(self, block):
-        return [self._slots.get((block, at)) for at in range(self._size)]
+        return [*self._block(block)]
 
     def write(self, block, slots):
-        self._slots |= {(block, at): slot for at, slot in enumerate(slots)}
+        self._block(block)[: len(slots)] = slots
 
-    def _window_slot(self, sequence, at):
-        index = at // self._size - sequence.passed_blocks
-        assert index >= 0
-        return ("window", sequence.window_block_ids[index]), at % self._size
+    def read_tail(self, blocks):
+        """The window and the state of a transfer's `Blocks`."""
+        window = [self.read(("window", block)) for block in blocks.window_ids]
+        return window, self.states and self.states[blocks.state_slot]
 
-    def _slot(self, sequence, at):
-        return sequence.block_ids[at // self._size], at % self._size
+    def write_tail(self, blocks, tail):
+        window, state = tail
+        for block, slots in zip(blocks.window_ids, window, strict=True):
+            self.write(("window", block), slots)
+        if self.states is not None:
+            self.states[blocks.state_slot] = state
+
+    def _block(self, block):
+        return self._blocks.get(block) or self._blocks.setdefault(block, [None] * self._size)
+
+    def _window_block(self, sequence, index):
+        assert index >= sequence.passed_blocks
+        return self._block(("window", sequence.window_block_ids[index - sequence.passed_blocks]))
+
+
+def _sequence(admission):
+    numbers = "id", "prompt_length", "computed", "scored", "passed_blocks"
+    lists = "token_ids", "block_ids", "window_block_ids"
+    return SimpleNamespace(
+        **{name: getattr(admission, name) for name in numbers},
+        **{name: [*getattr(admission, name)] for name in lists},
+        is_scored=admission.sampling.HasField("prompt_logprobs"),
+        slots=slots_of(admission.token_ids),
+    )

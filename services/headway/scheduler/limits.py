@@ -24,7 +24,7 @@ def context_limit(info: WorkerInfo, asked: int | None) -> int:
 
 def check(submission: Submission, context: int, vocab_size: int) -> None:
     """The router checks requests. This repeats only what would bring the worker down."""
-    prompt, output = submission.prompt_token_ids, submission.output_token_ids
+    prompt, output = submission.prompt_token_ids, submission.resumed.output_token_ids
     fits = len(prompt) + submission.max_tokens <= context
     if not prompt or not fits or len(output) >= submission.max_tokens:
         overflow = "" if fits else "the prompt is too long and exceeds the context window: "

@@ -23,14 +23,19 @@ from headway.scheduler.policy.cache.windows import Windows
 from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.dispatch import Dispatcher
 from headway.scheduler.policy.grammars import Grammars
-from headway.scheduler.policy.prefixes.search import Sources
 from headway.scheduler.policy.request import Progress, Request
 from headway.scheduler.settings import SchedulerPlace, Scheduling
 from headway.scheduler.telemetry import Telemetry
 from headway.v1.batch_pb2 import Batch, ForwardComplete
 from headway.v1.scheduler_pb2 import Counters, RankInfo, RankStatus, Submission
 from headway.v1.transfer_pb2 import Lease
-from headway.v1.worker_pb2 import AttachResponse, CommandRequest, Compiled, Membership, WorkerInfo
+from headway.v1.worker_pb2 import (
+    AttachResponse,
+    CommandRequest,
+    GrammarCompiled,
+    Membership,
+    WorkerInfo,
+)
 
 log = logging.getLogger(__name__)
 
@@ -75,12 +80,13 @@ class Rank:
         self._worker = WorkerInfo()  # The latest.
         self._cause = f"its worker at {place.worker} has not answered yet"
         self._dispatcher: Dispatcher | None = None
-        self._on_empty: Callable[[], None] | None = None  # Set while a drain awaits its answer.
+        self._command: Callable[[CommandRequest], None] = lambda command: None  # In the session.
         self._closing = False
         self._worker_draining = False
+        self._owes_drained = False
         self._membership = Membership()
         self._owners: dict[int, Owner] = {}
-        self._grammars = Grammars(lambda command: None)
+        self._grammars = Grammars(self._command)
         self.cache_feed = CacheFeed()
         self.watchers: set[Callable[[], None]] = set()  # Called when the status may have changed.
 
@@ -110,18 +116,18 @@ class Rank:
     def submit(self, submission: Submission, owner: Owner) -> int:
         """Returns the request's id at this rank."""
         # A draining rank still takes back a hand-off that has nowhere else to go.
-        if self._dispatcher is None or (self.draining and not submission.resumed):
+        if self._dispatcher is None or (self.draining and not submission.HasField("resumed")):
             raise self._unavailable()
         limits.check(submission, self._info.max_model_len, self._worker.capacity.vocab_size)
-        room = self._settings.max_queue + (MAX_ACCEPTED if submission.accepted else 0)
+        room = self._settings.max_queue + (MAX_ACCEPTED if submission.routing.accepted else 0)
         if self._dispatcher.waiting + len(self._grammars.pending) >= room:
             raise RequestError(
                 StatusCode.RESOURCE_EXHAUSTED,
                 f"the queue of {self._name} is full: {room} requests are waiting (--max-queue)",
             )
         request = Request.of(next(self._ids), submission, time.monotonic())
-        if submission.hand_off:
-            request.offer = Lease(address=self._worker.address, key=secrets.token_bytes(16))
+        if submission.routing.hand_off:
+            request.lease = Lease(address=self._worker.address, key=secrets.token_bytes(16))
         self._owners[request.id] = owner
         self._telemetry.begin(request, submission)
         if submission.grammar:
@@ -149,49 +155,46 @@ class Rank:
             raise
 
     def _on_worker_message(self, message: AttachResponse, worker: WorkerLink) -> None:
-        kind = message.WhichOneof("kind")
-        now = time.monotonic()
-        dispatcher = self._dispatcher
-        if kind == "info":
-            self._on_worker_info(message.info)
-        elif kind == "session_began":
-            self._begin_session(message.session_began, worker)
-        elif kind == "session_ended":
-            self.end_session(message.session_ended)
-        elif kind == "membership":
-            self._membership = deepcopy(message.membership)
-            if dispatcher is not None:
-                dispatcher.scheduler.limit_steps(self._step_limit)
-        elif kind == "store_failed":
-            self._counters.kv_store_errors += 1
-        elif dispatcher is None:
-            return
-        elif kind == "wake":
-            dispatcher.wake(message.wake, now)
-            return
-        elif kind == "forward_complete":
-            self._on_forward_complete(message.forward_complete, dispatcher, now)
-            return
-        elif kind == "transfer_ended":
-            request = dispatcher.scheduler.transfers.pinned.get(message.transfer_ended.id)
-            if request is not None and request.drawn:  # Its lease has ended.
-                self._forget(request.id, "handed_off")
-            dispatcher.transfer_ended(message.transfer_ended, now)
-        elif kind == "found":
-            dispatcher.found(message.found, now)
-        elif kind == "inquiry":
-            dispatcher.inquiry(message.inquiry)
-        elif kind == "compiled":
-            self._on_compiled(message.compiled, dispatcher, now)
-        elif kind == "mask_ready":
-            dispatcher.mask_ready(message.mask_ready, now)
-        elif kind == "drain":
-            self._worker_draining = True
-            answer = CommandRequest(session=message.drain, drained=True)
-            self._on_empty = lambda: worker.command(answer)
-        elif kind == "resume":
-            self._worker_draining = False
-            self._on_empty = None
+        match message.WhichOneof("kind"):
+            case "info":
+                self._on_worker_info(message.info)
+            case "membership":
+                self._membership = deepcopy(message.membership)
+                if self._dispatcher is not None:
+                    self._dispatcher.scheduler.limit_steps(self._step_limit)
+            case "session_began":
+                self._begin_session(message.session_began, worker)
+            case "session_ended":
+                self.end_session(message.session_ended)
+            case "store_failed":
+                self._counters.kv_store_errors += 1
+            case _:
+                if self._dispatcher is not None:
+                    self._on_session_message(message, self._dispatcher, time.monotonic())
+                return
+        self._changed()
+
+    def _on_session_message(
+        self, message: AttachResponse, dispatcher: Dispatcher, now: float
+    ) -> None:
+        match message.WhichOneof("kind"):
+            case "forward_complete":
+                self._on_forward_complete(message.forward_complete, dispatcher, now)
+                return
+            case "wake":  # Routers hear of an empty step when it has ended.
+                dispatcher.wake(message.wake, now)
+                return
+            case "draining":
+                self._worker_draining = message.draining
+                self._owes_drained = message.draining
+            case "grammar_compiled":
+                self._on_compiled(message.grammar_compiled, dispatcher, now)
+            case "transfer_ended":
+                if message.transfer_ended.id not in dispatcher.scheduler.transfers.arriving:
+                    self._forget(message.transfer_ended.id, "handed_off")  # If it was a lease.
+                dispatcher.hear(message, now)
+            case _:
+                dispatcher.hear(message, now)
         self._changed()
 
     def lose_worker(self, cause: str) -> None:
@@ -215,9 +218,9 @@ class Rank:
         if cause != self._cause:
             log.log(logging.WARNING if self._dispatcher else DETAIL, "not ready: %s", cause)
         self._worker_draining = False
-        self._grammars = Grammars(lambda command: None)
+        self._owes_drained = False
+        self._grammars = Grammars(self._command)
         self._dispatcher = None
-        self._on_empty = None
         self._cause = cause
         self.cache_feed.follow(BlockPool(0))
         error = self._unavailable()
@@ -267,7 +270,7 @@ class Rank:
             loop = asyncio.get_running_loop()
             loop.call_later(self._settings.lease_seconds, self.cancel, request_id)
 
-    def _on_compiled(self, compiled: Compiled, dispatcher: Dispatcher, now: float) -> None:
+    def _on_compiled(self, compiled: GrammarCompiled, dispatcher: Dispatcher, now: float) -> None:
         if (request := self._grammars.pending.pop(compiled.id, None)) is None:
             return
         if compiled.error:
@@ -317,7 +320,6 @@ class Rank:
         settings = (
             self._settings if capacity.checks_drafts else replace(self._settings, speculate="off")
         )
-        sources = Sources(peers=True, disk=self._worker.has_store)
         scheduler = Scheduler(
             settings,
             capacity.kv_blocks,
@@ -326,19 +328,20 @@ class Rank:
             command,
             windows,
             capacity.state_slots,
-            sources,
+            has_store=self._worker.has_store,
             step_limit=self._step_limit,
         )
         eager = self._settings.dispatch == "eager"
         self._dispatcher = Dispatcher(scheduler, session, worker.send, eager=eager)
         self._cause = ""
+        self._command = command
         self._grammars = Grammars(command)
         self.cache_feed.follow(scheduler.pool)
         log.log(DETAIL, "ready")
 
     def _changed(self) -> None:
-        if self._on_empty and not self._owners and self._dispatcher and self._dispatcher.empty:
-            self._on_empty()
-            self._on_empty = None
+        if self._owes_drained and not self._owners and self._dispatcher and self._dispatcher.empty:
+            self._command(CommandRequest(drained=True))
+            self._owes_drained = False
         for watcher in self.watchers:
             watcher()

@@ -148,6 +148,6 @@ def _output(theirs: int, progress: Progress) -> Output:
         output.finish_reason = progress.finish
     if progress.first and request.first_admission is not None:
         output.first_admission.CopyFrom(request.first_admission)
-    if progress.handed_off and request.offer is not None:
-        output.lease.CopyFrom(request.offer)
+    if progress.handed_off and request.lease is not None:
+        output.lease.CopyFrom(request.lease)
     return output

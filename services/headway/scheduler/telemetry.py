@@ -39,7 +39,8 @@ class Telemetry:
 
     def begin(self, request: Request, submission: Submission) -> None:
         if self._tracer.on or logs.logging_requests():
-            self._open[request.id] = (request, submission.request_id, submission.traceparent)
+            trace = submission.trace
+            self._open[request.id] = (request, trace.request_id, trace.traceparent)
 
     def end(self, id: int, outcome: str) -> None:
         if id not in self._open:
@@ -55,10 +56,10 @@ class Telemetry:
         stages = [("queue", request.arrived)]
         if admission is not None:
             admitted = request.arrived + admission.queue_seconds
-            stages.append(("kv_transfer" if request.pulled else "prefill", admitted))
+            stages.append(("kv_transfer" if request.fetched_lease else "prefill", admitted))
             if request.drawn:
                 stages.append(
-                    ("lease" if request.offer else "decode", admitted + admission.prefill_seconds)
+                    ("lease" if request.lease else "decode", admitted + admission.prefill_seconds)
                 )
         span = self._tracer.start("rank", traceparent, request.arrived)
         for (name, start), (_, end) in zip(stages, [*stages[1:], ("", now)], strict=True):

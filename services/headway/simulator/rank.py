@@ -6,7 +6,6 @@ from dataclasses import replace
 from headway.scheduler.policy.cache.feed import CacheFeed
 from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.dispatch import Dispatcher
-from headway.scheduler.policy.prefixes.search import Sources
 from headway.scheduler.policy.request import Progress, Request
 from headway.scheduler.settings import Scheduling
 from headway.simulator.clock import Clock
@@ -42,8 +41,10 @@ class SimulatedRank:
             simulating.block_size,
             self.counters,
             self.transfers.on_command,
-            sources=Sources(peers=True, disk=simulating.disk_blocks > 0),
+            has_store=simulating.disk_blocks > 0,
         )
+        eager = scheduling.dispatch == "eager"
+        self._dispatcher = Dispatcher(self.scheduler, 0, self._send, eager=eager)
         worker = WorkerInfo(
             fingerprint=Fingerprint(block_size=simulating.block_size),
             capacity=Capacity(kv_blocks=simulating.kv_blocks),
@@ -53,54 +54,46 @@ class SimulatedRank:
         self._feed = CacheFeed()
         self._feed.follow(self.scheduler.pool)
         self._last_submission = 0
-        self._session = 0
         self._membership = Membership()
 
     def submit(self, request_id: int, submission: Submission) -> None:
         self._last_submission = submission.id
-        if self._dispatcher.waiting >= self._scheduling.max_queue and not submission.resumed:
+        is_full = self._dispatcher.waiting >= self._scheduling.max_queue
+        if is_full and not submission.HasField("resumed"):
             self._clock.after(self._delay, self.refuse, request_id, "a queue is full (--max-queue)")
         else:
             request = Request.of(request_id, submission, self._clock.now)
-            if submission.hand_off:
-                request.offer = Lease()
+            if submission.routing.hand_off:
+                request.lease = Lease()
             self._dispatcher.submit(request, self._clock.now)
         self._tell([])
 
     def on_worker_message(self, message: AttachResponse) -> None:
-        if message.HasField("forward_complete"):
-            progress = self._dispatcher.complete(message.forward_complete, self._clock.now)
-            self._tell(progress)
-            for one in progress:
-                if one.first and not one.handed_off:  # It may have had no block to pull.
-                    self._clock.after(2 * self._delay, self.transfers.end_lease, one.request.id)
-        elif message.HasField("wake"):
-            self._dispatcher.wake(message.wake, self._clock.now)
-        elif message.HasField("transfer_ended"):
-            self._dispatcher.transfer_ended(message.transfer_ended, self._clock.now)
-            self._tell([])
-        elif message.HasField("found"):
-            self._dispatcher.found(message.found, self._clock.now)
-            self._tell([])
-        elif message.HasField("inquiry"):
-            self._dispatcher.inquiry(message.inquiry)
-        elif message.HasField("membership"):
-            self._membership = message.membership
-            if self._session:
+        match message.WhichOneof("kind"):
+            case "membership":
+                self._membership = message.membership
                 self._tell([])
-        elif session := message.session_began:
-            self._session = session
-            self.transfers.session = session
-            eager = self._scheduling.dispatch == "eager"
-            self._dispatcher: Dispatcher = Dispatcher(
-                self.scheduler, session, self._send, eager=eager
-            )
-            self._tell([])
+            case "session_began":
+                self._dispatcher.session = message.session_began
+                self._tell([])
+            case "wake":
+                self._dispatcher.wake(message.wake, self._clock.now)
+            case "forward_complete":
+                progress = self._dispatcher.complete(message.forward_complete, self._clock.now)
+                self._tell(progress)
+                for one in progress:
+                    if one.first and not one.handed_off:  # It may have had no block to fetch.
+                        self._clock.after(2 * self._delay, self.transfers.end_lease, one.request.id)
+            case _:
+                self._dispatcher.hear(message, self._clock.now)
+                self._tell([])
 
     def _send(self, batch: Batch) -> None:
         self._clock.after(self._delay, self.to_worker, batch)
 
     def _tell(self, progress: list[Progress]) -> None:
+        if not self._dispatcher.session:
+            return
         status = RankStatus(
             cause=self._membership.cause,
             info=self._info,

@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 
 from headway.simulator.clock import Clock
 from headway.simulator.settings import Simulating
-from headway.v1.worker_pb2 import (
-    AttachResponse,
-    CommandRequest,
+from headway.v1.transfer_pb2 import (
+    FetchRequest,
     Find,
+    FindRequest,
     Found,
     Inquiry,
-    Offer,
-    Pull,
+    Source,
+    StartTransfer,
     TransferEnded,
 )
+from headway.v1.worker_pb2 import AttachResponse, CommandRequest
 
 
 class Surroundings:
@@ -41,7 +42,7 @@ class Surroundings:
 
 
 class SimulatedTransfers:
-    """A worker's pulls share one link. Writing to the disk takes no time."""
+    """A worker's fetches share one link. Writing to the disk takes no time."""
 
     def __init__(
         self,
@@ -57,26 +58,20 @@ class SimulatedTransfers:
         self._lease_seconds = lease_seconds
         self._to_scheduler = to_scheduler
         self._delay = simulating.message_ms / 1e3
-        self._link_free = 0.0  # When the pulls so far will have ended.
+        self._link_free = 0.0  # When the fetches so far will have ended.
         self._inquiries: dict[bytes, Callable[[int], None]] = {}  # Each gets a count of blocks.
-        self.session = 0
         self.address = str(next(around.numbers))
         around.workers[self.address] = self
 
     def on_command(self, command: CommandRequest) -> None:
-        """An abort is passed over, since every hold has ended by the time that it is made."""
-        kind = command.WhichOneof("kind")
-        if kind == "offer":
-            self._on_offer(command.offer)
-        elif kind == "answer":
-            self._answer(command.answer.key, command.answer.blocks)
-        elif kind == "find":
-            self._find(command.find)
-        elif kind == "pull":
-            self._on_pull(command.pull)
-        elif kind == "save":
-            self._around.save(command.save.hashes)
-            self._clock.after(0, self._end, command.save.id)
+        """An abort is passed over, since a prefix that is lent or saved is let go at once."""
+        match command.WhichOneof("kind"):
+            case "find":
+                self._find(command.find)
+            case "answer":
+                self._answer(command.answer.key, command.answer.blocks)
+            case "start_transfer":
+                self._start(command.start_transfer)
 
     def end_lease(self, request_id: int) -> None:
         if (holder := self._around.leases.pop(request_id, None)) is not None:
@@ -87,45 +82,51 @@ class SimulatedTransfers:
         for key in [*self._inquiries]:
             self._answer(key, 0)
 
-    def _on_offer(self, offer: Offer) -> None:
-        if offer.hashes:
-            self._answer(offer.key, len(offer.hashes))
-            self._clock.after(0, self._end, offer.id)
-        else:
-            self._around.leases[offer.id] = self
-            self._clock.after(self._lease_seconds, self.end_lease, offer.id)
+    def _start(self, order: StartTransfer) -> None:
+        match order.WhichOneof("kind"):
+            case "fetch":
+                self._fetch(order)
+            case "lease":
+                self._around.leases[order.id] = self
+                self._clock.after(self._lease_seconds, self.end_lease, order.id)
+            case "lend":
+                self._answer(order.lend, len(order.blocks.ids))
+                self._clock.after(0, self._end, order.id)
+            case "save":
+                self._around.save(order.hashes)
+                self._clock.after(0, self._end, order.id)
 
     def _find(self, find: Find) -> None:
         stored = self._around.on_disk(find.hashes, find.skipped_blocks) if find.disk else 0
         on_disk = find.skipped_blocks + stored if stored else 0
 
         def report(at_peer: int) -> None:
-            address = find.hint.address if at_peer > on_disk else ""
-            blocks = max(at_peer, on_disk)
-            found = Found(session=self.session, id=find.id, blocks=blocks, address=address)
+            source = Source(peer=find.hint.address) if at_peer > on_disk else Source(disk=True)
+            found = Found(id=find.id, blocks=max(at_peer, on_disk), source=source)
             self._clock.after(2 * self._delay, self._to_scheduler, AttachResponse(found=found))
 
         hint = find.hint
         if (hinted := hint.tokens // self._simulating.block_size) > on_disk:
             hashes = find.hashes[:hinted] if hint.computing else find.hashes
-            self._ask(hint.address, Inquiry(hashes=hashes, wait=hint.computing), report)
+            request = FindRequest(hashes=hashes, wait=hint.computing)
+            self._ask(hint.address, Inquiry(find=request), report)
         else:
             report(0)
 
-    def _on_pull(self, pull: Pull) -> None:
-        if not pull.hashes:
-            self._copy(pull, len(pull.block_ids) if pull.id in self._around.leases else 0)
-        elif pull.lease.address:
-            inquiry = Inquiry(hashes=pull.hashes, lend=True)
-            skipped = pull.skipped_blocks
-            self._ask(pull.lease.address, inquiry, lambda n: self._copy(pull, max(0, n - skipped)))
-        else:
-            self._copy(pull, self._around.on_disk(pull.hashes, pull.skipped_blocks))
+    def _fetch(self, order: StartTransfer) -> None:
+        source, skipped = order.fetch.source, order.fetch.skipped_blocks
+        match source.WhichOneof("kind"):
+            case "lease":
+                self._copy(order, len(order.blocks.ids) if order.id in self._around.leases else 0)
+            case "peer":
+                inquiry = Inquiry(fetch=FetchRequest(hashes=order.hashes))
+                self._ask(source.peer, inquiry, lambda n: self._copy(order, max(0, n - skipped)))
+            case "disk":
+                self._copy(order, self._around.on_disk(order.hashes, skipped))
 
-    def _copy(self, pull: Pull, blocks: int) -> None:
+    def _copy(self, order: StartTransfer, blocks: int) -> None:
         simulating = self._simulating
-        from_disk = pull.hashes and not pull.lease.address
-        token_us = simulating.disk_us if from_disk else simulating.transfer_us
+        token_us = simulating.disk_us if order.fetch.source.disk else simulating.transfer_us
         seconds = 0.0
         if blocks:
             seconds = max(0, self._link_free - self._clock.now)
@@ -133,23 +134,21 @@ class SimulatedTransfers:
             self._link_free = self._clock.now + seconds
         # The command, the request to the other worker, its answer, and the report.
         seconds += 4 * self._delay
-        self._clock.after(seconds, self._copied, pull, blocks, seconds)
+        self._clock.after(seconds, self._copied, order, blocks, seconds)
 
-    def _copied(self, pull: Pull, blocks: int, seconds: float) -> None:
-        if not pull.hashes and pull.id not in self._around.leases:
+    def _copied(self, order: StartTransfer, blocks: int, seconds: float) -> None:
+        if order.fetch.source.HasField("lease") and order.id not in self._around.leases:
             blocks = 0
-        whole = blocks == len(pull.block_ids)
-        ended = TransferEnded(
-            session=self.session, id=pull.id, whole=whole, blocks=blocks, seconds=seconds
-        )
+        ended = TransferEnded(id=order.id, leading_blocks=blocks, seconds=seconds)
+        if blocks == len(order.blocks.ids):
+            ended.whole = True
         self._to_scheduler(AttachResponse(transfer_ended=ended))
-        self.end_lease(pull.id)
+        self.end_lease(order.id)
 
     def _ask(self, address: str, inquiry: Inquiry, then: Callable[[int], None]) -> None:
         if (peer := self._around.workers.get(address)) is None:
             then(0)
             return
-        inquiry.session = peer.session
         inquiry.key = str(next(self._around.numbers)).encode()
         peer._inquiries[inquiry.key] = then
         self._clock.after(2 * self._delay, peer._to_scheduler, AttachResponse(inquiry=inquiry))
@@ -159,6 +158,4 @@ class SimulatedTransfers:
             self._clock.after(2 * self._delay, then, blocks)
 
     def _end(self, id: int) -> None:
-        self._to_scheduler(
-            AttachResponse(transfer_ended=TransferEnded(session=self.session, id=id))
-        )
+        self._to_scheduler(AttachResponse(transfer_ended=TransferEnded(id=id)))

@@ -16,8 +16,8 @@ def test_large_grammars_take_turns_and_small_ones_never_wait(events, random):
     sizes, on_worker = {}, set()
 
     def command(message):
-        if message.HasField("compile"):
-            on_worker.add(message.compile.id)
+        if message.HasField("compile_grammar"):
+            on_worker.add(message.compile_grammar.id)
         else:
             on_worker.remove(message.drop_grammar)
 

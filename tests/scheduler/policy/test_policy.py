@@ -1,14 +1,14 @@
 import pytest
 
 from headway.scheduler.policy.cache.blocks import BlockPool
+from headway.scheduler.policy.cache.feed import CacheFeed
 from headway.scheduler.policy.core import LOOK_AHEAD, Scheduler
 from headway.scheduler.policy.dispatch import Dispatcher
-from headway.scheduler.policy.queue.order import WaitingQueue
+from headway.scheduler.policy.queue import order
 from headway.scheduler.settings import Scheduling
 from headway.v1.scheduler_pb2 import Counters
-from headway.v1.transfer_pb2 import Lease
-from headway.v1.worker_pb2 import TransferEnded
-from tests.support.fake_worker import FakeWorker, request
+from headway.v1.transfer_pb2 import TransferEnded
+from tests.support.fake_worker import FakeWorker, expected_output, request, slots_of
 
 
 class Rank:
@@ -18,8 +18,7 @@ class Rank:
         self.now = 0.0
 
     def add(self, *arguments, **fields):
-        new = request(*arguments, **fields)
-        new.arrived = self.now
+        new = request(*arguments, now=self.now, **fields)
         self.core.add(new)
         return new
 
@@ -160,7 +159,7 @@ def test_an_urgent_request_gives_way_to_an_overdue_one_that_it_passed():
 
 @pytest.mark.parametrize("seconds", [0.0, 60.0])
 @pytest.mark.parametrize("crowd", [1, 40])
-def test_passers_whose_pulls_overlap_starve_nobody(crowd, seconds):
+def test_passers_whose_fetches_overlap_starve_nobody(crowd, seconds):
     """Each step takes `seconds`, so either nobody is overdue or everyone who waits is."""
     commands, worker = [], FakeWorker(4)
     settings = Scheduling(max_step_tokens=256, no_prefix_cache=True)
@@ -169,26 +168,27 @@ def test_passers_whose_pulls_overlap_starve_nobody(crowd, seconds):
     core.add(request(0, [5] * 100, 20, priority=-2))
     for one in large:
         core.add(one)
-    due, pulls = [], 0
+    handed_off = {"resumed": {"output_token_ids": [1]}, "routing": {"lease": {"key": b"k"}}}
+    due, fetches = [], 0
     for step in range(1, 30 + 3 * crowd):
         now = step * seconds
-        core.add(request(100 + step, [5] * 7, 2, output_token_ids=[1], lease=Lease(key=b"k")))
+        core.add(request(100 + step, [5] * 7, 2, now=now, **handed_off))
         if batch := core.form_batch(step, now):
             core.complete(worker.run(batch))
-        for pull in due:
-            tokens = core.transfers.pinned[pull.id].tokens
-            for index, block in enumerate(pull.block_ids):
-                worker.write(block, [tokens[: 4 * index + at + 1] for at in range(4)])
-            core.transfer_ended(TransferEnded(id=pull.id, whole=True), now)
-            pulls += 1
-        due = [command.pull for command in commands]
+        for fetch in due:
+            slots = slots_of(core.transfers.pinned[fetch.id].tokens)
+            for index, block in enumerate(fetch.blocks.ids):
+                worker.write(block, slots[4 * index : 4 * index + 4])
+            core.transfer_ended(TransferEnded(id=fetch.id, whole=True), now)
+            fetches += 1
+        due = [command.start_transfer for command in commands]
         commands.clear()
-    assert pulls >= 10
+    assert fetches >= 10
     assert [one.drawn for one in large] == [1] * crowd
 
 
 def test_short_requests_that_may_not_pass_hide_none_that_may():
-    queue = WaitingQueue()
+    queue = order.WaitingQueue()
     for id in range(10):
         one = request(id, [id] * (id + 1))
         one.preempted = id < 7
@@ -259,11 +259,20 @@ def test_urgent_requests_keep_every_second_admission_when_all_others_are_overdue
     assert [list(rank.step()) for _ in range(12)][::2] == [[0], [10], [1], [11], [2], [12]]
 
 
-def test_the_least_urgent_request_is_preempted():
-    rank = Rank(blocks=4, max_step_tokens=64)
-    rank.add(0, [0] * 8, 4, priority=5)
-    rank.add(1, [1] * 8, 4)
-    assert [list(rank.step()) for _ in range(2)] == [[1, 0], [1]]
+@pytest.mark.parametrize("ageing", [order.AGEING, 1e6])  # The second outweighs any priority.
+@pytest.mark.parametrize(
+    ("first", "second", "min_priority", "survivor"),
+    [(1, 0, -100, 1), (0, 1, -100, 0), (0, 0, -100, 0), (0, -1, 0, 0)],
+)
+def test_the_least_urgent_request_is_preempted_and_of_equals_the_newest(
+    first, second, min_priority, survivor, ageing, monkeypatch
+):
+    monkeypatch.setattr(order, "AGEING", ageing)
+    rank = Rank(blocks=4, max_step_tokens=64, min_priority=min_priority)
+    rank.add(0, [0] * 7, 4, priority=first)
+    rank.step()
+    rank.add(1, [1] * 8, 4, priority=second)
+    assert [list(rank.step()) for _ in range(2)] == [[0, 1], [survivor]]
 
 
 def test_salts_keep_caches_apart():
@@ -298,3 +307,85 @@ def test_no_batch_exceeds_what_the_worker_has_room_for(pinned):
         core.complete(worker.run(batch))
     assert max(sizes) == 8
     assert sum(sizes) == 20 * (5 + 29)
+
+
+def test_nobody_is_admitted_in_a_step_that_has_preempted():
+    rank = Rank(blocks=6, max_step_tokens=64, no_prefix_cache=True)
+    rank.add(0, [0] * 8, 4)
+    rank.add(1, [1] * 16, 4)
+    rank.step()
+    rank.add(2, [2], priority=-1)
+    assert [list(rank.step()) for _ in range(2)] == [[0], [0, 2]]
+
+
+def test_a_request_that_has_been_preempted_passes_nobody():
+    rank = Rank(blocks=8, max_step_tokens=64, no_prefix_cache=True)
+    rank.add(0, [0] * 8, 6)
+    rank.step()
+    rank.add(1, [1] * 30, priority=-1)
+    rank.add(2, [2]).preempted = True
+    rank.add(3, [3])
+    assert list(rank.step()) == [0, 3]
+
+
+def test_a_stop_token_ends_a_request():
+    rank = Rank()
+    stopped = rank.add(0, [0], 9, stop_token_ids=expected_output([0], 1))
+    rank.step()
+    assert stopped.drawn == 1 and not rank.core.running
+
+
+@pytest.mark.parametrize("kind", ["error", "grammar_error"])
+def test_a_request_that_fails_in_a_step_ends_alone(kind):
+    rank = Rank()
+    failing, other = rank.add(0, [0], 9), rank.add(1, [1], 9)
+    result = rank.worker.run(rank.core.form_batch(1, 0.0))
+    setattr(result.outcomes[0], kind, "a cause")
+    progress = rank.core.complete(result)
+    assert [(one.request, one.failed) for one in progress] == [(failing, True), (other, False)]
+    assert (list(rank.core.running), rank.core.pool.in_use) == ([1], 1)
+
+
+def test_no_draft_is_checked_beside_a_prompt():
+    rank = Rank(max_step_tokens=64)
+    rank.core._drafts.choose = lambda requests, most: {requests[0]: [1]}
+    rank.add(0, [0], 9)
+    rank.step()
+    rank.add(1, [1] * 4)
+    assert [rank.step() for _ in range(2)] == [{0: 1, 1: 4}, {0: 2}]
+
+
+def test_a_hand_off_is_fetched_during_the_step_in_flight_and_is_no_new_prompt():
+    commands, batches, worker = [], [], FakeWorker(4)
+    core = Scheduler(Scheduling(), 64, 4, Counters(), commands.append)
+    dispatcher = Dispatcher(core, 1, batches.append, eager=False)
+    dispatcher.submit(request(0, [0], 9), 0.0)
+    dispatcher.submit(request(1, [1] * 8, routing={"lease": {"key": b"key"}}), 1.0)
+    assert [command.start_transfer.id for command in commands] == [1]
+    dispatcher.submit(prompt := request(2, [2] * 5, now=1.0), 1.0)
+    dispatcher.complete(worker.run(batches.pop()), 3.0)
+    assert batches.pop().demand.arrival_tokens == [5]
+    assert prompt.first_admission.step_wait_seconds == 2
+
+
+def test_a_wake_for_a_step_that_has_had_its_batch_is_ignored():
+    rank, batches = Rank(), []
+    dispatcher = Dispatcher(rank.core, 1, batches.append, eager=False)
+    dispatcher.submit(request(0, [0]), 0.0)
+    dispatcher.complete(rank.worker.run(batches.pop()), 0.0)
+    dispatcher.wake(1, 0.0)
+    assert not batches
+    dispatcher.wake(2, 0.0)
+    assert [(batch.step, batch.sequence_ids) for batch in batches] == [(2, [])]
+
+
+def test_a_router_that_is_more_than_a_pool_behind_gets_the_whole_cache():
+    rank, feed = Rank(blocks=4), CacheFeed()
+    feed.follow(rank.core.pool)
+    feed.take("slow")
+    for id in range(3):
+        rank.add(id, [id] * 16)
+        rank.step()
+        feed.take("quick")
+    changes = feed.take("slow")
+    assert (changes.cleared, len(changes.stored), len(changes.evicted)) == (True, 4, 0)

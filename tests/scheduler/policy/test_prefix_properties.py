@@ -14,27 +14,25 @@ from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.cache.feed import CacheFeed
 from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.dispatch import Dispatcher
-from headway.scheduler.policy.prefixes import holds, leaders
-from headway.scheduler.policy.prefixes import search as prefixes
-from headway.scheduler.policy.prefixes.search import Sources
+from headway.scheduler.policy.prefixes import saves, search, transfers, waits
 from headway.scheduler.settings import Scheduling
 from headway.v1.scheduler_pb2 import Counters, RankStatus, ServeResponse, Submission
-from headway.v1.worker_pb2 import Found, Inquiry, TransferEnded
-from tests.support.fake_worker import (
-    FakeWorker,
-    check_other_pools,
-    expected_output,
-    request,
-    windows,
-)
+from headway.v1.transfer_pb2 import Inquiry
+from headway.v1.worker_pb2 import AttachResponse
+from tests.support.fake_worker import FakeWorker, check_pools, expected_output, request, windows
 
 KINDS = {"plain": (0, 0), "windows": (5, 0), "states": (0, 12), "both": (5, 12)}
 
 
 @pytest.fixture(autouse=True)
 def short_prefixes_count(monkeypatch):
-    for module in (router_prefixes, holds, leaders, prefixes):
+    for module in (router_prefixes, saves, search, waits):
         monkeypatch.setattr(module, "MIN_SHARED_TOKENS", 4)
+
+
+def follows(rank, id):
+    waiter, wait = rank.core.waits.requests.get(id, (None, None))
+    return waiter is not None and wait.leader is not waiter
 
 
 class Rank:
@@ -49,12 +47,12 @@ class Rank:
             self.commands.append,
             windows(mesh.window, mesh.spare, size),
             mesh.slots,
-            Sources(peers=True, disk=True),
+            has_store=True,
         )
         eager = settings.dispatch == "eager"
         self.dispatcher = Dispatcher(self.core, 1, self.batches.append, eager=eager)
         self.worker = FakeWorker(size, mesh.window, mesh.slots > 0)
-        self.open, self.inquiries, self.feed = set(), {}, CacheFeed()
+        self.open, self.inquiries, self.feed = {}, {}, CacheFeed()
         self.feed.follow(self.core.pool)
 
     def report_to(self, router, view):
@@ -72,86 +70,90 @@ class Rank:
         kind = command.WhichOneof("kind")
         getattr(self, f"on_{kind}")(getattr(command, kind))
 
-    def on_abort(self, id):
-        self.mesh.seen["holds that gave way"] += id >= holds.FIRST_ID and id in self.open
+    def tell_scheduler(self, **message):
+        self.mesh.later(lambda: self.hear(**message))
+
+    def hear(self, **message):
+        self.dispatcher.hear(AttachResponse(**message), self.mesh.now)
+
+    def on_abort_transfer(self, id):
+        self.mesh.seen["prefixes that gave way"] += (
+            id >= transfers.FIRST_PREFIX_ID and id in self.open
+        )
         self.close(id)
 
     def on_answer(self, answer):
         self.inquiries.pop(answer.key)(answer.blocks)
 
-    def on_offer(self, offer):
-        self.open.add(offer.id)
-        self.mesh.later(lambda: self.inquiries.pop(offer.key)(self.take(offer)))
-
-    def on_save(self, offer):
-        def write():
-            if contents := self.take(offer):
-                blocks, tail = contents
-                self.mesh.disk |= dict(zip(offer.hashes, blocks, strict=True))
-                self.mesh.disk["tail", offer.hashes[-1]] = tail
-
-        self.open.add(offer.id)
-        self.mesh.later(write)
-
     def on_find(self, find):
-        def found(blocks, address=""):
-            answer = Found(session=1, id=find.id, blocks=blocks, address=address)
-            self.mesh.later(lambda: self.dispatcher.found(answer, 0.0))
+        def found(blocks, **source):
+            self.tell_scheduler(found={"id": find.id, "blocks": blocks, "source": source})
 
-        stored = len(self.mesh.read_disk(find.hashes)[0])
-        if (hinted := find.hint.tokens // self.mesh.block_size) > stored:
-            hashes = find.hashes[:hinted] if find.hint.computing else find.hashes
-            inquiry = Inquiry(hashes=hashes, wait=find.hint.computing)
-            self.mesh.ask(find.hint.address, inquiry, lambda n: found(n, find.hint.address))
+        hint, size = find.hint, self.mesh.block_size
+        stored = len(self.mesh.read_disk(find.hashes)[0]) if find.disk else 0
+        if hint.tokens // size > stored:
+            hashes = find.hashes[: hint.tokens // size] if hint.computing else find.hashes
+            inquiry = Inquiry(find={"hashes": hashes, "wait": hint.computing})
+            self.mesh.ask(hint.address, inquiry, lambda blocks: found(blocks, peer=hint.address))
         else:
-            found(stored)
+            found(stored, disk=True)
 
-    def on_pull(self, pull):
-        self.open.add(pull.id)
-        if pull.lease.address:
-            inquiry = Inquiry(hashes=pull.hashes, lend=True)
-            self.mesh.ask(pull.lease.address, inquiry, lambda got: self.fill(pull, got))
+    def on_start_transfer(self, order):
+        self.open[order.id] = self.mesh.now
+        if order.save:
+            self.mesh.later(lambda: self.save(order))
+        elif order.lend:
+            self.mesh.later(lambda: self.inquiries.pop(order.lend)(self.take(order)))
+        elif order.fetch.source.disk:
+            self.mesh.later(lambda: self.fill(order, self.mesh.read_disk(order.hashes)))
         else:
-            self.mesh.later(lambda: self.fill(pull, self.mesh.read_disk(pull.hashes)))
+            inquiry = Inquiry(fetch={"hashes": order.hashes})
+            self.mesh.ask(order.fetch.source.peer, inquiry, lambda got: self.fill(order, got))
 
-    def take(self, offer):
+    def save(self, order):
+        if contents := self.take(order):
+            blocks, tail = contents
+            self.mesh.disk |= dict(zip(order.hashes, blocks, strict=True))
+            self.mesh.disk["tail", order.hashes[-1]] = tail
+
+    def take(self, order):
         """Its blocks and its tail, unless it has been aborted."""
-        if offer.id not in self.open:
+        if order.id not in self.open:
             return None
-        read = self.worker.read
-        window = [read(("window", block)) for block in offer.window_block_ids]
-        state = self.worker.states[offer.state_slot] if self.mesh.slots else None
-        self.close(offer.id)
-        return [read(block) for block in offer.block_ids], (window, state)
+        self.close(order.id)
+        return [*map(self.worker.read, order.blocks.ids)], self.worker.read_tail(order.blocks)
 
-    def fill(self, pull, contents):
-        if pull.id not in self.open:
+    def fill(self, order, contents):
+        if order.id not in self.open:
             return
         blocks, tail = contents or ([], None)
-        blocks = blocks[pull.skipped_blocks :]
-        if self.mesh.rng.random() < self.mesh.faults:
+        blocks = blocks[order.fetch.skipped_blocks :]
+        is_late = self.mesh.now - self.open[order.id] > order.fetch.limit_seconds
+        self.mesh.seen["fetches that ran out of time"] += is_late
+        if is_late or self.mesh.rng.random() < self.mesh.faults:
             blocks = blocks[: len(blocks) // 2]
-        for block, slots in zip(pull.block_ids, blocks, strict=False):
+        for block, slots in zip(order.blocks.ids, blocks, strict=False):
             self.worker.write(block, slots)
-        whole = len(blocks) == len(pull.block_ids)
-        if whole and not self.core.blocks.keeps_every_position:
-            window, state = tail
-            for block, slots in zip(pull.window_block_ids, window, strict=True):
-                self.worker.write(("window", block), slots)
-            if self.mesh.slots:
-                self.worker.states[pull.state_slot] = state
-        self.close(pull.id, whole=whole, blocks=len(blocks))
+        if len(blocks) < len(order.blocks.ids):
+            self.close(order.id, leading_blocks=len(blocks))
+            return
+        if not self.core.blocks.keeps_every_position:
+            self.worker.write_tail(order.blocks, tail)
+        self.close(order.id, whole=True)
 
-    def close(self, id, **fields):
+    def close(self, id, **outcome):
         if id in self.open:
-            self.open.remove(id)
-            ended = TransferEnded(session=1, id=id, **fields)
-            self.mesh.later(lambda: self.dispatcher.transfer_ended(ended, 0.0))
+            seconds = self.mesh.now - self.open.pop(id)
+            self.tell_scheduler(transfer_ended={"id": id, "seconds": seconds, **outcome})
 
     def step(self):
-        batch = self.batches.popleft()
+        batch, now = self.batches.popleft(), self.mesh.now
         assert batch.sequence_ids, "a step without work"
-        for progress in self.dispatcher.complete(self.worker.run(batch), 0.0):
+        self.mesh.seen["overdue turns"] += self.core._overdue.led_last_batch
+        self.mesh.seen["steps with a slow disk"] += not self.core.fetch_costs.pays("disk", 8, now)
+        result = self.worker.run(batch)
+        result.seconds = self.mesh.token_seconds * sum(batch.token_counts)
+        for progress in self.dispatcher.complete(result, now):
             expected, settle, _ = self.mesh.live[progress.request.id]
             assert progress.outcome.token_id == expected.pop(0)
             settle()
@@ -167,7 +169,11 @@ class Mesh:
         self.slots = slots * (20 if roomy else rng.choice([1, 4]))
         self.spare = 500 if roomy else rng.choice([2, 8, 50])
         self.faults = 0 if roomy else 0.15
+        self.now, self.event_seconds = 0.0, 0 if roomy else rng.choice([0.01, 0.1, 0.5])
+        self.token_seconds = 0 if roomy else rng.choice([0.01, 0.3])
         settings = Scheduling(
+            prefix_fetch="always" if roomy else rng.choice(["always", "auto"]),
+            speculate="off",
             max_step_tokens=rng.choice([6, 12]),
             dispatch="forward-complete" if roomy else rng.choice(["forward-complete", "eager"]),
         )
@@ -182,10 +188,9 @@ class Mesh:
 
     def ask(self, address, inquiry, then):
         peer = self.ranks[address]
-        inquiry.session = 1
         inquiry.key = str(next(self.ids)).encode()
         peer.inquiries[inquiry.key] = then
-        self.later(lambda: peer.dispatcher.inquiry(inquiry))
+        peer.tell_scheduler(inquiry=inquiry)
 
     def read_disk(self, hashes):
         blocks = [*map(self.disk.get, itertools.takewhile(self.disk.__contains__, hashes))]
@@ -204,23 +209,22 @@ class Mesh:
         balancer, views = router
         choice = balancer.choose([*views], Submission(prompt_token_ids=prompt, cache_salt=salt))
         choice.rank.sent(1, choice.tokens)
-        new, rank = (
-            request(next(self.ids), prompt, max_tokens, hint=choice.hint, cache_salt=salt),
-            views[choice.rank],
-        )
+        rank, routing = views[choice.rank], {"hint": choice.hint}
+        id = next(self.ids)
+        new = request(id, prompt, max_tokens, routing=routing, cache_salt=salt, now=self.now)
         self.live[new.id] = (
             expected_output(prompt, max_tokens),
             lambda: balancer.settle(choice),
             rank,
         )
-        rank.dispatcher.submit(new, 0.0)
-        self.seen["followers"] += any(p.lead for p in rank.core.prefixes.pending.values())
+        rank.dispatcher.submit(new, self.now)
+        self.seen["followers"] += follows(rank, id)
         self.seen["waits for a peer"] += bool(choice.hint and choice.hint.computing)
 
     def cancel(self, id):
         _, settle, rank = self.live.pop(id)
         settle()
-        rank.dispatcher.cancel(id, 0.0)
+        rank.dispatcher.cancel(id, self.now)
 
     def run(self, count, *, steps_last=False):
         for _ in range(count):
@@ -231,13 +235,12 @@ class Mesh:
                 events += [rank.step for rank in self.ranks.values() if rank.batches]
             if not events:
                 return
+            self.now += self.event_seconds
             self.rng.choice(events)()
 
     def check_pools(self):
-        for core in (rank.core for rank in self.ranks.values()):
-            holders = [*core.running.values(), *core.in_flight, *core.transfers.pinned.values()]
-            assert core.pool.in_use == len({block for one in holders for block in one.blocks})
-            check_other_pools(core, holders)
+        for rank in self.ranks.values():
+            check_pools(rank.core)
 
     def finish(self, **options):
         self.run(100_000, **options)
@@ -245,16 +248,17 @@ class Mesh:
         self.check_pools()
         for rank in self.ranks.values():
             assert rank.dispatcher.empty and not rank.dispatcher.backlog and not rank.inquiries
-            assert not rank.core.prefixes.leaders._leader_of
+            assert not rank.core.waits._leader_of
 
     def total(self, counter):
         return sum(getattr(rank.counters, counter) for rank in self.ranks.values())
 
 
+@pytest.mark.parametrize("seeds", [30, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_request_gets_its_tokens_and_nothing_leaks_or_waits_for_ever(kind):
+def test_every_request_gets_its_tokens_and_nothing_leaks_or_waits_for_ever(kind, seeds):
     seen = Counter()
-    for seed in range(60):
+    for seed in range(seeds):
         rng = random.Random(seed)
         mesh = Mesh(rng, kind)
         stems = [[rng.randrange(3, 99)] * 12 for _ in range(3)]
@@ -274,7 +278,7 @@ def test_every_request_gets_its_tokens_and_nothing_leaks_or_waits_for_ever(kind)
         seen += mesh.seen
         counters = "peer_fetched_tokens", "disk_fetched_tokens", "prefix_fetch_failures"
         seen.update({name: mesh.total(name) for name in (*counters, "preemptions")})
-    assert len(seen) == 7 and min(seen.values()) > 10, seen
+    assert len(seen) == 10 and min(seen.values()) > 10, seen
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -289,15 +293,15 @@ def test_requests_that_arrive_together_compute_their_prefix_once(kind, seed):
 
 
 def test_a_request_does_not_follow_one_that_would_keep_it_waiting():
-    def follows(leader_tail, **fields):
+    def does_follow(leader_tail, **fields):
         rank = Mesh(random.Random(0), "plain", roomy=True).ranks["a"]
         rank.core.add(request(1, [7] * 40 + [8] * leader_tail))
         rank.core.add(request(2, [7] * 40 + [9], **fields))
-        return rank.core.prefixes.pending[2].lead is not None
+        return follows(rank, 2)
 
-    assert follows(10)
-    assert not follows(400)
-    assert not follows(10, priority=-1)
+    assert does_follow(10)
+    assert not does_follow(400)
+    assert not does_follow(10, priority=-1)
 
 
 def test_a_fetch_that_brings_no_state_counts_no_token_as_cached():
@@ -308,8 +312,9 @@ def test_a_fetch_that_brings_no_state_counts_no_token_as_cached():
     rank.core.blocks.states.pool = BlockPool(rank.mesh.slots)  # Its blocks outlast its states.
     new = request(9, [*prefix, 9])
     rank.dispatcher.submit(new, 0.0)
-    rank.dispatcher.found(Found(session=1, id=9, blocks=12), 0.0)
-    rank.dispatcher.transfer_ended(TransferEnded(session=1, id=9), 0.0)
+    rank.hear(found={"id": 9, "blocks": 12, "source": {"disk": True}})
+    assert new.id in rank.core.transfers.arriving
+    rank.hear(transfer_ended={"id": 9})
     assert new in rank.core.in_flight
     assert new.first_admission.cached_tokens == new.computed == 0
 

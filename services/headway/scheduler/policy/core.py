@@ -9,9 +9,10 @@ from headway.scheduler.policy.cache.windows import Windows
 from headway.scheduler.policy.cost.budget import Work, make_budget
 from headway.scheduler.policy.cost.drafts import Drafts
 from headway.scheduler.policy.cost.fetch_costs import FetchCosts
-from headway.scheduler.policy.prefixes.holds import Holds
-from headway.scheduler.policy.prefixes.search import Prefixes, Sources
+from headway.scheduler.policy.prefixes.saves import Saves
+from headway.scheduler.policy.prefixes.search import Search
 from headway.scheduler.policy.prefixes.transfers import Transfers
+from headway.scheduler.policy.prefixes.waits import Waits
 from headway.scheduler.policy.queue import order
 from headway.scheduler.policy.queue.overdue import Overdue
 from headway.scheduler.policy.request import Jump, Progress, Request
@@ -23,11 +24,12 @@ from headway.v1.common_pb2 import (
     FINISH_REASON_UNSPECIFIED,
 )
 from headway.v1.scheduler_pb2 import Counters, FirstAdmission
-from headway.v1.worker_pb2 import CommandRequest, Found, TransferEnded
+from headway.v1.transfer_pb2 import Found, TransferEnded
+from headway.v1.worker_pb2 import CommandRequest
 
 LOOK_AHEAD = 32  # Bounds the search for requests that can pass one which waits for blocks.
 REPORTED_ARRIVALS = 16  # A batch tells the group the lengths of at most so many new prompts.
-NO_SOURCES = Sources()
+NO_OUTCOME = Outcome()
 
 
 class Scheduler:
@@ -42,20 +44,21 @@ class Scheduler:
         command: Callable[[CommandRequest], None] = lambda command: None,
         windows: Windows | None = None,
         state_slots: int = 0,
-        sources: Sources = NO_SOURCES,
+        *,
+        has_store: bool = False,
         step_limit: int = MAX_STEP_TOKENS,
     ) -> None:
         caching = not settings.no_prefix_cache
         self.blocks = BlockManager(kv_blocks, block_size, windows, state_slots, caching=caching)
         self.pool = self.blocks.pool
-        fetch = settings.prefix_fetch
-        if fetch == "never":
-            sources = NO_SOURCES
-        self.fetch_costs = FetchCosts(block_size, always=fetch == "always", never=fetch == "never")
+        self.fetch_costs = FetchCosts(settings.prefix_fetch)
         self.transfers = Transfers(self.blocks, command, self.fetch_costs, counters)
-        self._holds = Holds(self.blocks, self.transfers, saving=sources.disk and caching)
-        self.prefixes = Prefixes(self.blocks, self._holds, self.fetch_costs, sources, command)
-        self._leaders = self.prefixes.leaders
+        saving = has_store and caching and settings.prefix_fetch != "never"
+        self.saves = Saves(self.blocks, self.transfers, enabled=saving)
+        self.waits = Waits(block_size)
+        self.search = Search(
+            self.blocks, self.waits, self.transfers, self.fetch_costs, command, has_store=has_store
+        )
         self.waiting = order.WaitingQueue()
         self.running: dict[int, Request] = {}
         self._block_size = block_size
@@ -83,7 +86,7 @@ class Scheduler:
 
     @property
     def backlog(self) -> int:
-        return self._ready_tokens + self.prefixes.backlog
+        return self._ready_tokens + self.waits.backlog
 
     @property
     def _ready_tokens(self) -> int:
@@ -98,49 +101,42 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """Hashing happens here, during the forward pass, and not in the gap after it."""
-        priority = max(request.priority, self._min_priority)
-        request.precedence = order.precedence(priority, self._tokens_computed)
-        if self.prefixes.add(request, request.arrived):
+        request.priority = max(request.priority, self._min_priority)
+        request.precedence = order.precedence(request.priority, self._tokens_computed)
+        if self.search.begin(request, request.arrived):
             self._arrive(request, request.arrived)
 
     def found(self, found: Found, now: float) -> None:
         if found.peer_failed:
             self._counters.prefix_fetch_failures += 1
-        if (request := self.prefixes.on_found(found, now)) is not None:
+        if (request := self.search.on_found(found, now)) is not None:
             self._arrive(request, now)
 
     def cancel(self, request_id: int) -> None:
-        self.prefixes.cancel(request_id)
-        if request := self.waiting.requests.get(request_id, self.transfers.pinned.get(request_id)):
-            self._leaders.remove(request)
+        self.waits.forget(request_id)
         self.waiting.discard(request_id)
         self._overdue.forget(request_id)
         self.transfers.abort(request_id)
         if (request := self.running.get(request_id)) is not None:
             self._stop(request)
 
-    def start_pulls(self, step: int, now: float) -> None:
+    def start_fetches(self, step: int, now: float) -> None:
         """Blocks can be on their way while a step runs."""
-        self._resume_followers(now)
+        self._end_waits(now)
         while (request := self.waiting.first()) is not None:
-            if not (request.lease or request.found) or not self._admit(request, step, now):
+            if request.source is None or not self._admit(request, step, now):
                 return
 
-    def save_next(self) -> None:
-        """For after `form_batch`, so that requests get their blocks first."""
-        self._holds.save_next()
-
     def transfer_ended(self, ended: TransferEnded, now: float) -> None:
-        """A request computes whatever its pull did not bring."""
-        request = self.transfers.end(ended, now)
-        if self._holds.ended(ended.id):
-            self._holds.save_next()
-        if request is None:
+        """A request computes whatever its fetch did not bring."""
+        if ended.id in self.transfers.yielding:  # Otherwise a request may be waiting for the room.
+            self.transfers.end(ended, now)
+            self.saves.start_next()
+        elif (request := self.transfers.end(ended, now)) is None:
             return
-        if ended.whole or self.blocks.keeps_every_position:
-            self._leaders.advance(request)
+        elif ended.whole or self.blocks.keeps_every_position:
             self._start(request, now)
-        else:  # Its window and its state are those of the pull's end.
+        else:  # Its window and its state are those of the fetch's end.
             self._queue_again(request, now)
             if request.first_admission is not None:
                 cached = len(request.tokens) - self.waiting.remaining[request.id]
@@ -159,7 +155,7 @@ class Scheduler:
         """Every request that is decoding joins. Prefills share what is left of the budget."""
         batch = Batch(step=step)
         self._lacked_room = False
-        self._resume_followers(now)
+        self._end_waits(now)
         overdue = self._find_overdue(now)
         self._take_back_blocks(overdue, step, now)
         preempted = self._grow(batch, now)
@@ -184,7 +180,7 @@ class Scheduler:
             if self.in_flight[prefill] < prefill.remaining - 1:  # A last token needs no budget.
                 self._overdue.waits(prefill.id, now)
         self._overdue.led_last_batch = overdue in self.in_flight
-        self.prefixes.set_crowded(self._lacked_room)
+        self.search.set_crowded(self._lacked_room)
 
         if not self.in_flight and not even_empty:
             return None
@@ -204,49 +200,49 @@ class Scheduler:
         ran = self.in_flight
         self.in_flight = {}
         self._count(ran, result)
-        outcomes: dict[int, list[Outcome]] = {}
-        for outcome in result.outcomes:
-            outcomes.setdefault(outcome.sequence_id, []).append(outcome)
+        last: dict[int, Outcome] = {}
+        accepted: dict[int, list[Outcome]] = {}  # Those before the last: drafts that were right.
+        for one in result.outcomes:
+            if (id := one.sequence_id) in last:
+                accepted.setdefault(id, []).append(last[id])
+            last[id] = one
         progress = []
         for request, count in ran.items():
-            own = outcomes.get(request.id, [])
-            kind = own[-1].WhichOneof("kind") if own else None
+            outcome = last.get(request.id, NO_OUTCOME)
+            kind = outcome.WhichOneof("kind")
             if kind == "deferred":
                 request.deferred = True
                 count -= 1
-            accepted = own[:-1]
             if request.draft:
-                count -= len(request.draft) - len(accepted)
-                self._accept(request, [outcome.token_id for outcome in accepted])
+                count -= self._accept(request, accepted.get(request.id, []))
             start = request.computed
             end = start + count
             request.computed = end
             self.blocks.advance(request, start)
             if start < request.prompt_length:
                 self._counters.prefill_tokens += min(end, request.prompt_length) - start
-                request.scored += len(own[0].prompt_logprobs) if own else 0
+                request.scored += len(outcome.prompt_logprobs)
             if request.id not in self.running:  # Cancelled during the step.
                 self.blocks.release(request)
                 continue
-            for outcome in accepted:
-                progress.append(Progress(request, outcome))
+            if request.id in accepted:
+                progress += [Progress(request, one) for one in accepted[request.id]]
             if kind == "token_id":
-                progress.append(self._append(request, own[-1]))
+                progress.append(self._append(request, outcome))
             elif kind in ("grammar_error", "error"):
                 self._stop(request)
-                progress.append(Progress(request, own[-1], failed=True))
-            elif own and own[-1].prompt_logprobs:
-                progress.append(Progress(request, own[-1]))
-            self._leaders.advance(request)
+                progress.append(Progress(request, outcome, failed=True))
+            elif outcome.prompt_logprobs:
+                progress.append(Progress(request, outcome))
         return progress
 
-    def _resume_followers(self, now: float) -> None:
-        for request in self.prefixes.resume(now):
+    def _end_waits(self, now: float) -> None:
+        for request in self.search.end_waits(now):
             self._arrive(request, now)
 
     def _arrive(self, request: Request, now: float) -> None:
         self._enqueue(request, now)
-        if request.lease is None:
+        if not request.is_taken_over:
             self._next_demand.arrivals += 1
             if self._next_demand.arrivals <= REPORTED_ARRIVALS:
                 self._next_demand.arrival_tokens.append(self.waiting.remaining[request.id])
@@ -261,13 +257,15 @@ class Scheduler:
             self.in_flight[request] += room
             batch.drafts.add(sequence_id=request.id, token_ids=request.draft)
 
-    def _accept(self, request: Request, accepted: list[int]) -> None:
-        """The keys and values of its other drafts lie beyond `computed`, and are written over."""
+    def _accept(self, request: Request, accepted: list[Outcome]) -> int:
+        """Returns how many of its drafts were wrong. Their keys and values are written over."""
         self._counters.draft_tokens += len(request.draft)
         self._counters.accepted_draft_tokens += len(accepted)
-        request.tokens += accepted
+        request.tokens += [outcome.token_id for outcome in accepted]
         request.drawn += len(accepted)
+        wrong = len(request.draft) - len(accepted)
         request.draft = []
+        return wrong
 
     def _report_demand(self, batch: Batch, work: Work) -> None:
         prefilled = sum(self.in_flight.values()) - work.decoding
@@ -283,7 +281,8 @@ class Scheduler:
         request.tokens.append(token)
         request.drawn += 1
         if request.drawn == 1:
-            self._holds.save_prompt(request)
+            self.waits.forget(request.id)
+            self.saves.add_prompt(request)
         finish = FINISH_REASON_UNSPECIFIED
         if token in request.stop_ids:
             finish = FINISH_REASON_STOP
@@ -291,9 +290,9 @@ class Scheduler:
             finish = FINISH_REASON_LENGTH
         if finish:
             self._stop(request)
-        elif request.offer is not None:
+        elif request.lease is not None:
             self._retire(request)
-            self.transfers.offer(request, request.offer)
+            self.transfers.lease(request, request.lease.key)
         return Progress(request, outcome, finish, request.drawn == 1)
 
     def _find_overdue(self, now: float) -> Request | None:
@@ -326,7 +325,7 @@ class Scheduler:
                 continue
             if not self._admit(request, step, now):
                 blocked = request
-            elif request.id in self.running:  # Otherwise its blocks are being pulled.
+            elif request.id in self.running:  # Otherwise its blocks are being fetched.
                 yield request
         if blocked is not None and self._may_be_passed(blocked):
             for request in self.waiting.candidates(LOOK_AHEAD):
@@ -371,11 +370,11 @@ class Scheduler:
         return True
 
     def _may_be_passed(self, blocked: Request) -> bool:
-        """Not once only its passers are in its way. One that is being pulled cannot be preempted,
+        """Not once only its passers are in its way. One that is being fetched cannot be preempted,
         so a steady supply of them would keep it waiting for ever."""
         if self.holding >= self._max_running:
             return False
-        arriving = [self.transfers.pinned[request_id] for request_id in self.transfers.arriving]
+        arriving = self.transfers.arriving.values()
         passers = self.waiting.passers(blocked, [*self.running.values(), *arriving])
         return not passers or not self.blocks.would_admit(blocked, passers)
 
@@ -397,10 +396,10 @@ class Scheduler:
         preempted = False
         full = self.blocks.find_full(self.running.values())
         if not self.blocks.can_grow(full):
-            self._holds.give_way()
-            by_precedence = sorted(self.running.values(), key=lambda r: (r.precedence, r.id))
+            self.transfers.give_way()
+            by_urgency = sorted(self.running.values(), key=lambda r: (r.priority, r.id))
             while not self.blocks.can_grow(full):
-                victim = by_precedence.pop()
+                victim = by_urgency.pop()
                 preempted = True
                 if victim in full:
                     full.remove(victim)
@@ -430,7 +429,7 @@ class Scheduler:
             self._lacked_room = True
             return False
         if not self.blocks.admit(request):
-            self._lacked_room |= not self._holds.give_way_to(request)
+            self._lacked_room |= not self.transfers.give_way_to(request)
             return False
         self.waiting.discard(request.id)
         self._overdue.forget(request.id)
@@ -438,7 +437,7 @@ class Scheduler:
         request.jump = None
         if request.first_admission is None:
             hits = min(request.computed, request.prompt_length)
-            if request.lease is None:
+            if not request.is_taken_over:
                 self._counters.prefix_cache_hit_tokens += hits
             request.first_admission = FirstAdmission(
                 queue_seconds=now - request.arrived,
@@ -447,13 +446,11 @@ class Scheduler:
                 cached_tokens=hits,
                 step_wait_seconds=request.step_wait,
             )
-        if request.pull_end:
-            request.pulled = request.lease is not None
-            self.transfers.pull(request)
+        if request.fetch_end:
+            self.transfers.fetch(request)
         else:
+            request.source = None
             self._start(request, now)
-        request.lease = None
-        request.found = None
         return True
 
     def _start(self, request: Request, now: float) -> None:
@@ -474,8 +471,8 @@ class Scheduler:
 
     def _stop(self, request: Request) -> None:
         self._retire(request)
-        self._leaders.remove(request)
-        self._holds.save_output(request)
+        self.waits.forget(request.id)
+        self.saves.add_output(request)
         if request not in self.in_flight:  # Otherwise the worker is still writing to its blocks.
             self.blocks.release(request)
 

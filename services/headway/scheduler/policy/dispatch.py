@@ -6,7 +6,7 @@ from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.request import Progress, Request
 from headway.v1.batch_pb2 import Batch, ForwardComplete
 from headway.v1.scheduler_pb2 import Load
-from headway.v1.worker_pb2 import Found, Inquiry, TransferEnded, Wake
+from headway.v1.worker_pb2 import AttachResponse
 
 
 class Dispatcher:
@@ -32,7 +32,7 @@ class Dispatcher:
 
     @property
     def waiting(self) -> int:
-        return len(self.scheduler.waiting) + len(self.scheduler.prefixes.pending) + len(self._held)
+        return len(self.scheduler.waiting) + len(self.scheduler.waits.requests) + len(self._held)
 
     @property
     def backlog(self) -> int:
@@ -69,7 +69,7 @@ class Dispatcher:
         request.arrival_step = self._last_step
         if self._in_flight:
             self._arrivals[request.id] = request
-        new = request.lease is None
+        new = not request.is_taken_over
         if self._next_is_fixed and new:
             self._held[request.id] = request
             return
@@ -84,26 +84,22 @@ class Dispatcher:
         self.scheduler.cancel(request_id)
         self._advance(now)
 
-    def transfer_ended(self, ended: TransferEnded, now: float) -> None:
-        if ended.session == self.session:
-            self.scheduler.transfer_ended(ended, now)
-            self._advance(now)
-
-    def found(self, found: Found, now: float) -> None:
-        if found.session == self.session:
-            self.scheduler.found(found, now)
-            self._advance(now)
-
-    def inquiry(self, inquiry: Inquiry) -> None:
-        if inquiry.session == self.session:
-            self.scheduler.prefixes.on_inquiry(inquiry)
-
-    def mask_ready(self, request_id: int, now: float) -> None:
-        self.scheduler.mask_ready(request_id)
+    def hear(self, message: AttachResponse, now: float) -> None:
+        """Acts on a message about a prefix, a transfer or a mask."""
+        match message.WhichOneof("kind"):
+            case "inquiry":
+                self.scheduler.search.on_inquiry(message.inquiry)
+                return
+            case "found":
+                self.scheduler.found(message.found, now)
+            case "transfer_ended":
+                self.scheduler.transfer_ended(message.transfer_ended, now)
+            case "mask_ready":
+                self.scheduler.mask_ready(message.mask_ready)
         self._advance(now)
 
-    def wake(self, wake: Wake, now: float) -> None:
-        if wake.session == self.session and wake.step > self._last_step and not self._in_flight:
+    def wake(self, step: int, now: float) -> None:
+        if step > self._last_step and not self._in_flight:
             self._form_batch(now, even_empty=True)
 
     def complete(self, result: ForwardComplete, now: float) -> list[Progress]:
@@ -122,9 +118,9 @@ class Dispatcher:
         if not self._in_flight:
             if not self._form_batch(now) and self._let_held_in():
                 self._form_batch(now)
-            self.scheduler.save_next()
+            self.scheduler.saves.start_next()  # Only now, so that requests get their blocks first.
         if self._in_flight:
-            self.scheduler.start_pulls(self._last_step + 1, now)
+            self.scheduler.start_fetches(self._last_step + 1, now)
 
     def _form_batch(self, now: float, *, even_empty: bool = False) -> bool:
         batch = self.scheduler.form_batch(self._last_step + 1, now, even_empty=even_empty)

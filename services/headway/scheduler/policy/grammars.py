@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from headway.scheduler.policy.request import Request
 from headway.v1.scheduler_pb2 import Submission
-from headway.v1.worker_pb2 import CommandRequest, Compile
+from headway.v1.worker_pb2 import CommandRequest, CompileGrammar
 
 SMALL_BYTES = 1 << 20  # The limits on requests bound the memory of grammars up to this size.
 LARGE_GRAMMARS_BYTES = 512 << 20  # For all the larger ones that the worker holds.
 
 
 class _Large(NamedTuple):
-    order: Compile
+    order: CompileGrammar
     size: int
 
 
@@ -28,13 +28,12 @@ class Grammars:
 
     @property
     def backlog(self) -> int:
-        return sum(request.remaining for request in self.pending.values() if not request.lease)
+        return sum(one.remaining for one in self.pending.values() if not one.is_taken_over)
 
     def compile(self, request: Request, submission: Submission) -> None:
         self.pending[request.id] = request
-        order = Compile(
-            id=request.id, grammar=submission.grammar, output_token_ids=submission.output_token_ids
-        )
+        output = submission.resumed.output_token_ids
+        order = CompileGrammar(id=request.id, grammar=submission.grammar, output_token_ids=output)
         if submission.grammar_bytes <= SMALL_BYTES:
             self._send(order, share=0)
         else:
@@ -57,6 +56,6 @@ class Grammars:
             del self._waiting[order.id]
             self._send(order, share=size)
 
-    def _send(self, order: Compile, share: int) -> None:
+    def _send(self, order: CompileGrammar, share: int) -> None:
         self.held[order.id] = share
-        self._command(CommandRequest(compile=order))
+        self._command(CommandRequest(compile_grammar=order))

@@ -9,8 +9,7 @@ from headway.v1.batch_pb2 import Admission, Outcome
 from headway.v1.common_pb2 import FINISH_REASON_UNSPECIFIED, FinishReason
 from headway.v1.sampling_pb2 import Sampling
 from headway.v1.scheduler_pb2 import FirstAdmission, Submission
-from headway.v1.transfer_pb2 import Lease, PrefixHint
-from headway.v1.worker_pb2 import Found
+from headway.v1.transfer_pb2 import Lease, PrefixHint, Source
 
 Place = tuple[float, int]  # In the queue; see order.py. Ties go to the lower request id.
 
@@ -23,12 +22,22 @@ class Jump(NamedTuple):
     ids: frozenset[int]  # It passed these too, whatever their places.
 
 
-@dataclass(eq=False, slots=True)
-class Request:
+@dataclass(eq=False, slots=True, kw_only=True)
+class Holder:
+    """What keeps blocks from being reused: a request, or a cached prefix while it is being read."""
+
+    id: int
+    blocks: list[int] = field(default_factory=list)
+    window_blocks: list[int] = field(default_factory=list)  # Those that its next token sees.
+    state_slot: int | None = None  # Has the recurrent state that its next token starts from.
+    state_targets: dict[int, int] = field(default_factory=dict)  # Slots being written, by position.
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Request(Holder):
     """There is no prefill or decode phase: `computed` catches up with `tokens`, and each time it
     does, one more token is drawn. While it runs, `blocks` has room for what it computes."""
 
-    id: int
     tokens: list[int]  # The prompt, then the output.
     prompt_length: int
     max_length: int
@@ -42,35 +51,33 @@ class Request:
     precedence: float = 0.0  # See order.py.
     computed: int = 0
     scored: int = 0  # Prompt log-probabilities delivered.
-    blocks: list[int] = field(default_factory=list)
-    window_blocks: list[int] = field(default_factory=list)  # Those that follow `passed_blocks`.
-    passed_blocks: int = 0  # Leading blocks that its window no longer reaches.
+    passed_blocks: int = (
+        0  # Leading blocks that its window no longer reaches, before `window_blocks`.
+    )
     forks: set[int] = field(default_factory=set)  # Where other prompts part from it, in blocks.
-    state_slot: int | None = None  # Has its recurrent state after `computed` tokens.
-    state_targets: dict[int, int] = field(default_factory=dict)  # Slots being written, by position.
     latest_saved: bytes = b""  # The hash of a saved state that its next one supersedes.
     hashes: list[bytes] = field(default_factory=list)  # Of its full blocks of tokens.
     first_admission: FirstAdmission | None = None  # When it first got its blocks, and its waits.
     drawn: int = 0  # Tokens drawn at this rank.
     lookup: Lookup | None = None
     draft: list[int] = field(default_factory=list)  # What the step in flight checks after `tokens`.
-    lease: Lease | None = None  # Where to pull its blocks from, until it is admitted.
     hint: PrefixHint | None = None
-    found: Found | None = None  # A prefix to pull, until it is admitted.
-    pull_end: int = 0  # The position up to which its latest admission pulls its blocks.
-    pulled: bool = False  # From a lease.
+    source: Source | None = None  # Who has its first `source_tokens`, until they have been fetched.
+    source_tokens: int = 0
+    fetch_end: int = 0  # The position up to which its latest admission fetches its blocks.
+    fetched_lease: bool = False
     deferred: bool = False  # It joins no batch until the worker has its grammar's next mask.
     preempted: bool = False  # At least once.
     joined: int = 0  # `WaitingQueue.joins` when it last joined the queue.
     jump: Jump | None = None  # If its latest admission was out of turn.
-    offer: Lease | None = None  # What to offer its blocks under, after its first token.
+    lease: Lease | None = None  # What to keep its blocks under, after its first token.
 
     @staticmethod
     def of(id: int, submission: Submission, now: float) -> "Request":
-        prompt = submission.prompt_token_ids
-        return Request(
+        prompt, routing = submission.prompt_token_ids, submission.routing
+        request = Request(
             id=id,
-            tokens=[*prompt, *submission.output_token_ids],
+            tokens=[*prompt, *submission.resumed.output_token_ids],
             prompt_length=len(prompt),
             max_length=len(prompt) + submission.max_tokens,
             stop_ids=frozenset(submission.stop_token_ids),
@@ -78,15 +85,18 @@ class Request:
             priority=submission.priority,
             salt=submission.cache_salt,
             arrived=now,
-            scored=submission.scored,
-            lease=deepcopy(submission.lease) if submission.HasField("lease") else None,
-            hint=deepcopy(submission.hint) if submission.HasField("hint") else None,
+            scored=submission.resumed.scored,
+            hint=deepcopy(routing.hint) if routing.HasField("hint") else None,
         )
+        if routing.HasField("lease"):
+            request.source = Source(lease=routing.lease)
+            request.source_tokens = len(request.tokens) - 1
+        return request
 
-    @staticmethod
-    def holder(id: int, hashes: list[bytes]) -> "Request":
-        """Has no tokens and never runs. It keeps a cached prefix's blocks while they are read."""
-        return Request(id, [], 0, 0, frozenset(), Sampling(), 0, "", 0.0, hashes=hashes)
+    @property
+    def is_taken_over(self) -> bool:
+        """Whether another rank has handed it off, and its blocks are still there."""
+        return self.source is not None and self.source.HasField("lease")
 
     @property
     def remaining(self) -> int:
@@ -124,4 +134,4 @@ class Progress(NamedTuple):
 
     @property
     def handed_off(self) -> bool:
-        return self.first and not self.finish and self.request.offer is not None
+        return self.first and not self.finish and self.request.lease is not None

@@ -11,9 +11,11 @@ from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
 from headway.common.model.fingerprint import kv_digest
-from headway.v1.worker_pb2 import AttachResponse, Offer, Pull, WorkerInfo
+from headway.v1.transfer_pb2 import POOL_FULL, POOL_RECURRENT, POOL_WINDOWED, Pool
+from headway.v1.worker_pb2 import AttachResponse, WorkerInfo
 from headway.worker.kv.store import Entry, Store, StoreError
-from headway.worker.kv.transfers import Chunk, Kind, Transfer, TransferClosedError, Transfers
+from headway.worker.kv.transfers import Transfer, TransferClosedError
+from headway.worker.scheduler_link import SchedulerLink
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ QUIET_SECONDS = 60.0  # A fault is logged once in so long.
 
 class _Place(NamedTuple):
     key: bytes
-    kind: Kind
+    pool: "Pool.ValueType"
     block: int
 
 
@@ -38,9 +40,9 @@ class Disk:
     comes last of all, so it stands for the whole.
     """
 
-    def __init__(self, store: Store, transfers: Transfers, info: WorkerInfo) -> None:
+    def __init__(self, store: Store, scheduler: SchedulerLink, info: WorkerInfo) -> None:
         self._store = store
-        self._transfers = transfers
+        self._scheduler = scheduler
         self._owner = kv_digest(info.fingerprint)
         self._has_tails = info.capacity.window > 1 or info.capacity.state_slots > 0
         self._finding = ThreadPoolExecutor(FIND_THREADS)
@@ -60,40 +62,41 @@ class Disk:
         except TimeoutError:
             self._late.add(search)
             search.add_done_callback(self._late.discard)
-            self.report(f"a search took over {FIND_SECONDS:g} s")
+            self._report(f"a search took over {FIND_SECONDS:g} s")
             return 0
 
-    def read(self, transfer: Transfer, pull: Pull) -> Iterator[Chunk]:
-        blocks, tail = self._places(transfer, pull.hashes)
+    def read(self, transfer: Transfer) -> None:
+        """Fills its blocks, up to the first that is missing."""
+        blocks, tail = self._places(transfer)
         places = blocks + tail
-        with self._reporting(), closing(self._store.read([p.key for p in places])) as values:
-            for place, value in zip(places, values, strict=False):
-                ends = [0, *itertools.accumulate(self._transfers.pools[place.kind].layer_bytes)]
-                yield Chunk(place.kind, [value[a:b] for a, b in itertools.pairwise(ends)])
-            if not transfer.report.whole:
-                raise ValueError("part of the prefix has been evicted")
+        try:
+            with closing(self._store.read([place.key for place in places])) as values:
+                for place, value in zip(places, values, strict=False):
+                    ends = [0, *itertools.accumulate(transfer.pools[place.pool].layer_bytes)]
+                    transfer.write(place.pool, [value[a:b] for a, b in itertools.pairwise(ends)])
+        except StoreError as error:
+            self._report(str(error))
+            transfer.close()
 
-    def save(self, session: int, offer: Offer) -> None:
-        if (transfer := self._transfers.open(session, offer)) is None:
-            return
+    def save(self, transfer: Transfer) -> None:
         if self._saves.acquire(blocking=False):
-            self._writing.submit(self._save, transfer, offer)
+            self._writing.submit(self._save, transfer)
         else:
-            self._transfers.close(transfer)
+            transfer.close()
 
-    def report(self, cause: str) -> None:
+    def _report(self, cause: str) -> None:
         now = time.monotonic()
         if cause not in self._logged or now - self._logged[cause] >= QUIET_SECONDS:
             self._logged[cause] = now
             log.warning("the store of prefixes at %s: %s", self._store.path, cause)
-        self._transfers.tell_scheduler(self._transfers.session, AttachResponse(store_failed=True))
+        self._scheduler.tell(self._scheduler.session, AttachResponse(store_failed=True))
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
             yield
         except StoreError as error:
-            self.report(str(error))
+            self._report(str(error))
 
     def _trim(self) -> None:
         with self._reporting():
@@ -117,14 +120,14 @@ class Disk:
         present = self._store.present(keys)
         return start + len([*itertools.takewhile(present.__contains__, keys)])
 
-    def _save(self, transfer: Transfer, offer: Offer) -> None:
+    def _save(self, transfer: Transfer) -> None:
         try:
             with self._reporting(), suppress(TransferClosedError):
-                blocks, tail = self._places(transfer, offer.hashes)
+                blocks, tail = self._places(transfer)
                 self._write(transfer, blocks + tail[::-1])
         finally:
             self._saves.release()
-            self._transfers.close(transfer)
+            transfer.close()
 
     def _write(self, transfer: Transfer, places: list[_Place]) -> None:
         now = time.time_ns()
@@ -134,23 +137,21 @@ class Disk:
         entries: list[Entry] = []
         missing = [place for place in places if place.key not in present]
         for place in missing:
-            chunk = self._transfers.read(transfer, place.kind, [place.block])
-            entries.append(Entry(place.key, b"".join(chunk.layers), used[place.key]))
+            layers = transfer.read(place.pool, [place.block])
+            entries.append(Entry(place.key, b"".join(layers), used[place.key]))
             is_full = sum(len(entry.value) for entry in entries) >= self._store.batch_bytes
             if is_full or place is missing[-1]:
                 if not self._store.write(entries):
                     return
                 entries = []
 
-    def _places(
-        self, transfer: Transfer, hashes: Sequence[bytes]
-    ) -> tuple[list[_Place], list[_Place]]:
-        """Its blocks, which are the last of those with these hashes, and its tail."""
-        full = transfer.blocks["full"]
+    def _places(self, transfer: Transfer) -> tuple[list[_Place], list[_Place]]:
+        """Its blocks, which have the last of its hashes, and its tail."""
+        hashes, full = transfer.order.hashes, transfer.blocks[POOL_FULL]
         pairs = zip(hashes[len(hashes) - len(full) :], full, strict=True)
-        places = [_Place(self._key(digest), "full", block) for digest, block in pairs]
-        kinds: tuple[Kind, ...] = ("windowed", "recurrent")
-        parts = [(kind, block) for kind in kinds for block in transfer.blocks[kind]]
+        places = [_Place(self._key(digest), POOL_FULL, block) for digest, block in pairs]
+        pools = POOL_WINDOWED, POOL_RECURRENT
+        parts = [(pool, block) for pool in pools for block in transfer.blocks[pool]]
         tail = [_Place(self._key(hashes[-1], index), *part) for index, part in enumerate(parts)]
         return places, tail
 

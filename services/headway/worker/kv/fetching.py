@@ -4,130 +4,131 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
 from headway.common.network import rpc
 from headway.v1.fingerprint_pb2 import Fingerprint
-from headway.v1.transfer_pb2 import CopyRequest, LocateRequest
+from headway.v1.transfer_pb2 import FetchRequest, Find, FindRequest, Found
 from headway.v1.transfer_pb2_grpc import TransferStub
-from headway.v1.worker_pb2 import AttachResponse, Find, Found, Pull
+from headway.v1.worker_pb2 import AttachResponse
 from headway.worker.kv.disk import Disk
-from headway.worker.kv.lending import OFFER_SECONDS, WAIT_SECONDS
-from headway.worker.kv.transfers import Chunk, Kind, Transfer, Transfers
+from headway.worker.kv.lending import ANSWER_SECONDS, WAIT_SECONDS
+from headway.worker.kv.transfers import Transfer, TransferClosedError
+from headway.worker.scheduler_link import SchedulerLink
 
 log = logging.getLogger(__name__)
 
-MAX_PULLS = 4  # At once from peers, and as many from the disk. The others queue.
+MAX_FETCHES = 4  # At once from peers, and as many from the disk. The others queue.
 MAX_FINDS = 256  # At once. The others find nothing.
-PULL_SECONDS = 120.0  # For a lease.
+CALL_SECONDS = 120.0  # For a fetch from another worker, once its turn has come.
 OVERTAKEN_SECONDS = 0.1  # A question can reach a peer before the request that it is about.
 
 
 class Fetching:
     def __init__(
         self,
-        transfers: Transfers,
+        scheduler: SchedulerLink,
         disk: Disk | None,
         fingerprint: Fingerprint,
         network: rpc.Network,
     ) -> None:
-        self._transfers = transfers
+        self._scheduler = scheduler
         self._disk = disk
         self._fingerprint = fingerprint
         self._finding = ThreadPoolExecutor(MAX_FINDS)
         self._finds = threading.Semaphore(MAX_FINDS)
-        self._from_peers = ThreadPoolExecutor(MAX_PULLS)
-        self._from_disk = ThreadPoolExecutor(MAX_PULLS)  # A disk that hangs holds up no hand-off.
+        self._from_peers = ThreadPoolExecutor(MAX_FETCHES)
+        self._from_disk = ThreadPoolExecutor(MAX_FETCHES)  # A disk that hangs holds up no hand-off.
         self._network = network
 
-    def on_find(self, session: int, find: Find) -> None:
-        found = Found(session=session, id=find.id)
+    def find(self, session: int, find: Find) -> None:
         if self._finds.acquire(blocking=False):
-            self._finding.submit(self._find, find, found)
+            self._finding.submit(self._find, session, find)
         else:
-            self._transfers.tell_scheduler(session, AttachResponse(found=found))
+            self._scheduler.tell(session, AttachResponse(found=Found(id=find.id)))
 
-    def on_pull(self, session: int, pull: Pull) -> None:
-        if (transfer := self._transfers.open(session, pull)) is None:
-            return
-        if pull.limit_seconds:
-            timer = threading.Timer(pull.limit_seconds, self._give_up, [transfer, pull])
-            self._transfers.when_closed(transfer, timer.cancel)
+    def fetch(self, transfer: Transfer) -> None:
+        fetch = transfer.order.fetch
+        if fetch.HasField("limit_seconds"):
+            cause = f"it took over {fetch.limit_seconds:.1f} s"
+            timer = threading.Timer(fetch.limit_seconds, _fail, [transfer, cause])
+            transfer.when_closed(timer.cancel)
             timer.start()
-        if self._disk is not None and not pull.lease.address:
-            self._from_disk.submit(self._pull, transfer, pull, self._disk.read)
+        if fetch.source.disk and self._disk is not None:
+            self._from_disk.submit(_fill, transfer, self._disk.read)
         else:
-            self._from_peers.submit(self._pull, transfer, pull, self._copy)
+            self._from_peers.submit(_fill, transfer, self._receive)
 
     def _peer(self, address: str) -> TransferStub:
         return TransferStub(self._network.kept_channel(address))
 
-    def _find(self, find: Find, found: Found) -> None:
+    def _find(self, session: int, find: Find) -> None:
         """The disk goes first, since it keeps no other rank busy."""
+        found = Found(id=find.id)
         try:
             if self._disk is not None and find.disk:
                 found.blocks = self._disk.find(find.hashes, find.skipped_blocks)
+                found.source.disk = True
             hinted = find.hint.tokens // self._fingerprint.block_size
             if hinted > found.blocks and (blocks := self._ask_peer(find)) > found.blocks:
                 found.blocks = blocks
-                found.address = find.hint.address
+                found.source.peer = find.hint.address
         except grpc.RpcError as error:
             log.warning("could not ask %s for a prefix: %s", find.hint.address, error.details())
             found.peer_failed = True
         finally:
             self._finds.release()
-            self._transfers.tell_scheduler(found.session, AttachResponse(found=found))
+            self._scheduler.tell(session, AttachResponse(found=found))
 
     def _ask_peer(self, find: Find) -> int:
         """It waits for no more than the hint names, or two ranks could wait for each other."""
         hint, size = find.hint, self._fingerprint.block_size
         hashes = find.hashes[: hint.tokens // size] if hint.computing else find.hashes
-        request = LocateRequest(hashes=hashes, wait=hint.computing, fingerprint=self._fingerprint)
-        seconds = (WAIT_SECONDS if hint.computing else 0) + OFFER_SECONDS
-        locate = functools.partial(self._peer(hint.address).Locate, request, timeout=seconds)
+        request = FindRequest(hashes=hashes, wait=hint.computing, fingerprint=self._fingerprint)
+        seconds = (WAIT_SECONDS if hint.computing else 0) + ANSWER_SECONDS
+        ask = functools.partial(self._peer(hint.address).Find, request, timeout=seconds)
         began = time.monotonic()
-        blocks = locate().blocks
-        has_waited = time.monotonic() - began > OFFER_SECONDS
+        blocks = ask().blocks
+        has_waited = time.monotonic() - began > ANSWER_SECONDS
         if hint.computing and not has_waited and 2 * blocks * size < hint.tokens:
             time.sleep(OVERTAKEN_SECONDS)
-            blocks = locate().blocks
+            blocks = ask().blocks
         return blocks
 
-    def _pull(
-        self, transfer: Transfer, pull: Pull, source: Callable[[Transfer, Pull], Iterator[Chunk]]
-    ) -> None:
-        try:
-            if self._transfers.is_open(transfer):
-                self._transfers.fill(transfer, source(transfer, pull))
-        except (grpc.RpcError, ValueError) as error:
-            if self._transfers.is_open(transfer):
-                _log_failure(pull, error.details() if isinstance(error, grpc.RpcError) else error)
-        finally:
-            self._transfers.close(transfer)
-
-    def _copy(self, transfer: Transfer, pull: Pull) -> Iterator[Chunk]:
-        request = CopyRequest(
-            key=pull.lease.key,
-            hashes=pull.hashes,
-            skipped_blocks=pull.skipped_blocks,
-            fingerprint=self._fingerprint,
+    def _receive(self, transfer: Transfer) -> None:
+        order = transfer.order
+        request = FetchRequest(
+            fingerprint=self._fingerprint, hashes=order.hashes, fetch=order.fetch
         )
-        call = self._peer(pull.lease.address).Copy(request, timeout=PULL_SECONDS)
-        self._transfers.when_closed(transfer, call.cancel)
-        for part in call:
-            kind: Kind = "recurrent" if part.recurrent else "windowed" if part.windowed else "full"
-            yield Chunk(kind, list(part.layers))
-        if pull.hashes and not transfer.report.whole:
-            raise ValueError("part of the prefix has been evicted")
-
-    def _give_up(self, transfer: Transfer, pull: Pull) -> None:
-        if self._transfers.is_open(transfer):
-            _log_failure(pull, f"it took over {pull.limit_seconds:.1f} s")
-            self._transfers.close(transfer)
+        call = self._peer(_address(transfer)).Fetch(request, timeout=CALL_SECONDS)
+        transfer.when_closed(call.cancel)
+        for chunk in call:
+            transfer.write(chunk.pool, [*chunk.layers])
 
 
-def _log_failure(pull: Pull, cause: object) -> None:
-    log.warning("a KV transfer from %s failed: %s", pull.lease.address or "the disk", cause)
+def _fill(transfer: Transfer, source: Callable[[Transfer], None]) -> None:
+    try:
+        if transfer.is_open:
+            source(transfer)
+        if not transfer.report.whole:
+            _fail(transfer, "part of the prefix has been evicted")
+    except grpc.RpcError as error:
+        _fail(transfer, error.details())
+    except (TransferClosedError, ValueError) as error:
+        _fail(transfer, error)
+    finally:
+        transfer.close()
+
+
+def _fail(transfer: Transfer, cause: object) -> None:
+    if transfer.is_open:  # Otherwise it has ended for another cause.
+        log.warning("a KV transfer from %s failed: %s", _address(transfer) or "the disk", cause)
+        transfer.close()
+
+
+def _address(transfer: Transfer) -> str:
+    source = transfer.order.fetch.source
+    return source.lease.address or source.peer

@@ -1,18 +1,26 @@
 """Carries out a scheduler's commands that move KV blocks."""
 
+import threading
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from prometheus_client import Histogram
 
 from headway.common.network import rpc
-from headway.v1.worker_pb2 import CommandRequest, WorkerInfo
+from headway.v1.transfer_pb2 import StartTransfer
+from headway.v1.worker_pb2 import AttachResponse, CommandRequest, WorkerInfo
 from headway.worker.kv.disk import Disk
 from headway.worker.kv.fetching import Fetching
 from headway.worker.kv.lending import Lending
 from headway.worker.kv.store import Store
-from headway.worker.kv.transfers import Transfers
+from headway.worker.kv.transfers import Transfer
 from headway.worker.scheduler_link import SchedulerLink
 from headway.worker.settings import Storing
+
+if TYPE_CHECKING:
+    from headway.engine.emulated import EmptyCache
+    from headway.engine.kv_cache import KvCache
 
 
 class Sharing:
@@ -24,26 +32,60 @@ class Sharing:
         network: rpc.Network,
         seconds: Histogram,
     ) -> None:
-        self.transfers = Transfers(scheduler, seconds)
-        self.lending = Lending(self.transfers, info.fingerprint)
-        scheduler.watchers.append(self.lending.give_up_inquiries)
+        self._scheduler = scheduler
+        self._seconds = seconds
+        self._lock = threading.Lock()  # Of `_open`, and of every transfer's blocks.
+        self._open: dict[tuple[int, int], Transfer] = {}  # By session and id.
         self._disk = None
         if storing.kv_cache_dir:
             store = Store(Path(storing.kv_cache_dir), int(storing.kv_cache_gib * 2**30))
-            self._disk = Disk(store, self.transfers, info)
-        self._fetching = Fetching(self.transfers, self._disk, info.fingerprint, network)
+            self._disk = Disk(store, scheduler, info)
+        self._fetching = Fetching(scheduler, self._disk, info.fingerprint, network)
+        self.lending = Lending(scheduler, info.fingerprint)
+        scheduler.watchers.append(self._close_all)
+
+    def attach(self, kv: "KvCache | EmptyCache") -> None:
+        self._kv = kv
 
     def on_command(self, command: CommandRequest) -> None:
-        kind, session = command.WhichOneof("kind"), command.session
-        if kind == "abort":
-            self.transfers.abort(session, command.abort)
-        elif kind == "offer":
-            self.lending.on_offer(session, command.offer)
-        elif kind == "answer":
-            self.lending.on_answer(command.answer)
-        elif kind == "find":
-            self._fetching.on_find(session, command.find)
-        elif kind == "pull":
-            self._fetching.on_pull(session, command.pull)
-        elif kind == "save" and self._disk is not None:
-            self._disk.save(session, command.save)
+        match command.WhichOneof("kind"):
+            case "find":
+                self._fetching.find(command.session, command.find)
+            case "answer":
+                self.lending.answer(command.answer.key, command.answer.blocks)
+            case "start_transfer":
+                self._start(command.session, command.start_transfer)
+            case "abort_transfer":
+                if transfer := self._open.get((command.session, command.abort_transfer)):
+                    transfer.close()
+
+    def _start(self, session: int, order: StartTransfer) -> None:
+        with self._lock:
+            if not session or session != self._scheduler.session:
+                return
+            transfer = Transfer(order, self._kv, self._lock)
+            self._open[session, order.id] = transfer
+            transfer.when_closed(partial(self._report, session, transfer))
+        match order.WhichOneof("kind"):
+            case "fetch":
+                self._fetching.fetch(transfer)
+            case "lease":
+                self.lending.lease(transfer)
+            case "lend":
+                if not self.lending.answer(order.lend, transfer):
+                    transfer.close()
+            case "save" if self._disk is not None:
+                self._disk.save(transfer)
+
+    def _report(self, session: int, transfer: Transfer) -> None:
+        with self._lock:
+            del self._open[session, transfer.order.id]
+        if transfer.report.whole:
+            self._seconds.observe(transfer.report.seconds)
+        self._scheduler.tell(session, AttachResponse(transfer_ended=transfer.report))
+
+    def _close_all(self, new_session: int) -> None:
+        with self._lock:
+            transfers = [*self._open.values()]
+        for transfer in transfers:
+            transfer.close()

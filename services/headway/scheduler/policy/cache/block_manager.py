@@ -1,14 +1,14 @@
 """Gives requests their KV blocks, from the prefix cache where it can, and takes them back."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from headway.common.steps.block_hash import extend_hashes
 from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.cache.states import States
 from headway.scheduler.policy.cache.windows import Windows
-from headway.scheduler.policy.request import Request
+from headway.scheduler.policy.request import Holder, Request
 from headway.v1.batch_pb2 import Batch
 
 
@@ -18,7 +18,7 @@ class _Claim(NamedTuple):
     cached: list[int]
     fresh: int
     common: int  # Blocks that `pool` has of its prefix, even if the other pools have not.
-    pull_end: int  # The position up to which a pull brings the others; 0 if there is no pull.
+    fetch_end: int  # The position up to which a fetch brings the others; 0 if there is no fetch.
     passed: int = 0
     window_cached: Sequence[int] = ()
     window_fresh: int = 0
@@ -66,19 +66,16 @@ class BlockManager:
     def tokens_to_compute(self, request: Request) -> int:
         """If it were admitted now."""
         claim = self._claim(request)
-        return len(request.tokens) - (claim.pull_end or len(claim.cached) * self.block_size)
+        return len(request.tokens) - (claim.fetch_end or len(claim.cached) * self.block_size)
 
-    def hold(self, id: int, hashes: list[bytes]) -> Request:
+    def hold(self, id: int, hashes: list[bytes]) -> Holder:
         """Keeps a whole hit from being evicted, until the result is released. See `can_hold`."""
-        holder = Request.holder(id, hashes)
-        holder.computed = len(hashes) * self.block_size
-        holder.blocks = self.pool.take(self.pool.lookup(hashes), 0) or []
+        holder = Holder(id=id, blocks=self.pool.take(self.pool.lookup(hashes), 0) or [])
         if self.windows is not None:
-            holder.passed_blocks = self.windows.first_seen(holder.computed)
-            window = self.windows.pool.lookup(hashes[holder.passed_blocks :])
-            holder.window_blocks = self.windows.pool.take(window, 0) or []
+            seen = hashes[self.windows.first_seen(len(hashes) * self.block_size) :]
+            holder.window_blocks = self.windows.pool.take(self.windows.pool.lookup(seen), 0) or []
         if self.states is not None:
-            self.states.admit(holder)
+            self.states.hold(holder, hashes[-1])
         return holder
 
     def admit(self, request: Request) -> bool:
@@ -89,7 +86,7 @@ class BlockManager:
             return False
         request.blocks = self.pool.take(claim.cached, claim.fresh) or []
         request.computed = len(claim.cached) * self.block_size
-        request.pull_end = claim.pull_end
+        request.fetch_end = claim.fetch_end
         request.forks.add(claim.common)
         if self.windows is not None:
             taken = self.windows.pool.take([*claim.window_cached], claim.window_fresh)
@@ -99,7 +96,7 @@ class BlockManager:
             self.states.admit(request)
         return True
 
-    def would_admit(self, request: Request, preempted: list[Request]) -> bool:
+    def would_admit(self, request: Request, preempted: Collection[Holder]) -> bool:
         return self._fits(self._claim(request), preempted)
 
     def find_full(self, running: Iterable[Request]) -> list[Request]:
@@ -162,14 +159,14 @@ class BlockManager:
         if self.states is not None:
             self.states.advance(request)
 
-    def release(self, request: Request) -> None:
-        self.pool.release(request.blocks)
-        request.blocks = []
+    def release(self, holder: Holder) -> None:
+        self.pool.release(holder.blocks)
+        holder.blocks = []
         if self.windows is not None:
-            self.windows.pool.release(request.window_blocks)
-            request.window_blocks = []
+            self.windows.pool.release(holder.window_blocks)
+            holder.window_blocks = []
         if self.states is not None:
-            self.states.release(request)
+            self.states.release(holder)
 
     def _add_block(self, request: Request, batch: Batch | None) -> None:
         request.blocks.append(self.pool.take_one())
@@ -187,21 +184,14 @@ class BlockManager:
         cached = self.pool.lookup(self.reusable_hashes(request))
         blocks, common = -(-length // size), len(cached)
         hit = self._resumable(request.hashes, common)
-        pull_end = self._pull_end(request, hit)
-        if pull_end:  # The pull brings the window and the state, so some token must be left to it.
-            hit = min(common, (pull_end - 1) // size)
+        has_more = request.source is not None and request.source_tokens > hit * size
+        fetch_end = request.source_tokens if has_more else 0
+        if fetch_end:  # The fetch brings the window and the state, so a token must be left to it.
+            hit = min(common, (fetch_end - 1) // size)
         if self.windows is None:
-            return _Claim(cached[:hit], blocks - hit, common, pull_end)
-        window = self.windows.needed(request, hit, pull_end)
-        return _Claim(cached[:hit], blocks - hit, common, pull_end, *window)
-
-    def _pull_end(self, request: Request, hit: int) -> int:
-        end = 0
-        if request.lease is not None:
-            end = len(request.tokens) - 1
-        elif request.found is not None:
-            end = request.found.blocks * self.block_size
-        return end if end > hit * self.block_size else 0
+            return _Claim(cached[:hit], blocks - hit, common, fetch_end)
+        window = self.windows.needed(request, hit, fetch_end)
+        return _Claim(cached[:hit], blocks - hit, common, fetch_end, *window)
 
     def _resumable(self, hashes: list[bytes], cached: int) -> int:
         """The most blocks, up to `cached`, after which the other pools have what a token needs."""
@@ -211,7 +201,7 @@ class BlockManager:
             hit = shorter
         return hit
 
-    def _fits(self, claim: _Claim, preempted: list[Request]) -> bool:
+    def _fits(self, claim: _Claim, preempted: Collection[Holder]) -> bool:
         if self.states is not None and not self.states.would_admit(preempted):
             return False
         held = (block for request in preempted for block in request.blocks)

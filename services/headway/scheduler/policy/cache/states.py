@@ -1,8 +1,10 @@
 """The slots of the layers that keep one recurrent state, and nothing for each position."""
 
+from collections.abc import Collection
+
 from headway.common.steps.limits import SLOTS_PER_REQUEST
 from headway.scheduler.policy.cache.blocks import BlockPool
-from headway.scheduler.policy.request import Request
+from headway.scheduler.policy.request import Holder, Request
 from headway.v1.batch_pb2 import Batch
 
 # The next turn of a chat may not repeat a prompt's last tokens, such as those that open a thought.
@@ -31,19 +33,23 @@ class States:
         published = self.pool.published
         return next((end for end in range(cached, 0, -1) if hashes[end - 1] in published), 0)
 
-    def would_admit(self, preempted: list[Request]) -> bool:
+    def would_admit(self, preempted: Collection[Holder]) -> bool:
         """During a step, the states that it saves may take every free slot."""
         has_place = len(self._holders) - len(preempted) < self.capacity
         return has_place and self.pool.available > 0
 
     def admit(self, request: Request) -> None:
-        """It starts from the state saved at `computed`, or pulls the one at `pull_end`."""
+        """It starts from the state saved at `computed`, or fetches the one at `fetch_end`."""
         self._holders.add(request.id)
-        if request.pull_end:
-            request.state_targets = {request.pull_end: self.pool.take_one()}
+        if request.fetch_end:
+            request.state_targets = {request.fetch_end: self.pool.take_one()}
         elif request.computed:
-            saved = self.pool.lookup([self._hash_at(request, request.computed)])
-            [request.state_slot] = self.pool.take(saved, 0) or []
+            self.hold(request, self._hash_at(request, request.computed))
+
+    def hold(self, holder: Holder, digest: bytes) -> None:
+        """Keeps the state that is saved under this hash."""
+        self._holders.add(holder.id)
+        [holder.state_slot] = self.pool.take(self.pool.lookup([digest]), 0) or []
 
     def plan(self, counts: dict[Request, int], batch: Batch) -> None:
         """Gives each request the slots that its step writes, and tells the worker."""
@@ -75,16 +81,16 @@ class States:
             if position != request.computed:
                 self.pool.release([slot])
 
-    def release(self, request: Request) -> None:
-        self._holders.discard(request.id)
-        self._release_state(request)
-        self.pool.release([*request.state_targets.values()])
-        request.state_targets = {}
+    def release(self, holder: Holder) -> None:
+        self._holders.discard(holder.id)
+        self._release_state(holder)
+        self.pool.release([*holder.state_targets.values()])
+        holder.state_targets = {}
 
-    def _release_state(self, request: Request) -> None:
-        if request.state_slot is not None:
-            self.pool.release([request.state_slot])
-            request.state_slot = None
+    def _release_state(self, holder: Holder) -> None:
+        if holder.state_slot is not None:
+            self.pool.release([holder.state_slot])
+            holder.state_slot = None
 
     def _may_stand(self, request: Request, count: int) -> range:
         """Where `computed` can be after the step, if it moves. A draw can be deferred, and the last

@@ -33,12 +33,12 @@ class Windows:
                 end = index
         return end
 
-    def needed(self, request: Request, hit: int, pull_end: int) -> tuple[int, list[int], int]:
-        """To admit a request that has `hit` cached blocks, or that pulls those up to `pull_end`:
+    def needed(self, request: Request, hit: int, fetch_end: int) -> tuple[int, list[int], int]:
+        """To admit a request that has `hit` cached blocks, or that fetches up to `fetch_end`:
         the index of its first block, the cached blocks from there on, and how many more."""
         length = len(request.tokens)
-        first = self.first_seen(pull_end or hit * self._block_size)
-        cached = [] if pull_end else self.pool.lookup(request.hashes[first:hit])
+        first = self.first_seen(fetch_end or hit * self._block_size)
+        cached = [] if fetch_end else self.pool.lookup(request.hashes[first:hit])
         count = min(-(-length // self._block_size) - first, self._most_seen)
         return first, cached, count - len(cached)
 
@@ -56,7 +56,7 @@ class Windows:
 
     def publish(self, request: Request, filled: Iterable[int]) -> None:
         for index in filled:
-            if index >= request.passed_blocks:  # A pull leaves the earlier ones out.
+            if index >= request.passed_blocks:  # A fetch leaves the earlier ones out.
                 block = request.window_blocks[index - request.passed_blocks]
                 self.pool.publish(block, request.hashes[index])
 

@@ -5,9 +5,6 @@ from typing import Literal
 
 from headway.scheduler.policy.cost.step_times import Costs, StepTimes
 from headway.v1.batch_pb2 import ForwardComplete
-from headway.v1.worker_pb2 import Pull, TransferEnded
-
-Source = Literal["peer", "disk"]
 
 TRUSTED_SECONDS = 60.0  # After this long unused, a source is tried again, however slow it was.
 UNTIMED_TOKEN_SECONDS = 0.005  # To compute a token, before any step has been timed.
@@ -15,34 +12,35 @@ MIN_LIMIT_SECONDS, MAX_LIMIT_SECONDS = 2.0, 120.0
 
 
 class FetchCosts:
-    """A fetch, like a step, has a fixed cost and a cost for each token."""
+    """A fetch, like a step, has a fixed cost and a cost for each token. A `source` is the name
+    of a kind of Source."""
 
-    def __init__(self, block_size: int, *, always: bool, never: bool = False) -> None:
-        self._block_size = block_size
-        self._always = always
+    def __init__(self, mode: Literal["auto", "always", "never"]) -> None:
+        self._mode = mode
         self._steps = StepTimes()
-        self._fetches: dict[Source, StepTimes] = {}
-        self._expires: dict[Source, float] = {}
-        self.peer_ratio = math.inf if never else 0.0  # RankStatus.fetch_cost.
+        self._fetches: dict[str, StepTimes] = {}
+        self._expires: dict[str, float] = {}
+        self.peer_ratio = math.inf if mode == "never" else 0.0  # Load.fetch_cost.
 
     def observe_step(self, result: ForwardComplete) -> None:
         self._steps.observe(result.group_token_counts, result.seconds)
 
-    def observe_fetch(self, pull: Pull, ended: TransferEnded, now: float) -> None:
+    def observe_fetch(self, source: str, tokens: int, seconds: float, now: float) -> None:
         """One that brought nothing tells of a fault, and not of a rate."""
-        if not ended.blocks:
+        if not tokens:
             return
-        source: Source = "peer" if pull.lease.address else "disk"
         if self._measured(source, now) is None:
             self._fetches[source] = StepTimes()
-        self._fetches[source].observe([ended.blocks * self._block_size], ended.seconds)
+        self._fetches[source].observe([tokens], seconds)
         self._expires[source] = now + TRUSTED_SECONDS
         fetching, computing = self._measured("peer", now), self._steps.fit()
         if fetching is not None and computing is not None:
             self.peer_ratio = fetching.per_token / computing.per_token
 
-    def pays(self, source: Source, tokens: int, now: float) -> bool:
-        if self._always or (fetching := self._measured(source, now)) is None:
+    def pays(self, source: str, tokens: int, now: float) -> bool:
+        if self._mode != "auto":
+            return self._mode == "always"
+        if (fetching := self._measured(source, now)) is None:
             return True
         return fetching.seconds(tokens) < self._computing_seconds(tokens)
 
@@ -50,7 +48,7 @@ class FetchCosts:
         """A fetch is given up once it has taken as long as computing would."""
         return min(max(self._computing_seconds(tokens), MIN_LIMIT_SECONDS), MAX_LIMIT_SECONDS)
 
-    def _measured(self, source: Source, now: float) -> Costs | None:
+    def _measured(self, source: str, now: float) -> Costs | None:
         if source not in self._expires or now >= self._expires[source]:
             return None
         return self._fetches[source].fit()

@@ -1,18 +1,24 @@
-"""Requests whose blocks are on their way to or from another rank, or the disk."""
+"""Blocks that are on their way to or from another rank, or the disk."""
 
+import itertools
 from collections.abc import Callable
 
 from headway.scheduler.policy.cache.block_manager import BlockManager
 from headway.scheduler.policy.cost.fetch_costs import FetchCosts
-from headway.scheduler.policy.request import Request
+from headway.scheduler.policy.request import Holder, Request
 from headway.v1.scheduler_pb2 import Counters
-from headway.v1.transfer_pb2 import Lease
-from headway.v1.worker_pb2 import CommandRequest, Offer, Pull, TransferEnded
+from headway.v1.transfer_pb2 import Blocks, Fetch, StartTransfer, TransferEnded
+from headway.v1.worker_pb2 import CommandRequest
+
+FIRST_PREFIX_ID = 1 << 62  # Above every request's.
 
 
 class Transfers:
     """Their blocks stay pinned until the worker confirms that it has stopped touching them, even
-    after an abort: a late chunk would land in another request's block."""
+    after an abort: a late chunk would land in another request's block.
+
+    A cached prefix that is being lent or saved gives way to any request that needs its blocks.
+    """
 
     def __init__(
         self,
@@ -25,89 +31,106 @@ class Transfers:
         self._command = command
         self._costs = costs
         self._counters = counters
-        self.pinned: dict[int, Request] = {}
-        self.arriving: dict[int, Pull] = {}  # Those being pulled, and not aborted.
+        self._prefix_ids = itertools.count(FIRST_PREFIX_ID)
+        self.pinned: dict[int, Holder] = {}
+        # Those of them that have not been aborted: requests being fetched, and cached prefixes.
+        self.arriving: dict[int, Request] = {}
+        self.yielding: dict[int, Holder] = {}
 
-    def offer(self, request: Request, lease: Lease) -> None:
-        self._command(CommandRequest(offer=self._pin(request, lease.key, [])))
-
-    def lend(self, holder: Request, key: bytes) -> None:
-        self._command(CommandRequest(offer=self._pin(holder, key, holder.hashes)))
-
-    def save(self, holder: Request) -> None:
-        self._command(CommandRequest(save=self._pin(holder, b"", holder.hashes)))
-
-    def pull(self, request: Request) -> None:
-        """Brings its blocks up to `pull_end`, from its lease or from where they were found."""
+    def fetch(self, request: Request) -> None:
+        """Brings its blocks up to `fetch_end`, from its source."""
         size = self._blocks.block_size
-        start, end = request.computed // size, -(-request.pull_end // size)
-        pull = Pull(
-            id=request.id,
-            lease=request.lease,
-            skipped_blocks=start,
-            block_ids=request.blocks[start:end],
-            window_block_ids=request.window_blocks[: end - request.passed_blocks],
+        start, end = request.computed // size, -(-request.fetch_end // size)
+        blocks = Blocks(
+            ids=request.blocks[start:end],
+            window_ids=request.window_blocks[: end - request.passed_blocks],
+            state_slot=request.state_targets.get(request.fetch_end),
         )
-        if request.state_targets:
-            [pull.state_slot] = request.state_targets.values()
-        if request.found is not None:
-            pull.lease.address = request.found.address
-            pull.hashes.extend(request.hashes[:end])
-            pull.limit_seconds = self._costs.limit_seconds(request.pull_end - request.computed)
+        fetch = Fetch(source=request.source, skipped_blocks=start)
+        order = StartTransfer(id=request.id, blocks=blocks, fetch=fetch)
+        request.fetched_lease = request.is_taken_over
+        if not request.is_taken_over:
+            order.hashes.extend(request.hashes[:end])
+            order.fetch.limit_seconds = self._costs.limit_seconds((end - start) * size)
         self.pinned[request.id] = request
-        self.arriving[request.id] = pull
-        self._command(CommandRequest(pull=pull))
+        self.arriving[request.id] = request
+        self._command(CommandRequest(start_transfer=order))
 
-    def abort(self, request_id: int) -> None:
-        if request_id in self.pinned:
-            self.arriving.pop(request_id, None)
-            self._command(CommandRequest(abort=request_id))
+    def lease(self, request: Request, key: bytes) -> None:
+        self._send(request, StartTransfer(lease=key))
+
+    def lend(self, hashes: list[bytes], key: bytes) -> bool:
+        """The prefix, or its start if the peer can go on from there. Returns whether it does."""
+        hit = self._blocks.longest_hit(hashes)
+        is_useful = hit > 0 and (hit == len(hashes) or self._blocks.keeps_every_position)
+        if not is_useful or not self._blocks.can_hold:
+            return False
+        self._send(self._hold(hashes[:hit]), StartTransfer(lend=key))
+        return True
+
+    def save(self, hashes: list[bytes]) -> int:
+        """A whole hit. Returns the transfer's id."""
+        holder = self._hold(hashes)
+        self._send(holder, StartTransfer(hashes=hashes, save=True))
+        return holder.id
+
+    def abort(self, id: int) -> None:
+        if id in self.pinned:
+            self.arriving.pop(id, None)
+            self.yielding.pop(id, None)
+            self._command(CommandRequest(abort_transfer=id))
+
+    def give_way_to(self, request: Request) -> bool:
+        """Returns whether that makes room for it."""
+        if not self.yielding or not self._blocks.would_admit(request, self.yielding.values()):
+            return False
+        self.give_way()
+        return True
+
+    def give_way(self) -> None:
+        for id in [*self.yielding]:
+            self.abort(id)
 
     def end(self, ended: TransferEnded, now: float) -> Request | None:
-        """Returns a request that is to run here, with `computed` as far as its pull has come. Any
-        other gives its blocks back."""
-        request = self.pinned.pop(ended.id)
-        pull = self.arriving.pop(ended.id, None)
-        if pull is None:
-            self._blocks.release(request)
+        """Returns a request that is to run here, with `computed` as far as its fetch has come. Any
+        other holder gives its blocks back."""
+        holder = self.pinned.pop(ended.id)
+        self.yielding.pop(ended.id, None)
+        if (request := self.arriving.pop(ended.id, None)) is None:
+            self._blocks.release(holder)
             return None
-        start = request.computed
-        if ended.whole:
-            request.computed = request.pull_end
-        elif self._blocks.keeps_every_position:
-            request.computed += ended.blocks * self._blocks.block_size
-        if request.computed > start:
+        size = self._blocks.block_size
+        arrived = (
+            request.fetch_end - request.computed if ended.whole else ended.leading_blocks * size
+        )
+        usable = arrived if ended.whole or self._blocks.keeps_every_position else 0
+        if usable:
+            request.computed += usable
             self._blocks.advance(request, 0)  # Its window may begin among the skipped blocks.
-        if pull.hashes:
-            self._count_fetch(request, pull, ended, request.computed - start)
-            self._costs.observe_fetch(pull, ended, now)
+        if request.is_taken_over:
+            self._counters.kv_transfers += 1
+            self._counters.kv_transfer_bytes += ended.received_bytes
+            self._counters.kv_transfer_failures += not ended.whole
         else:
-            self._count_hand_off(ended)
+            source = "disk" if request.source and request.source.disk else "peer"
+            self._costs.observe_fetch(source, arrived, ended.seconds, now)
+            self._counters.peer_fetched_tokens += usable if source == "peer" else 0
+            self._counters.disk_fetched_tokens += usable if source == "disk" else 0
+            self._counters.prefix_fetch_failures += not ended.whole
+            if usable and request.first_admission is not None:
+                request.first_admission.cached_tokens = min(request.computed, request.prompt_length)
+        request.source = None
         return request
 
-    def _pin(self, request: Request, key: bytes, hashes: list[bytes]) -> Offer:
-        self.pinned[request.id] = request
-        return Offer(
-            id=request.id,
-            key=key,
-            block_ids=request.blocks,
-            window_block_ids=request.window_blocks,
-            state_slot=request.state_slot,
-            hashes=hashes,
+    def _hold(self, hashes: list[bytes]) -> Holder:
+        holder = self._blocks.hold(next(self._prefix_ids), hashes)
+        self.yielding[holder.id] = holder
+        return holder
+
+    def _send(self, holder: Holder, order: StartTransfer) -> None:
+        self.pinned[holder.id] = holder
+        order.id = holder.id
+        order.blocks.CopyFrom(
+            Blocks(ids=holder.blocks, window_ids=holder.window_blocks, state_slot=holder.state_slot)
         )
-
-    def _count_hand_off(self, ended: TransferEnded) -> None:
-        self._counters.kv_transfers += 1
-        self._counters.kv_transfer_bytes += ended.received_bytes
-        if not ended.whole:
-            self._counters.kv_transfer_failures += 1
-
-    def _count_fetch(self, request: Request, pull: Pull, ended: TransferEnded, tokens: int) -> None:
-        if pull.lease.address:
-            self._counters.peer_fetched_tokens += tokens
-        else:
-            self._counters.disk_fetched_tokens += tokens
-        if not ended.whole:
-            self._counters.prefix_fetch_failures += 1
-        if tokens and request.first_admission is not None:
-            request.first_admission.cached_tokens = min(request.computed, request.prompt_length)
+        self._command(CommandRequest(start_transfer=order))
