@@ -9,7 +9,7 @@ from headway.engine.settings import Compute
 from headway.engine.startup import Startup
 from headway.engine.step import Placement, Step
 from headway.v1.batch_pb2 import Admission, Batch
-from headway.v1.worker_pb2 import Compile
+from headway.v1.worker_pb2 import CompileGrammar
 from tests.support import tiny
 
 BLOCK = 7  # It ends inside a tile of queries, on every instruction set.
@@ -142,8 +142,8 @@ def test_a_token_that_is_not_finite_leaves_the_block_before_it_sound(engine, poi
 def test_a_grammar_is_compiled_only_for_the_present_session(engine):
     grammars, compiled = engine.grammars, SimpleQueue()
     grammars.begin_session(2)
-    grammars.compile(1, Compile(id=1, grammar='start: "ab"'), compiled.put)
-    grammars.compile(2, Compile(id=0, grammar='start: "ab"'), compiled.put)
+    grammars.compile(1, CompileGrammar(id=1, grammar='start: "ab"'), compiled.put)
+    grammars.compile(2, CompileGrammar(id=0, grammar='start: "ab"'), compiled.put)
     assert compiled.get(timeout=10).id == 0
     batch = prefill(admission(0))
     batch.session = 2

@@ -119,13 +119,13 @@ def test_whoever_answers_learns_only_a_proof_for_that_method(mesh, monkeypatch):
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     monkeypatch.setenv(VARIABLE, f"{SECRET}\r\n")  # As from a file.
-    locate, copy = "/headway.v1.Transfer/Locate", "/headway.v1.Transfer/Copy"
-    outcome(Network(Links()).channel(f"127.0.0.1:{port}"), locate)
+    find, fetch = "/headway.v1.Transfer/Find", "/headway.v1.Transfer/Fetch"
+    outcome(Network(Links()).channel(f"127.0.0.1:{port}"), find)
     server.stop(0)
     assert "same" not in repr(heard)
     with grpc.insecure_channel(mesh.worker) as channel:
-        assert outcome(channel, copy, metadata=heard)[1] == WRONG
-        assert outcome(channel, locate, metadata=heard)[0].name != "UNAUTHENTICATED"
+        assert outcome(channel, fetch, metadata=heard)[1] == WRONG
+        assert outcome(channel, find, metadata=heard)[0].name != "UNAUTHENTICATED"
 
 
 def test_both_sides_name_a_wrong_or_missing_secret_and_log_it_once(cluster, tiny_model):

@@ -8,7 +8,7 @@ from headway.engine.hardware import runtime
 from headway.engine.settings import Compute
 from headway.engine.startup import Startup
 from headway.v1.batch_pb2 import Batch
-from headway.v1.worker_pb2 import Compile
+from headway.v1.worker_pb2 import CompileGrammar
 
 BLOCK_SIZE = 16
 
@@ -39,7 +39,7 @@ class Rank:
         self._guided = [index for index, request in enumerate(self.requests) if request.grammar]
         compiled = SimpleQueue()
         for index in self._guided:
-            order = Compile(id=index, grammar=self.requests[index].grammar)
+            order = CompileGrammar(id=index, grammar=self.requests[index].grammar)
             self._engine.grammars.compile(0, order, compiled.put)
             assert not compiled.get().error
         self.steps = 0

@@ -15,7 +15,7 @@ from headway.engine.sampling.job_pool import JobPool
 from headway.models.loading.source import ModelConfig
 from headway.router.text.chat_template import Chat
 from headway.router.text.vocabulary import Vocabulary
-from headway.v1.worker_pb2 import Compile
+from headway.v1.worker_pb2 import CompileGrammar
 from tests.figures.footprint import peak_bytes
 from tests.support.cluster import Cluster
 from tests.support.workload import alone, random_requests, together
@@ -102,7 +102,7 @@ def test_a_grammar_taken_up_half_way_gives_the_masks_that_it_gave_live(folder):
     tokenizer, grammar = load_tokenizer(folder), LLMatcher.grammar_from_regex("(.{0,100}a){50}")
 
     def state(output):
-        order = Compile(grammar=grammar, output_token_ids=output)
+        order = CompileGrammar(grammar=grammar, output_token_ids=output)
         return GrammarState(tokenizer, order, JobPool(1, slow_seconds=60))
 
     tokens = tokenizer.tokenize_str(" and" * 6)

@@ -19,8 +19,8 @@ from tests.support.in_process import PATIENCE, Ranks, wait_until
 @pytest.mark.parametrize(
     ("command", "answer"),
     [
-        ({"compile": {"id": 7, "grammar": 'start: "a"'}}, "compiled"),
-        ({"offer": {"id": 7, "key": b"key"}}, "transfer_ended"),
+        ({"compile_grammar": {"id": 7, "grammar": 'start: "a"'}}, "grammar_compiled"),
+        ({"start_transfer": {"id": 7, "lease": b"key"}}, "transfer_ended"),
     ],
 )
 def test_a_command_that_is_sent_as_a_session_starts_is_carried_out(tiny_model, command, answer):
@@ -41,7 +41,7 @@ def test_a_command_that_is_sent_as_a_session_starts_is_carried_out(tiny_model, c
         with worker.shared as member:
             worker._scheduler.stream = SimpleNamespace(put=hear)
             member.scheduler_attached()
-        send(member.session.id, abort=7)
+        send(member.session.id, abort_transfer=7)
         while not (message := told.get(timeout=PATIENCE)).HasField(answer):
             pass
         assert getattr(message, answer).id == 7

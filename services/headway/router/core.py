@@ -115,7 +115,7 @@ class Router:
             call.started = True
             for prepared in batch:
                 # A scheduler knows of other routers' requests, so it may still refuse a lone one.
-                prepared.submission.accepted = n * len(batch) > 1
+                prepared.submission.routing.accepted = n * len(batch) > 1
                 cached = asyncio.Event() if n > 1 and _worth_sharing(prepared) else None
                 for sample in range(n):
                     seeded = _for_sample(prepared, sample)

@@ -19,7 +19,7 @@ from headway.simulator.group import SimulatedGroup
 from headway.simulator.rank import SimulatedRank
 from headway.simulator.settings import Simulating
 from headway.simulator.transfers import Surroundings
-from headway.v1.scheduler_pb2 import ServeResponse, Submission
+from headway.v1.scheduler_pb2 import Resumption, Routing, ServeResponse, Submission
 from headway.v1.transfer_pb2 import Lease
 
 MAX_OUTPUT_TOKENS = 10_000_000  # Of one run. Samples keep the time of each.
@@ -119,14 +119,13 @@ class SimulatedMesh:
 
     def _submit(self, index: int, lease: Lease | None = None) -> None:
         request, delivered = self._requests[index], len(self._samples[index].chunks)
+        resumption = Resumption(output_token_ids=[0] * delivered)
         submission = Submission(
             id=next(self._submission_ids),
             prompt_token_ids=_token_ids(request),
-            output_token_ids=[0] * delivered,
             max_tokens=request.max_tokens,
-            hand_off=bool(self._decoders) and lease is None,
-            lease=lease,
-            resumed=index in self._choices,
+            resumed=resumption if index in self._choices else None,
+            routing=Routing(hand_off=bool(self._decoders) and lease is None, lease=lease),
         )
         # Ranks that are loading experts get requests only if all are, and then keep them waiting.
         known = [v for v in (self._decoders if lease else self._prefillers) if v.info.max_queue]
@@ -136,7 +135,7 @@ class SimulatedMesh:
         self._choices[index] = choice
         choice.rank.sent(submission.id, choice.tokens)
         if choice.hint is not None:
-            submission.hint.CopyFrom(choice.hint)
+            submission.routing.hint.CopyFrom(choice.hint)
         self._clock.after(self._delay, self.ranks[choice.rank].submit, index, submission)
 
     def _on_response(
@@ -154,7 +153,7 @@ class SimulatedMesh:
             if one.first:
                 self._balancer.settle(self._choices[request.id])
             if one.handed_off:
-                self._submit(request.id, request.offer)
+                self._submit(request.id, request.lease)
             elif one.finish:
                 del self._choices[request.id]
                 self._clock.after(self._delay, self._end, request.id, None)

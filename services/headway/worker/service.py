@@ -15,9 +15,9 @@ from headway.v1.worker_pb2 import (
     AttachResponse,
     CommandRequest,
     CommandResponse,
-    Compiled,
     DrainRequest,
     DrainResponse,
+    GrammarCompiled,
     WorkerInfo,
 )
 from headway.v1.worker_pb2_grpc import WorkerServicer
@@ -77,9 +77,9 @@ class WorkerService(WorkerServicer):
                 if kind == "drained":
                     with self._shared as member:
                         member.on_drained(session)
-                elif kind == "compile":
+                elif kind == "compile_grammar":
                     done = partial(self._report_compiled, session)
-                    self._grammars.compile(session, command.compile, done)
+                    self._grammars.compile(session, command.compile_grammar, done)
                 elif kind == "drop_grammar":
                     self._grammars.drop(session, command.drop_grammar)
                 else:
@@ -119,8 +119,8 @@ class WorkerService(WorkerServicer):
                 stream.close()
                 member.scheduler_lost()
 
-    def _report_compiled(self, session: int, compiled: Compiled) -> None:
-        self._scheduler.tell(session, AttachResponse(compiled=compiled))
+    def _report_compiled(self, session: int, compiled: GrammarCompiled) -> None:
+        self._scheduler.tell(session, AttachResponse(grammar_compiled=compiled))
 
     def _report_masks(self, result: ForwardComplete) -> None:
         """Only after forward-complete, so that the scheduler hears of a deferral first."""

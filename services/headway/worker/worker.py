@@ -26,7 +26,7 @@ from headway.worker.group.planner import plan_next_round
 from headway.worker.group.recent_load import RecentLoad
 from headway.worker.group.shared import SharedMember
 from headway.worker.group.traffic import Traffic
-from headway.worker.kv.lending import MAX_COPIES, MAX_LOCATES
+from headway.worker.kv.lending import MAX_FETCH_CALLS, MAX_FIND_CALLS
 from headway.worker.kv.sharing import Sharing
 from headway.worker.loader import Loader
 from headway.worker.metrics import WorkerMetrics
@@ -63,7 +63,9 @@ class Worker:
         self.threads = Threads()
         self.watchdog = Watchdog(compute.stall_seconds, self.threads.ending.put)
         self.metrics = WorkerMetrics(place, self.shared.member)
-        self._server = network.server(len(self._addresses) + MAX_COPIES + MAX_LOCATES + SPARE_CALLS)
+        self._server = network.server(
+            len(self._addresses) + MAX_FETCH_CALLS + MAX_FIND_CALLS + SPARE_CALLS
+        )
 
     def start(self, model: str, storing: Storing, cost: StepCost, http_port: int) -> None:
         """Checks the model, meets the peers, loads, and then lets a scheduler in."""
@@ -89,7 +91,7 @@ class Worker:
         self._listen(info, service, sharing)
         engine = startup.load(self._on_layer_loaded)
         self.metrics.engine = engine
-        sharing.transfers.attach(engine.kv)
+        sharing.attach(engine.kv)
         service.open(info, engine.grammars, self._join_group(engine))
 
     def leave(self, seconds: float) -> None:

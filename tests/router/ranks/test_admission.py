@@ -83,4 +83,4 @@ async def test_held_requests_keep_their_places_and_no_scheduler_may_refuse_them(
     with pytest.raises(RequestError, match="RESOURCE_EXHAUSTED: 90 requests are waiting for a"):
         check(ranks, 10)
     await ranks.form()
-    assert [one.accepted for one in ranks.sent[0].values()] == [True] * len(tasks)
+    assert [one.routing.accepted for one in ranks.sent[0].values()] == [True] * len(tasks)

@@ -166,12 +166,13 @@ async def test_with_no_decode_rank_left_the_prefill_rank_goes_on_without_the_lea
     attempts = ranks.attempts(1, 2)
     first = asyncio.create_task(attempts.outputs())
     await settle()
-    assert ranks.sent[0].pop(1).hand_off
+    assert ranks.sent[0].pop(1).routing.hand_off
     ranks.say(1, ready=False)
     ranks.say(0, Output(id=1, token_id=7, lease={"key": b"key"}))
     attempts.advance(GenerateResponse(token_ids=[(await first).popleft().token_id]))
     [again] = ranks.sent[0].values()
-    assert (again.output_token_ids, again.hand_off, again.HasField("lease")) == ([7], False, False)
+    assert again.resumed.output_token_ids == [7]
+    assert not again.routing.hand_off and not again.routing.HasField("lease")
     assert list(ranks.mesh.links["0"].attempts) == [again.id]
 
 

@@ -73,8 +73,8 @@ class Rank:
             self.dispatcher = session and Dispatcher(core, session, self.down.append, eager=eager)
         elif kind == "membership":
             self.membership = message.membership
-        elif kind in ("drain", "resume"):
-            self.owed = message.drain
+        elif kind == "draining":
+            self.owed = message.draining and self.dispatcher.session
         elif kind == "wake":
             formed = len(self.down)
             self.dispatcher.wake(message.wake, 0.0)

@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 from headway.common.errors import first_line
 from headway.common.model.grammars import LIMITS, brief, load_tokenizer
 from headway.engine.sampling.job_pool import JobPool
-from headway.v1.worker_pb2 import Compile, Compiled
+from headway.v1.worker_pb2 import CompileGrammar, GrammarCompiled
 
 COMPILING_THREADS = 4
 SLOW_COMPILE_SECONDS = 0.1
@@ -37,7 +37,7 @@ class GrammarState:
     Each has a matcher of its own, because copies of one share its work limit and its errors.
     """
 
-    def __init__(self, tokenizer: LLTokenizer, order: Compile, masking: JobPool) -> None:
+    def __init__(self, tokenizer: LLTokenizer, order: CompileGrammar, masking: JobPool) -> None:
         """Raises GrammarError."""
         self._masking = masking
         self._kind = object()
@@ -109,7 +109,9 @@ class GrammarStates:
             self._session = session
             self._states.clear()
 
-    def compile(self, session: int, order: Compile, done: Callable[[Compiled], None]) -> None:
+    def compile(
+        self, session: int, order: CompileGrammar, done: Callable[[GrammarCompiled], None]
+    ) -> None:
         """`done` is called on another thread. An order from another session is dropped."""
         with self._lock:
             if session == self._session:
@@ -126,10 +128,12 @@ class GrammarStates:
         if (state := self.get(session, sequence_id)) is not None:
             state.when_ready(callback)
 
-    def _compile(self, session: int, order: Compile, done: Callable[[Compiled], None]) -> None:
+    def _compile(
+        self, session: int, order: CompileGrammar, done: Callable[[GrammarCompiled], None]
+    ) -> None:
         if (session, order.id) not in self._states:
             return
-        compiled = Compiled(id=order.id)
+        compiled = GrammarCompiled(id=order.id)
         try:
             if isinstance(self._tokenizer, str):
                 raise GrammarError(self._tokenizer)

@@ -41,8 +41,8 @@ class Balancer:
     ) -> Choice[Rank]:
         """`lenders` are ranks that cannot take the request, but may have its prefix. They may
         include `ranks`. Call `settle` when the request has its next token, or has left the rank."""
-        length = len(submission.prompt_token_ids) + len(submission.output_token_ids)
-        pulled = submission.HasField("lease")
+        length = len(submission.prompt_token_ids) + len(submission.resumed.output_token_ids)
+        pulled = submission.routing.HasField("lease")
         known = list(dict.fromkeys(chain[RankView](ranks, lenders)))
         if len(known) == 1:
             return Choice(ranks[0], 1 if pulled else length)

@@ -69,7 +69,7 @@ class Matches:
         self._promised = blocks * self._size
         self._awaited = self._promised
         if blocks == MAX_MATCHED_BLOCKS:  # The rest may match too, and only the hinted is awaited.
-            length = len(submission.prompt_token_ids) + len(submission.output_token_ids)
+            length = len(submission.prompt_token_ids) + len(submission.resumed.output_token_ids)
             self._awaited = (length - 1) // self._size * self._size
 
     def at(self, rank: RankView) -> Reuse:
@@ -100,11 +100,12 @@ def _count_cached(names: list[int], rank: RankView) -> int:
 
 
 def _block_names(submission: Submission, size: int) -> list[int]:
-    scoring = submission.scored < len(submission.prompt_token_ids) - 1
+    scoring = submission.resumed.scored < len(submission.prompt_token_ids) - 1
     if scoring and submission.sampling.HasField("prompt_logprobs"):
         return []
     most = MAX_MATCHED_BLOCKS * size + 1
-    tokens = [*submission.prompt_token_ids[:most], *submission.output_token_ids[:most]][:most]
+    prompt, output = submission.prompt_token_ids, submission.resumed.output_token_ids
+    tokens = [*prompt[:most], *output[:most]][:most]
     hashes: list[bytes] = []
     extend_hashes(hashes, tokens[:-1], size, submission.cache_salt)
     return [short_name(digest) for digest in hashes]

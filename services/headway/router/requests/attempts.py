@@ -27,7 +27,7 @@ from headway.router.requests.quarantine import (
 )
 from headway.router.requests.validation import check_length, extended
 from headway.v1.inference_pb2 import GenerateResponse
-from headway.v1.scheduler_pb2 import Output, Submission
+from headway.v1.scheduler_pb2 import Output, Resumption, Routing, Submission, Trace
 from headway.v1.transfer_pb2 import Lease
 
 MAX_LOSSES = 32  # Ranks lost in a row with no token in between, whoever is to blame.
@@ -178,14 +178,12 @@ class Attempts:
         lease: Lease | None = None,
     ) -> Attempt:
         """`decoders` are the ranks that a prefill rank could hand the request off to."""
+        resumption = Resumption(output_token_ids=self._output, scored=self._scored)
         work = extended(
             self._original,
-            output_token_ids=self._output,
-            scored=self._scored,
-            resumed=self._resumed,
-            accepted=self._resumed or self._was_held,
-            lease=lease,
-            traceparent=self._span.traceparent,
+            resumed=resumption if self._resumed else None,
+            routing=Routing(accepted=self._resumed or self._was_held, lease=lease),
+            trace=Trace(traceparent=self._span.traceparent),
         )
         self._settle_choice()
         choice = self._routing.balancer.choose(ranks, work, self._routing.mesh.ready)
@@ -201,9 +199,8 @@ class Attempts:
             and any(decoder.fingerprint == rank.fingerprint for decoder in decoders)
         )
         self._span.event("sent", {"group": rank.info.group, "rank": rank.info.rank})
-        submission = extended(
-            work, max_tokens=self._max_tokens, hand_off=hand_off, hint=choice.hint
-        )
+        routing = Routing(hand_off=hand_off, hint=choice.hint)
+        submission = extended(work, max_tokens=self._max_tokens, routing=routing)
         return rank.submit(submission, choice.tokens, self._account)
 
     async def _wait_for_ranks(self) -> list[RankLink]:
@@ -274,7 +271,7 @@ class Attempts:
             return
         if loss.strike is not None:
             self._strikes.append(loss.strike)
-        fields: Fields = {"request_id": self._original.request_id}
+        fields: Fields = {"request_id": self._original.trace.request_id}
         if self._standing_strikes >= MAX_STRIKES:
             self._routing.quarantine.ban(self._original)
             log_request("gave up on a request that may kill workers", fields, logging.ERROR)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from headway.engine.step import ProtocolError
 from headway.v1.batch_pb2 import Batch, ForwardComplete
-from headway.v1.worker_pb2 import AttachResponse, Membership, Wake
+from headway.v1.worker_pb2 import AttachResponse, Membership
 
 
 class Session:
@@ -68,7 +68,7 @@ class Session:
     def wake(self) -> None:
         if not self._woken:
             self._woken = True
-            self._to_scheduler(AttachResponse(wake=Wake(session=self.id, step=self._step)))
+            self._to_scheduler(AttachResponse(wake=self._step))
 
     def complete(self, result: ForwardComplete) -> None:
         if self.id and result.session == self.id:
@@ -87,8 +87,7 @@ class Session:
             return
         self._draining = draining
         self._answered = False
-        message = AttachResponse(drain=self.id) if draining else AttachResponse(resume=self.id)
-        self._to_scheduler(message)
+        self._to_scheduler(AttachResponse(draining=draining))
 
     def on_drained(self, id: int) -> None:
         if id == self.id and self._draining:
