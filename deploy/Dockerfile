@@ -36,7 +36,7 @@ RUN apt-get update \
     && useradd --uid 10001 --home-dir /tmp headway \
     && install --directory --owner headway /models
 COPY --from=build /opt/headway/.venv /opt/headway/.venv
-ENV PATH=/opt/headway/.venv/bin:$PATH HF_HOME=/models
+ENV PATH=/opt/headway/.venv/bin:$PATH HF_HOME=/models XDG_CACHE_HOME=/models/.cache
 USER 10001
 EXPOSE 8000 50051
 ENTRYPOINT ["headway"]

@@ -126,38 +126,14 @@ def test_workers_may_hash_one_file_at_once(reads, local):
     assert not file_digests.is_slow(local)
 
 
-def test_a_hub_file_is_not_read_and_equals_its_copy(reads, downloaded, tmp_path):
+def test_a_hub_file_is_read_once_and_equals_its_copy(reads, downloaded, tmp_path):
     digest = Checkpoint(downloaded.parent).pin()
-    assert not reads
-    assert Checkpoint(shutil.copytree(downloaded.parent, tmp_path / "copy")).pin() == digest
+    assert Checkpoint(downloaded.parent).pin() == digest
     assert reads == ["model.safetensors"]
+    assert Checkpoint(shutil.copytree(downloaded.parent, tmp_path / "copy")).pin() == digest
 
 
-def test_a_hub_file_that_was_edited_is_read(reads, downloaded):
+def test_a_hub_file_that_was_edited_is_read_again(reads, downloaded):
+    before = file_digests.sha256(downloaded)
     flip(downloaded)
-    assert file_digests.sha256(downloaded) == true_digest(downloaded)
-    # A later commit with the same weights gets a new link to the edited blob.
-    repository, commit = downloaded.parents[2], "0" * 40
-    later = shutil.copytree(downloaded.parent, repository / "snapshots" / commit, symlinks=True)
-    (later / downloaded.name).unlink()
-    (later / downloaded.name).symlink_to(downloaded.readlink())
-    [listing] = (repository / "trees").iterdir()
-    shutil.copy(listing, listing.with_stem(commit))
-    assert file_digests.sha256(later / downloaded.name) == true_digest(downloaded)
-
-
-def test_a_blob_in_the_shared_store_is_not_taken_by_its_xet_name(reads, downloaded, tmp_path):
-    blob, link = downloaded.resolve(), downloaded.readlink()
-    blob.symlink_to(blob.rename(tmp_path / ("e" * 64)))
-    downloaded.unlink()
-    downloaded.symlink_to(link)
-    assert file_digests.sha256(downloaded) == true_digest(downloaded)
-    assert not reads
-
-
-@pytest.mark.parametrize("name", ["e" * 40, "e" * 64])
-def test_a_blobs_name_that_is_not_its_listed_digest_is_not_trusted(reads, downloaded, name):
-    blob = downloaded.resolve().rename(downloaded.resolve().with_name(name))
-    downloaded.unlink()
-    downloaded.symlink_to(blob)
-    assert file_digests.sha256(downloaded) == true_digest(downloaded)
+    assert file_digests.sha256(downloaded) == true_digest(downloaded) != before

@@ -12,4 +12,5 @@ configMapGenerator:
       - HEADWAY_DRAIN_SECONDS=60
       - HEADWAY_LOG_FORMAT=json
       - HF_HOME=/models
+      - XDG_CACHE_HOME=/models/.cache # The weights' digests then last as long as the weights.
       - HOME=/tmp

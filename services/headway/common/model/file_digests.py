@@ -3,13 +3,11 @@
 import hashlib
 import logging
 import os
-import re
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from headway.common.errors import HeadwayError, first_line
-from headway.common.model.model_files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -18,12 +16,10 @@ MIN_REMEMBERED_BYTES = 4 << 20  # Less is hashed in a few milliseconds.
 SETTLE_SECONDS = 2.0
 MAX_RECORD_BYTES = 256
 
-_SHA256 = re.compile("[0-9a-f]{64}")
-
 
 def sha256(path: Path) -> str:
     try:
-        if known := _from_hub(path) or _recall(path):
+        if known := _recall(path):
             return known
         status = path.stat()
         settled = time.time() - status.st_ctime > SETTLE_SECONDS
@@ -38,41 +34,12 @@ def sha256(path: Path) -> str:
 
 def is_slow(path: Path) -> bool:
     """Whether `sha256` would have to read a large file."""
-    return path.stat().st_size >= MIN_REMEMBERED_BYTES and not (_from_hub(path) or _recall(path))
+    return path.stat().st_size >= MIN_REMEMBERED_BYTES and not _recall(path)
 
 
 def stamp(status: os.stat_result) -> str:
     """Changes with every write: a program can set a file's mtime back, but not its ctime."""
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
-def _from_hub(path: Path) -> str | None:
-    """The hub's own digest, if `path` is a link in its cache to a file that is as it came.
-
-    A blob's name alone proves nothing: it may be a Git or a Xet hash, or a mirror's ETag.
-    """
-    snapshot = path.parent.resolve()
-    if snapshot.parent.name != "snapshots":
-        return None
-    with suppress(OSError, HeadwayError, LookupError, TypeError):
-        listing = read_json(snapshot.parent.parent / "trees" / f"{snapshot.name}.json")
-        listed = listing["files"][path.name]
-        digest = listed["lfs_sha256"]
-        target = path.readlink()
-        blob = path.stat()
-        # The first link to a blob was made once it had come, so any later change is an edit.
-        links = [
-            link.lstat()
-            for other in snapshot.parent.iterdir()
-            if (link := other / path.name).is_symlink() and link.readlink() == target
-        ]
-        untouched = all(
-            blob.st_mtime_ns <= link.st_mtime_ns and blob.st_ctime_ns <= link.st_ctime_ns
-            for link in links
-        )
-        if untouched and digest == target.name and listed["size"] == blob.st_size:
-            return target.name if _SHA256.fullmatch(target.name) else None
-    return None
 
 
 def _recall(path: Path) -> str | None:
