@@ -141,7 +141,8 @@ def test_idle_connections_give_way(mesh, reference):
         idle = hogs.idle(hogs.http_port, 1100)
         assert mesh.get("/health")[0] == 200
         assert_serves(mesh, reference)
-        assert (status(idle[0]), status(idle[-1])) == (0, None)
+        # Only the oldest have gone. The wait for a head would have ended most of them.
+        assert (status(idle[0]), status(idle[-600]), status(idle[-1])) == (0, None, None)
         upload.sendall(b"}")
         assert wait_until(lambda: status(upload)) == 200
 

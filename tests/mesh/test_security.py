@@ -67,6 +67,15 @@ def test_a_wrong_key_is_turned_away(mesh, key):
         assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
 
 
+def test_a_grpc_method_that_generates_nothing_needs_the_key_too(mesh):
+    credentials = grpc.ssl_channel_credentials(Path(mesh.public.ca).read_bytes())
+    with grpc.secure_channel(mesh.front.address, credentials) as channel:
+        model_info = channel.unary_unary("/vllm.grpc.engine.VllmEngine/GetModelInfo")
+        assert model_info(b"", timeout=30, metadata=[("x-api-key", KEY)])
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            model_info(b"", timeout=30)
+
+
 def check_health(address, credentials, options=()):
     with grpc.secure_channel(address, credentials, options) as channel:
         request = health_pb2.HealthCheckRequest()

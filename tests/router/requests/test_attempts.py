@@ -8,7 +8,7 @@ import pytest
 from headway import RequestError
 from headway.common.network.protocol import PROTOCOL_VERSION
 from headway.common.service.tracing import Span
-from headway.router.memory import Account, MemoryBudget
+from headway.router.memory import MESSAGE_BYTES, Account, MemoryBudget
 from headway.router.metrics import RequestMetrics
 from headway.router.ranks.balancer import Balancer
 from headway.router.ranks.discovery import GATHER_SECONDS, Mesh
@@ -174,6 +174,23 @@ async def test_with_no_decode_rank_left_the_prefill_rank_goes_on_without_the_lea
     assert again.resumed.output_token_ids == [7]
     assert not again.routing.hand_off and not again.routing.HasField("lease")
     assert list(ranks.mesh.links["0"].attempts) == [again.id]
+
+
+@run
+async def test_outputs_that_wait_are_charged_until_the_client_has_caught_up_or_left():
+    ranks = Ranks("mixed")
+    await ranks.form()
+    attempts = ranks.attempts(1)
+    account = attempts._account
+    for waiting in (1, 4, 4):
+        outputs = asyncio.create_task(attempts.outputs())
+        await settle()
+        assert account.backlog == 0
+        ranks.say(0, *[Output(id=1, token_id=7)] * waiting)
+        assert account.backlog // MESSAGE_BYTES == waiting - 1
+        (await outputs).clear()
+    attempts.close()
+    assert account.backlog == 0
 
 
 async def suspects(ranks, requests):

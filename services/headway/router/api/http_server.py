@@ -59,7 +59,7 @@ class HttpServer(uvicorn.Server):
             lifespan="off",
             log_config=None,
             access_log=False,
-            timeout_keep_alive=HEAD_SECONDS,
+            timeout_keep_alive=86_400,  # A Connection times its own wait for a head.
             timeout_graceful_shutdown=FLUSH_SECONDS,
         )
         super().__init__(config)
