@@ -43,7 +43,7 @@ from tests.support import cluster
 
 PATIENCE = 30  # Seconds. Only a failing test waits this long.
 BRAKE_SECONDS = 0.005
-DEFAULTS = {"threads": 1, "kv_blocks": 128, "device": "cpu", "exchange": "grpc"}
+DEFAULTS = {"threads": 1, "kv_blocks": 128, "device": "cpu"}
 SETTINGS = (Compute, Storing, Scheduling, Routing, Links)
 
 

@@ -60,7 +60,7 @@ def test_three_ranks_give_the_bits_of_one(tmp_path, family):
         three.wait_idle()
 
 
-@pytest.mark.parametrize("exchange", ["grpc"])
+@pytest.mark.parametrize("exchange", ["shm", "grpc"])
 def test_a_rank_is_lost_in_the_middle_of_streams_and_comes_back(tiny_model, expected, exchange):
     with Ranks(tiny_model, 3, exchange=exchange, rebalance_seconds=0) as ranks:
         lost = ranks.workers[1].shared.member.holdings.held
