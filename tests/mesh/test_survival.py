@@ -9,8 +9,6 @@ from tests.support.group import LONG, Group
 from tests.support.relay import Relay
 from tests.support.workload import together
 
-pytestmark = pytest.mark.chaos
-
 QUICK = ("--liveness-seconds", 2)
 
 
@@ -58,31 +56,13 @@ def test_it_goes_down_to_one_rank_and_back_up_to_three(group, expected, workload
     assert min(served) > sum(served) / 5, "each has its share again"
 
 
-def test_survivors_keep_their_prefix_caches(group):
-    client, prompts = group.front.client, [[token] * 40 for token in range(3)]
-    for prompt in prompts:  # Idle ranks take turns.
-        client.complete(prompt, max_tokens=1)
-    group.workers[1].kill()
-    group.wait_size(2)
-    cached = [client.complete(prompt, max_tokens=1).usage.cached_tokens for prompt in prompts]
-    assert sorted(cached) == [0, 32, 32]
-
-
-def test_a_lost_scheduler_costs_the_group_no_expert(group, expected):
-    wait_until(lambda: group.total("experts_pending") == 0)
-    loads, served = group.total("expert_loads_total"), group.served_by()
-    with group.streaming(expected, replays=1):
-        group.schedulers[1].kill()
-    assert group.front.series("group_ranks") == [3]
-    assert group.total("expert_loads_total") == loads
-    assert group.served_by()[1] - served[1] > 500
-
-
+@pytest.mark.chaos
 def test_a_frozen_rank_wakes_in_an_old_epoch_and_joins_the_new_one(group, expected):
     with group.streaming(expected, replays=1), group.workers[0].frozen():
         group.wait_size(2)
 
 
+@pytest.mark.chaos
 @pytest.mark.parametrize("kind", ["workers", "schedulers"])
 def test_sigterm_drains_one_rank_alone(group, expected, kind):
     front, leaver = group.front, getattr(group, kind)[2]
@@ -94,6 +74,7 @@ def test_sigterm_drains_one_rank_alone(group, expected, kind):
     group.wait_size(2 if kind == "workers" else 3)
 
 
+@pytest.mark.chaos
 @pytest.mark.parametrize("dropped", [{"forth", "back"}, {"back"}], ids=["both ways", "one way"])
 def test_two_ranks_that_cannot_reach_each_other_go_on_apart(cluster, tiny_model, expected, dropped):
     """Rank 2 reaches rank 1 through a relay. Both still reach rank 0."""

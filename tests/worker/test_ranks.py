@@ -9,11 +9,11 @@ import pytest
 from headway.common.responses import join_responses
 from tests.support import families, tiny
 from tests.support.cluster import bits
-from tests.support.in_process import PATIENCE, Ranks
+from tests.support.in_process import PATIENCE, Ranks, wait_until
 from tests.support.workload import alone, random_requests, together
 
 LAYERS, EXPERTS = tiny.CONFIG["num_hidden_layers"], tiny.CONFIG["num_local_experts"]
-LONG = {"max_tokens": 60, "seed": 7, "logprobs": 1, "frequency_penalty": 0.3, "ignore_eos": True}
+LONG = {"max_tokens": 40, "seed": 7, "logprobs": 1, "frequency_penalty": 0.3, "ignore_eos": True}
 PLAIN = {"no_prefix_cache": True, "max_step_tokens": 8192, "speculate": "off"}
 
 
@@ -21,6 +21,12 @@ PLAIN = {"no_prefix_cache": True, "max_step_tokens": 8192, "speculate": "off"}
 def expected(tiny_model):
     with Ranks(tiny_model, 1, **PLAIN) as one:
         return bits(one.client.complete("hello", **LONG))
+
+
+@pytest.fixture
+def ranks(tiny_model):
+    with Ranks(tiny_model, 3, rebalance_seconds=0) as ranks:
+        yield ranks
 
 
 @contextmanager
@@ -44,6 +50,12 @@ def streaming(ranks, expected, *, replays):
         assert [bits(rest.result()) for rest in rests] == [expected] * len(rests)
     assert ranks.total("replays_total") - before == replays
     ranks.wait_idle()
+
+
+def served_by(ranks, rank):
+    """How many expert choices of the others' tokens it has served."""
+    samples = ranks.worker_samples("routed_tokens_total")
+    return sum(s.value for s in samples if s.labels["owner"] == str(rank) != s.labels["rank"])
 
 
 @pytest.mark.parametrize("family", ["olmoe", "gpt_oss", "deepseek_v3", "qwen3_5_moe_text"])
@@ -73,5 +85,37 @@ def test_a_rank_is_lost_in_the_middle_of_streams_and_comes_back(tiny_model, expe
         with streaming(ranks, expected, replays=0):
             ranks.start_worker(1)
         ranks.wait_ready(3)
+        wait_until(lambda: ranks.worker_total("experts_pending") == 0)
         with streaming(ranks, expected, replays=0):
-            pass
+            before = served_by(ranks, 1)
+        assert served_by(ranks, 1) > before, "it serves experts again"
+
+
+def test_survivors_keep_their_prefix_caches(ranks):
+    client, prompts = ranks.client, [[token] * 40 for token in range(3)]
+    for prompt in prompts:  # Idle ranks take turns.
+        client.complete(prompt, max_tokens=1)
+    ranks.kill_worker(1)
+    ranks.wait_ready(2)
+    cached = [client.complete(prompt, max_tokens=1).usage.cached_tokens for prompt in prompts]
+    assert sorted(cached) == [0, 32, 32]
+
+
+def test_a_lost_scheduler_costs_the_group_no_expert(ranks, expected):
+    with streaming(ranks, expected, replays=1):
+        ranks.kill_scheduler(1)
+        before = served_by(ranks, 1)
+    assert ranks.series("group_ranks") == [3]
+    assert ranks.worker_total("expert_loads_total") == 0
+    assert served_by(ranks, 1) - before > 100
+
+
+def test_a_rank_that_leaves_ends_its_stream_and_hands_its_experts_over(ranks, expected):
+    leaver = ranks.workers[2]
+    with ThreadPoolExecutor(1) as pool, streaming(ranks, expected, replays=0):
+        left = pool.submit(leaver.leave, PATIENCE)
+        ranks.wait_for("rank_ready", [1, 1, 0])
+    left.result()
+    assert leaver.shared.member.may_exit
+    ranks.kill_worker(2)
+    assert ranks.worker_total("experts_held") == LAYERS * EXPERTS

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from prometheus_client import Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -23,23 +23,11 @@ MAX_PENDING = 128  # Steps.
 _LABELS = ["group", "rank"]
 
 
-class StepRecord(NamedTuple):
-    seconds: float
-    gap_seconds: float | None  # None if the rank may simply have been idle.
-    exchange_seconds: float
-
-    @staticmethod
-    def of(batch: Batch, result: ForwardComplete, exchange_seconds: float = 0.0) -> "StepRecord":
-        continuing = len(batch.sequence_ids) > len(batch.admitted)
-        gap = result.gap_seconds if continuing else None
-        return StepRecord(result.seconds, gap, exchange_seconds)
-
-
 class WorkerMetrics(Collector):
     def __init__(self, place: WorkerPlace, member: Member) -> None:
         self._member = member
         self.engine: Engine | EmulatedEngine | None = None  # Once it has loaded.
-        self._pending = deque[StepRecord]()
+        self._pending = deque[tuple[float, float, float | None]]()  # Pass, exchange, gap.
         self._counting = threading.Lock()
         self.registry = new_registry()
         self._labels = [place.group, str(place.rank)]
@@ -57,20 +45,22 @@ class WorkerMetrics(Collector):
             registry=self.registry,
         ).labels(*self._labels)
 
-    def step(self, record: StepRecord) -> None:
+    def note_step(self, batch: Batch, result: ForwardComplete, exchange_seconds: float) -> None:
         """Counting would lengthen every gap between steps, so it is done for many at once."""
-        self._pending.append(record)
+        continuing = len(batch.sequence_ids) > len(batch.admitted)  # Or it may have been idle.
+        gap_seconds = result.gap_seconds if continuing else None
+        self._pending.append((result.seconds, exchange_seconds, gap_seconds))
         if len(self._pending) >= MAX_PENDING:
             self._count_pending()
 
     def _count_pending(self) -> None:
         with self._counting:
             while self._pending:
-                record = self._pending.popleft()
-                self._step.observe(record.seconds)
-                self._exchange_wait.observe(record.exchange_seconds)
-                if record.gap_seconds is not None:
-                    self._gap.observe(record.gap_seconds)
+                seconds, exchange_seconds, gap_seconds = self._pending.popleft()
+                self._step.observe(seconds)
+                self._exchange_wait.observe(exchange_seconds)
+                if gap_seconds is not None:
+                    self._gap.observe(gap_seconds)
 
     def collect(self) -> Iterator[Metric]:
         self._count_pending()

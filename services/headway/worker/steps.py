@@ -11,7 +11,7 @@ from headway.v1.batch_pb2 import Batch, ForwardComplete
 from headway.worker.group.recent_load import RecentLoad
 from headway.worker.group.shared import SharedMember
 from headway.worker.group.traffic import Traffic
-from headway.worker.metrics import StepRecord, WorkerMetrics
+from headway.worker.metrics import WorkerMetrics
 from headway.worker.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Steps:
         with self._watchdog.watching(channels):
             result = engine.run(step, channels, self._watchdog.note_progress)
         if step.tokens:
-            self._metrics.step(StepRecord.of(step.batch, result, engine.exchange_seconds))
+            self._metrics.note_step(step.batch, result, engine.exchange_seconds)
             if self._load is not None:
                 self._load.note_step(engine.tokens_by_expert)
         return result

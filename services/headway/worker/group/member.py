@@ -37,15 +37,6 @@ class Ends(NamedTuple):
     draw_nonce: Callable[[], int]  # Never 0.
 
 
-class _Stance(NamedTuple):
-    """As the message, but quick enough to make and compare after every step."""
-
-    leaving: bool = False
-    drains_group: bool = False
-    drained: bool = False
-    refusal: str = ""
-
-
 class Member:
     def __init__(self, rank: int, ranks: int, ends: Ends) -> None:
         self._rank = rank
@@ -61,15 +52,14 @@ class Member:
         self._losses: dict[int, str] = {}  # How each absent peer was lost.
         self._has_met_veteran = False  # A rank that has been in an epoch, itself included.
 
-        self._stance = _Stance()  # As last proposed.
+        self._stance = Stance()  # As last proposed.
         self._proposed_from = Placement(())  # That of the epoch which it last proposed from.
         self.plan: Plan | None = None  # Of the last round that came to an end.
         self._planned_round = -1
         self._planned_epoch = 0
         self._is_pending = False  # Whether the plan waits for the end of a step.
         self.last_epoch = 0  # 0 until the group has formed.
-        self._connects = False  # Whether its transport must connect in each epoch.
-        self.is_connecting = False
+        self._connected_epoch: int | None = None  # None if its transport needs no connecting.
 
         self.batch: Batch | None = None  # Kept until its step completes.
         self._step: Step | None = None  # The one that is running. It may outlast its epoch.
@@ -80,7 +70,7 @@ class Member:
     def standing(self) -> object:
         """It changes whenever the plan, the epoch or `own_cause` does."""
         epoch, session = self.lockstep.epoch, self.session.id
-        return self._planned_round, epoch, session, self.is_connecting, self._leaving
+        return self._planned_round, epoch, session, self._connected_epoch, self._leaving
 
     @property
     def cause(self) -> str:
@@ -104,6 +94,11 @@ class Member:
         return self.cause or own
 
     @property
+    def is_connecting(self) -> bool:
+        connected = self._connected_epoch
+        return connected is not None and self.lockstep.epoch not in (0, connected)
+
+    @property
     def may_exit(self) -> bool:
         """After `leave`: whether its requests have ended, and the others can do without it."""
         if self.plan is None:
@@ -125,7 +120,7 @@ class Member:
     def loaded(self, holdings: Holdings, load: Load | None, *, connects: bool = False) -> None:
         """With `connects`, the rank is not ready in an epoch until `end_connecting`."""
         self.holdings = holdings
-        self._connects = connects
+        self._connected_epoch = 0 if connects else None
         self._load = load
         self._loaded = True
         for peer in self._linked:
@@ -209,8 +204,8 @@ class Member:
     def end_connecting(self, epoch: int, *, connected: bool) -> None:
         """A transport that could not connect gets another epoch."""
         if epoch == self.lockstep.epoch:
-            self.is_connecting = False
             if connected:
+                self._connected_epoch = epoch
                 self._describe()
             else:
                 self.lockstep.leave()
@@ -286,7 +281,6 @@ class Member:
                 self._adopt(plan, rounds.clique)
         if self._is_pending and self._step is None:
             self._enter()
-        self.is_connecting &= bool(self.lockstep.epoch)
 
     def _needs_round(self) -> bool:
         if not self.rounds.proposed:
@@ -302,9 +296,13 @@ class Member:
     def _drains_with_group(self) -> bool:
         return self._leaving or (self.plan is not None and self.plan.drains_group)
 
-    def _present_stance(self) -> _Stance:
-        drained = self._drains_with_group and self.session.drained
-        return _Stance(self._leaving, self.session.drains_group, drained, self.holdings.refusal)
+    def _present_stance(self) -> Stance:
+        return Stance(
+            leaving=self._leaving,
+            drains_group=self.session.drains_group,
+            drained=self._drains_with_group and self.session.drained,
+            refusal=self.holdings.refusal,
+        )
 
     def _propose(self) -> None:
         holdings = self.holdings
@@ -321,7 +319,7 @@ class Member:
             epoch=self.lockstep.epoch,
             members=len(self.lockstep.placement.members),
             experts=experts,
-            stance=Stance(**self._stance._asdict()),
+            stance=self._stance,
         )
         self.rounds.propose(proposal)
 
@@ -347,7 +345,6 @@ class Member:
         assert self.plan is not None
         self._is_pending = False
         self.lockstep.leave()
-        self.is_connecting = self._connects and bool(self._planned_epoch)
         if self._planned_epoch and self.plan.placement is not None:
             self.lockstep.enter(self._planned_epoch, self.plan.placement)
             self.last_epoch = self._planned_epoch
