@@ -36,7 +36,6 @@ from headway.scheduler.settings import SchedulerPlace, Scheduling
 from headway.scheduler.telemetry import Telemetry
 from headway.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from headway.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
-from headway.worker.group.shared import StoppedError
 from headway.worker.settings import Storing, WorkerPlace
 from headway.worker.worker import Worker
 from tests.support import cluster
@@ -49,6 +48,60 @@ SETTINGS = (Compute, Storing, Scheduling, Routing, Links)
 
 def wait_until(condition, what="the condition"):
     return cluster.wait_until(condition, what, PATIENCE, pause=0.005)
+
+
+class KilledError(Exception):
+    """Ends a thread of a worker that has been killed."""
+
+
+class MortalNetwork(rpc.Network):
+    """Its servers and channels can be ended at once, as by the end of their process."""
+
+    def __init__(self, links):
+        super().__init__(links)
+        self.is_dead, self._lock, self._opened = False, threading.Lock(), ExitStack()
+
+    def server(self, calls):
+        server = super().server(calls)
+        self._opened.callback(lambda: server.stop(None).wait())
+        return server
+
+    def channel(self, address):
+        with self._lock:
+            if self.is_dead:
+                raise KilledError
+            return self._opened.enter_context(super().channel(address))
+
+    def kill(self):
+        with self._lock:
+            self.is_dead = True
+        self._opened.close()
+
+
+class MortalWorker(Worker):
+    def __init__(self, place, compute, links):
+        self.network = network = MortalNetwork(links)
+        super().__init__(place, compute, network)
+        wait_for = self.shared.wait_for
+
+        def wait_while_alive(due, seconds=None):
+            answer = wait_for(lambda: (network.is_dead and KilledError) or due(), seconds)
+            if answer is KilledError:
+                raise KilledError
+            return answer
+
+        self.shared.wait_for = wait_while_alive
+
+    def kill(self):
+        self.network.kill()
+        with self.shared:  # An event, after which every wait ends.
+            pass
+
+    def raise_failure(self):
+        while not self.threads.ending.empty():
+            failure = self.threads.ending.get()
+            if not (isinstance(failure, KilledError) or "closed channel" in str(failure)):
+                raise failure
 
 
 class Ranks(ExitStack):
@@ -67,8 +120,8 @@ class Ranks(ExitStack):
 
     def __enter__(self):
         try:
-            self.enter_context(_leaving_no_thread())
             self.callback(self._check_workers)
+            self.enter_context(_leaving_no_thread())
             self.peers = [self._address() for _ in range(self._size)]
             self._scheduler_addresses = [self._address() for _ in range(self._size)]
             self._loop = self.enter_context(_event_loop())
@@ -88,7 +141,7 @@ class Ranks(ExitStack):
 
     def start_worker(self, rank, **options):
         place = WorkerPlace(rank=rank, peers=",".join(self.peers))
-        worker = Worker(place, self._settings(Compute, **options), self._network)
+        worker = MortalWorker(place, self._settings(Compute, **options), self._settings(Links))
         self.workers[rank] = worker
         self._all_workers.append(worker)
         worker.watchdog.note_progress = lambda: self.brake.is_set() and time.sleep(BRAKE_SECONDS)
@@ -96,7 +149,7 @@ class Ranks(ExitStack):
         return worker
 
     def kill_worker(self, rank):
-        self.workers.pop(rank).stop()
+        self.workers.pop(rank).kill()
 
     def start_scheduler(self, rank):
         self._schedulers[rank] = self._serve(self._schedule, rank)
@@ -202,9 +255,7 @@ class Ranks(ExitStack):
 
     def _check_workers(self):
         for worker in self._all_workers:
-            while not worker.threads.ending.empty():
-                if not isinstance(failure := worker.threads.ending.get(), StoppedError):
-                    raise failure
+            worker.raise_failure()
 
 
 def _samples(registry, name):

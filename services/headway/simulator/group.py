@@ -29,7 +29,6 @@ class _Worker:
     model: TokenCounter = field(default_factory=lambda: TokenCounter(token=0))
     step: Step | None = None  # The one that it has taken,
     epoch: int = 0  # and in which epoch.
-    is_loading: bool = False
 
 
 class SimulatedGroup:
@@ -91,7 +90,7 @@ class SimulatedGroup:
             member.end_step(None)
         if (step := member.take_step()) is not None:
             self._take(worker, step)
-        if member.holdings.has_job and not worker.is_loading:
+        if member.holdings.has_job and not member.holdings.is_busy:
             self._take_job(worker)
         if self._outbox:  # They travel as one event: a step of 256 ranks has 65,280 headers.
             self._clock.after(self._delay, self._deliver, worker, self._outbox)
@@ -145,9 +144,7 @@ class SimulatedGroup:
             self._follow(worker)
 
     def _take_job(self, worker: _Worker) -> None:
-        job = worker.member.take_job()
-        worker.is_loading = job is not None
-        if job is not None:
+        if (job := worker.member.take_job()) is not None:
             seconds = 0.0 if job.expert == FREE else self._simulating.expert_load_ms / 1e3
             self._clock.after(seconds, self._end_job, worker, job)
 

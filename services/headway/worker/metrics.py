@@ -1,7 +1,5 @@
 """A worker's Prometheus series."""
 
-import threading
-from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -18,8 +16,6 @@ if TYPE_CHECKING:
     from headway.engine.emulated import EmulatedEngine
     from headway.engine.engine import Engine
 
-MAX_PENDING = 128  # Steps.
-
 _LABELS = ["group", "rank"]
 
 
@@ -27,11 +23,9 @@ class WorkerMetrics(Collector):
     def __init__(self, place: WorkerPlace, member: Member) -> None:
         self._member = member
         self.engine: Engine | EmulatedEngine | None = None  # Once it has loaded.
-        self._pending = deque[tuple[float, float, float | None]]()  # Pass, exchange, gap.
-        self._counting = threading.Lock()
         self.registry = new_registry()
         self._labels = [place.group, str(place.rank)]
-        self.registry.register(self)  # First, so that a scrape counts the pending steps.
+        self.registry.register(self)
         self._step = self._histogram("step", "A forward pass, waits on peers included.")
         self._gap = self._histogram("step_gap", "Between two passes, while there was work.")
         self._exchange_wait = self._histogram(
@@ -46,24 +40,12 @@ class WorkerMetrics(Collector):
         ).labels(*self._labels)
 
     def note_step(self, batch: Batch, result: ForwardComplete, exchange_seconds: float) -> None:
-        """Counting would lengthen every gap between steps, so it is done for many at once."""
-        continuing = len(batch.sequence_ids) > len(batch.admitted)  # Or it may have been idle.
-        gap_seconds = result.gap_seconds if continuing else None
-        self._pending.append((result.seconds, exchange_seconds, gap_seconds))
-        if len(self._pending) >= MAX_PENDING:
-            self._count_pending()
-
-    def _count_pending(self) -> None:
-        with self._counting:
-            while self._pending:
-                seconds, exchange_seconds, gap_seconds = self._pending.popleft()
-                self._step.observe(seconds)
-                self._exchange_wait.observe(exchange_seconds)
-                if gap_seconds is not None:
-                    self._gap.observe(gap_seconds)
+        self._step.observe(result.seconds)
+        self._exchange_wait.observe(exchange_seconds)
+        if len(batch.sequence_ids) > len(batch.admitted):  # Otherwise it may have been idle.
+            self._gap.observe(result.gap_seconds)
 
     def collect(self) -> Iterator[Metric]:
-        self._count_pending()
         yield self._counts(
             "expert_tokens",
             "Times that this rank's tokens chose an expert, over all layers.",

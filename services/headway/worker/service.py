@@ -101,9 +101,7 @@ class WorkerService(WorkerServicer):
                 batch = request.batch
                 with self._shared.lock:  # No other thread waits for this.
                     self._shared.member.on_batch(batch)
-                result = self._steps.run(batch)
-                stream.flush()
-                if result is not None:
+                if (result := self._steps.run(batch, stream.flush)) is not None:
                     self._report_masks(result)
         except ProtocolError as error:
             log.error("dropping the scheduler: %s", error)

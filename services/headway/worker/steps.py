@@ -38,10 +38,10 @@ class Steps:
         self._metrics = metrics
         self._load = load
 
-    def run(self, batch: Batch) -> ForwardComplete | None:
+    def run(self, batch: Batch, flush: Callable[[], None]) -> ForwardComplete | None:
         """Runs the batch in as many epochs as it takes, unless it is dropped with its session.
-        The caller must then flush the scheduler's stream."""
-        shared, member = self._shared, self._shared.member
+        `flush` sends its forward-complete, and whatever can wait comes after that."""
+        shared, member, engine = self._shared, self._shared.member, self._engine
 
         def take_step() -> tuple[Step | None, PeerChannels] | None:
             if member.batch is not batch:
@@ -55,30 +55,27 @@ class Steps:
                 return None
             cause = ""
             try:
-                result = self._run_step(step, channels)
+                with self._watchdog.watching(channels):
+                    result = engine.run(step, channels, self._watchdog.note_progress)
             except (GroupBrokenError, ProtocolError) as error:
                 cause = str(error)
                 _log_break("a step broke off", error)
             finally:
                 with shared:
                     member.end_step(result, cause)
+        flush()
+        if step and step.tokens:
+            self._metrics.note_step(batch, result, engine.exchange_seconds)
+            if self._load is not None:
+                self._load.note_step(engine.tokens_by_expert)
         return result
 
     def stand_in(self) -> None:
         """Runs the next empty batch with which the worker serves its experts, for want of a
         scheduler."""
         member = self._shared.member
-        self.run(self._shared.wait_for(lambda: member.batch if member.must_stand_in else None))
-
-    def _run_step(self, step: Step, channels: PeerChannels) -> ForwardComplete:
-        engine = self._engine
-        with self._watchdog.watching(channels):
-            result = engine.run(step, channels, self._watchdog.note_progress)
-        if step.tokens:
-            self._metrics.note_step(step.batch, result, engine.exchange_seconds)
-            if self._load is not None:
-                self._load.note_step(engine.tokens_by_expert)
-        return result
+        batch = self._shared.wait_for(lambda: member.batch if member.must_stand_in else None)
+        self.run(batch, flush=lambda: None)
 
 
 def connect_next_epoch(

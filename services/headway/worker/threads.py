@@ -1,4 +1,4 @@
-"""A worker's own threads, and how they end."""
+"""A worker's own threads. A failure in any ends the worker."""
 
 import threading
 from collections.abc import Callable
@@ -8,11 +8,8 @@ from queue import SimpleQueue
 class Threads:
     def __init__(self) -> None:
         self.ending = SimpleQueue[Exception | None]()  # A thread's failure, or None for SIGTERM.
-        self.stopped = threading.Event()
 
     def start(self, task: Callable[[], object]) -> None:
-        """Whatever the task raises ends the worker."""
-
         def run() -> None:
             try:
                 task()
@@ -23,7 +20,7 @@ class Threads:
 
     def repeat(self, task: Callable[[], object]) -> None:
         def run() -> None:
-            while not self.stopped.is_set():
+            while True:
                 task()
 
         self.start(run)

@@ -13,7 +13,7 @@ from headway.common.steps.cost import StepCost
 from headway.engine.emulated import EmulatedEngine, EmulatedStartup
 from headway.engine.settings import Compute
 from headway.engine.startup import Startup
-from headway.v1.exchange_pb2 import GroupOptions, Hello
+from headway.v1.exchange_pb2 import Hello
 from headway.v1.exchange_pb2_grpc import add_ExchangeServicer_to_server
 from headway.v1.transfer_pb2_grpc import add_TransferServicer_to_server
 from headway.v1.worker_pb2 import WorkerInfo
@@ -63,9 +63,6 @@ class Worker:
         self.threads = Threads()
         self.watchdog = Watchdog(compute.stall_seconds, self.threads.ending.put)
         self.metrics = WorkerMetrics(place, self.shared.member)
-        self._server = network.server(
-            len(self._addresses) + MAX_FETCH_CALLS + MAX_FIND_CALLS + SPARE_CALLS
-        )
 
     def start(self, model: str, storing: Storing, cost: StepCost, http_port: int) -> None:
         """Checks the model, meets the peers, loads, and then lets a scheduler in."""
@@ -102,31 +99,23 @@ class Worker:
         with suppress(TimeoutError):
             self.shared.wait_for(lambda: member.may_exit, seconds)
 
-    def stop(self) -> None:
-        """Ends its links and threads with no farewell, as the end of its process would."""
-        self.threads.stopped.set()
-        with self.shared:
-            for outbox in self._traffic.outboxes.values():
-                outbox.put(None)
-        self._server.stop(None)
-        self.shared.stop()
-
     def _listen(self, info: WorkerInfo, service: WorkerService, sharing: Sharing) -> None:
-        place, server, network = self._place, self._server, self._network
-        options = GroupOptions(
-            ranks=len(self._addresses),
-            role=info.role,
-            exchange=self._compute.exchange,
-            redundant_experts=self._compute.redundant_experts,
-        )
+        place, network = self._place, self._network
         hello = Hello(
             protocol_version=PROTOCOL_VERSION,
             rank=place.rank,
-            options=options,
+            options={
+                "group size": str(len(self._addresses)),
+                "--role": place.role or "unset",
+                "--exchange": self._compute.exchange,
+                "--redundant-experts": str(self._compute.redundant_experts),
+            },
             fingerprint=info.fingerprint,
             max_step_tokens=info.capacity.max_step_tokens,
         )
         peers = Peers(self.shared, self._traffic, hello, network, self._addresses, self.threads)
+        calls = len(self._addresses) + MAX_FETCH_CALLS + MAX_FIND_CALLS + SPARE_CALLS
+        self._server = server = network.server(calls)  # It would stop if it were dropped.
         add_WorkerServicer_to_server(service, server)
         add_ExchangeServicer_to_server(peers, server)
         add_TransferServicer_to_server(sharing.lending, server)

@@ -24,6 +24,7 @@ class PeerChannels:
         self.is_waiting = False  # Whether the step waits for a peer, and so has not hung.
 
     def send(self, peer: int, message: PeerMessage) -> None:
+        message.epoch = self.epoch
         self._outboxes[peer].put(message)
 
     def receive(self, peer: int) -> PeerMessage:

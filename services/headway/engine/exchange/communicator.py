@@ -27,7 +27,7 @@ from headway.common.network.addresses import LOOPBACK, is_loopback, reserve
 from headway.common.service.process import report
 from headway.engine.exchange.channels import GroupBrokenError, PeerChannels
 from headway.engine.step import ProtocolError
-from headway.v1.exchange_pb2 import Invitation, PeerMessage
+from headway.v1.exchange_pb2 import PeerMessage
 
 log = logging.getLogger(__name__)
 
@@ -90,10 +90,9 @@ class Communicator(ABC):
                     server = core.TCPStore(LOOPBACK, port, is_master=True, world_size=0)
                 if self._is_on_loopback:
                     keep_to_loopback(port)
-                invitation = Invitation(epoch=channels.epoch, store_port=port)
                 for peer in range(1, self._ranks):
-                    channels.send(peer, PeerMessage(invitation=invitation))
-            elif not (port := channels.receive(0).invitation.store_port):
+                    channels.send(peer, PeerMessage(store_port=port))
+            elif not (port := channels.receive(0).store_port):
                 raise ProtocolError("rank 0 did not say where its store is")
             self._group = self._call(lambda: self._join(host, port, channels.epoch % 2**31))
         finally:

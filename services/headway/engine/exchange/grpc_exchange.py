@@ -143,7 +143,6 @@ class GrpcExchange:
             part = slice(start, start + self._chunk_rows)
             message = PeerMessage()
             chunk: Rows = getattr(message, kind)
-            chunk.epoch = self._channels.epoch
             chunk.step = self._step
             chunk.layer = layer
             chunk.more = part.stop < len(values)

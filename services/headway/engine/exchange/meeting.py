@@ -10,13 +10,11 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from headway.engine.exchange.channels import PeerChannels
 from headway.engine.step import ProtocolError
-from headway.v1.exchange_pb2 import PeerMessage, SegmentChoice, SegmentOffer
-
-T = TypeVar("T", SegmentOffer, SegmentChoice)
+from headway.v1.exchange_pb2 import PeerMessage, SegmentOffer
 
 
 class Meeting(NamedTuple):
@@ -36,10 +34,9 @@ def meet(
         fd = os.memfd_create(name)
         files.callback(os.close, fd)
         os.fchmod(fd, 0o600)
-        offer = SegmentOffer(
-            epoch=channels.epoch, pid=os.getpid(), fd=fd, name=name, threads=threads
-        )
-        offers = _tell_all(channels, rank, ranks, "segment_offer", offer)
+        offer = SegmentOffer(pid=os.getpid(), fd=fd, name=name, threads=threads)
+        answers = _tell_all(channels, rank, ranks, PeerMessage(segment_offer=offer))
+        offers = {peer: answer.segment_offer for peer, answer in answers.items()}
 
         chosen = rank
         cause = ""
@@ -53,9 +50,8 @@ def meet(
                 chosen = peer
                 break
 
-        choice = SegmentChoice(epoch=channels.epoch, rank=chosen)
-        choices = _tell_all(channels, rank, ranks, "segment_choice", choice)
-        members = [peer for peer in ranks if choices[peer].rank == chosen]
+        choices = _tell_all(channels, rank, ranks, PeerMessage(segment_choice=chosen))
+        members = [peer for peer in ranks if choices[peer].segment_choice == chosen]
         yield Meeting(fd, members, sum(offers[member].threads for member in members), cause)
 
 
@@ -74,15 +70,13 @@ def open_segment(offer: SegmentOffer, size: int) -> int:
 
 
 def _tell_all(
-    channels: PeerChannels, rank: int, ranks: Sequence[int], kind: str, own: T
-) -> dict[int, T]:
+    channels: PeerChannels, rank: int, ranks: Sequence[int], message: PeerMessage
+) -> dict[int, PeerMessage]:
     """What each rank said."""
-    message = PeerMessage()
-    getattr(message, kind).CopyFrom(own)
     for peer in ranks:
         if peer != rank:
             channels.send(peer, message)
     answers = {peer: message if peer == rank else channels.receive(peer) for peer in ranks}
-    if not all(answer.WhichOneof("kind") == kind for answer in answers.values()):
+    if len({answer.WhichOneof("kind") for answer in answers.values()}) > 1:
         raise ProtocolError("a peer did not say whether it can share memory")
-    return {peer: getattr(answer, kind) for peer, answer in answers.items()}
+    return answers

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from headway.engine.step import Placement, Step
 from headway.v1.batch_pb2 import Batch, Demand
-from headway.v1.exchange_pb2 import Leave, PeerMessage, StepHeader
+from headway.v1.exchange_pb2 import PeerMessage, StepHeader
 
 
 class Lockstep:
@@ -41,7 +41,7 @@ class Lockstep:
         """A running step is broken, unless it needs nothing more from the others."""
         if not self.epoch:
             return
-        self._tell_peers(PeerMessage(leave=Leave(epoch=self.epoch, step=self._step)))
+        self._tell_peers(PeerMessage(epoch=self.epoch, left=self._step))
         self._forget(self.epoch)
         self.epoch = 0
         self._running = False
@@ -51,16 +51,16 @@ class Lockstep:
             self._peers.remove(peer)
             self.leave()
 
-    def on_leave(self, leave: Leave) -> None:
-        if leave.epoch != self.epoch:
-            self._forget(leave.epoch)
-        elif self._running and leave.step > self._step:
+    def on_left(self, epoch: int, step: int) -> None:
+        if epoch != self.epoch:
+            self._forget(epoch)
+        elif self._running and step > self._step:
             self._is_last = True
         else:
             self.leave()
 
-    def on_header(self, peer: int, header: StepHeader) -> None:
-        self._headers.setdefault((header.epoch, header.step), {})[peer] = header
+    def on_header(self, peer: int, epoch: int, header: StepHeader) -> None:
+        self._headers.setdefault((epoch, header.step), {})[peer] = header
 
     def take_step(self, batch: Batch) -> Step | None:
         """Tells the peers of the batch, and gives the step once they all have theirs."""
@@ -68,10 +68,9 @@ class Lockstep:
             return None
         headers = self._headers.setdefault((self.epoch, self._step), {})
         if self._rank not in headers:
-            tokens = sum(batch.token_counts)
-            own = StepHeader(epoch=self.epoch, step=self._step, tokens=tokens, demand=batch.demand)
+            own = StepHeader(step=self._step, tokens=sum(batch.token_counts), demand=batch.demand)
             headers[self._rank] = own
-            self._tell_peers(PeerMessage(header=own))
+            self._tell_peers(PeerMessage(epoch=self.epoch, header=own))
         if len(headers) < len(self.placement.members):
             return None
         self._running = True

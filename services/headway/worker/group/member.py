@@ -143,7 +143,7 @@ class Member:
     def on_peer_message(self, peer: int, message: PeerMessage) -> None:
         kind = message.WhichOneof("kind")
         if kind == "header":
-            self.lockstep.on_header(peer, message.header)
+            self.lockstep.on_header(peer, message.epoch, message.header)
             self._ask_for_batch()
             return
         if kind == "loaded":
@@ -154,8 +154,8 @@ class Member:
             self.rounds.on_proposal(peer, message.proposal)
         elif kind == "planned":
             self.rounds.on_planned(peer, message.planned)
-        elif kind == "leave":
-            self.lockstep.on_leave(message.leave)
+        elif kind == "left":
+            self.lockstep.on_left(message.epoch, message.left)
         self._advance()
 
     def scheduler_attached(self) -> None:
@@ -289,7 +289,8 @@ class Member:
             return True
         if self.rounds.number != self._planned_round or self._is_pending:
             return False
-        has_loaded = self.holdings.changed and self.holdings.is_idle
+        holdings = self.holdings
+        has_loaded = holdings.changed and not (holdings.is_busy or holdings.has_job)
         return has_loaded or self.lockstep.epoch != self._planned_epoch
 
     @property

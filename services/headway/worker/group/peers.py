@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
@@ -23,12 +24,6 @@ log = logging.getLogger(__name__)
 
 HELLO_SECONDS = 10.0
 REFUSED_REDIAL_SECONDS = 2.0
-OPTION_NAMES = {
-    "ranks": "group size",
-    "role": "--role",
-    "exchange": "--exchange",
-    "redundant_experts": "--redundant-experts",
-}
 
 
 class Peers(ExchangeServicer):
@@ -68,7 +63,7 @@ class Peers(ExchangeServicer):
             theirs = next(request_iterator, PeerMessage()).hello
         finally:
             silence.cancel()
-        if refusal := _refusal(self._hello, theirs):
+        if refusal := self._refusal(theirs):
             log.error("refused a peer: %s", refusal)
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
         outbox = self._new_outbox()
@@ -84,7 +79,7 @@ class Peers(ExchangeServicer):
             raise HeadwayError(f"refused at {address}: {refusal}")
         if refusal:  # This worker has served; the newcomer is the one that is wrong.
             log.error("refused at %s: %s", address, refusal)
-        self._threads.stopped.wait(REFUSED_REDIAL_SECONDS if refusal else rpc.REDIAL_SECONDS)
+        time.sleep(REFUSED_REDIAL_SECONDS if refusal else rpc.REDIAL_SECONDS)
 
     def _serve_dialled(self, stub: ExchangeStub, peer: int) -> str:
         """Serves one link until it ends. Returns the reason if the handshake failed for good."""
@@ -94,8 +89,8 @@ class Peers(ExchangeServicer):
             theirs = next(call, PeerMessage()).hello
             if theirs.rank != peer:
                 return f"it is rank {theirs.rank}, but --peers has it as rank {peer}"
-            if self._link(theirs, outbox):
-                self._read(peer, call, outbox)
+            self._link(theirs, outbox)
+            self._read(peer, call, outbox)
         except grpc.RpcError as error:
             self._network.refusals.as_dialler(self._addresses[peer], error)
             if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
@@ -113,9 +108,9 @@ class Peers(ExchangeServicer):
         return outbox
 
     def _link(self, theirs: Hello, outbox: PeerOutbox) -> bool:
-        """Returns False if that peer is linked already, or this worker has stopped."""
+        """Returns False if that peer is linked already."""
         with self._shared as member:
-            if theirs.rank in self._traffic.outboxes or self._threads.stopped.is_set():
+            if theirs.rank in self._traffic.outboxes:
                 return False
             self._traffic.outboxes[theirs.rank] = outbox
             member.peer_linked(theirs.rank, theirs.max_step_tokens)
@@ -124,8 +119,8 @@ class Peers(ExchangeServicer):
     def _read(self, peer: int, messages: Iterator[PeerMessage], outbox: PeerOutbox) -> None:
         try:
             for message in messages:
-                if (kind := message.WhichOneof("kind")) in ENGINE_KINDS:
-                    self._traffic.receive(peer, kind, message)
+                if message.WhichOneof("kind") in ENGINE_KINDS:
+                    self._traffic.receive(peer, message)
                 else:
                     with self._shared as member:
                         member.on_peer_message(peer, message)
@@ -138,18 +133,16 @@ class Peers(ExchangeServicer):
                 del self._traffic.outboxes[peer]
                 member.peer_lost(peer, f"the worker of {where} died or stopped answering")
 
-
-def _refusal(ours: Hello, theirs: Hello) -> str:
-    pair = f"rank {ours.rank} and rank {theirs.rank}"
-    if different := protocol.mismatch(theirs.protocol_version, f"rank {theirs.rank}"):
-        return different
-    for field, name in OPTION_NAMES.items():
-        here, there = getattr(ours.options, field), getattr(theirs.options, field)
-        if here != there:
-            here, there = ("unset" if value == "" else value for value in (here, there))
-            return f"{pair} differ: {name} {here} against {there}"
-    if not ours.rank < theirs.rank < ours.options.ranks:
-        return f"rank {theirs.rank} dialled rank {ours.rank}: check --rank and --peers"
-    if different := differences(ours.fingerprint, theirs.fingerprint):
-        return f"{pair} differ: {different}"
-    return ""
+    def _refusal(self, theirs: Hello) -> str:
+        ours = self._hello
+        pair = f"rank {ours.rank} and rank {theirs.rank}"
+        if different := protocol.mismatch(theirs.protocol_version, f"rank {theirs.rank}"):
+            return different
+        for name, value in sorted(ours.options.items()):
+            if value != theirs.options[name]:
+                return f"{pair} differ: {name} {value} against {theirs.options[name]}"
+        if not ours.rank < theirs.rank < len(self._addresses):
+            return f"rank {theirs.rank} dialled rank {ours.rank}: check --rank and --peers"
+        if different := differences(ours.fingerprint, theirs.fingerprint):
+            return f"{pair} differ: {different}"
+        return ""

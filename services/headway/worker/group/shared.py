@@ -10,10 +10,6 @@ from headway.worker.group.member import Member
 T = TypeVar("T")
 
 
-class StoppedError(Exception):
-    """Ends a wait, because the worker has stopped."""
-
-
 class SharedMember:
     """`with shared as member:` is one event. It holds the lock, and then has the event's effects.
 
@@ -27,7 +23,6 @@ class SharedMember:
         self.lock = threading.RLock()
         self._standing = member.standing
         self._waits: dict[SimpleQueue[Any], Callable[[], object]] = {}
-        self._is_stopped = False
 
     def __enter__(self) -> Member:
         self.lock.acquire()
@@ -40,7 +35,7 @@ class SharedMember:
                 for watcher in self.watchers:
                     watcher(self.member)
             for answers, due in [*self._waits.items()]:
-                if (answer := due()) or self._is_stopped:
+                if answer := due():
                     del self._waits[answers]
                     answers.put(answer)
         finally:
@@ -50,22 +45,13 @@ class SharedMember:
         """The first true value of `due`, which whoever has an event calls after it, with the lock.
         Raises TimeoutError."""
         with self.lock:
-            if self._is_stopped:
-                raise StoppedError
             if answer := due():
                 return answer
             answers: SimpleQueue[T] = SimpleQueue()
             self._waits[answers] = due
         try:
-            if answer := answers.get(timeout=seconds):
-                return answer
+            return answers.get(timeout=seconds)
         except Empty:
             with self.lock:
                 self._waits.pop(answers, None)
             raise TimeoutError from None
-        raise StoppedError
-
-    def stop(self) -> None:
-        """Every wait, now or later, raises StoppedError."""
-        with self:
-            self._is_stopped = True

@@ -7,14 +7,14 @@ from headway.v1.exchange_pb2 import PeerMessage
 from headway.worker.group.member import Member
 
 # The kinds of PeerMessage that are for the engine. The others are for the member.
-ENGINE_KINDS = frozenset({"tokens", "results", "segment_offer", "segment_choice", "invitation"})
+ENGINE_KINDS = frozenset({"tokens", "results", "segment_offer", "segment_choice", "store_port"})
 
 
 class Traffic:
     def __init__(self) -> None:
         self.outboxes: dict[int, PeerOutbox] = {}
         self.channels = PeerChannels(0, {})  # Of the member's present epoch.
-        self._invitation = PeerMessage()  # Rank 0's latest, which can come before its epoch.
+        self._invitation = PeerMessage()  # The latest store_port, which can come before its epoch.
         self._inviting = threading.Lock()
 
     def follow_epoch(self, member: Member) -> None:
@@ -23,18 +23,18 @@ class Traffic:
         self.channels.close("the group has changed")
         with self._inviting:
             self.channels = PeerChannels(epoch, self.outboxes)
-            self._deliver(0, "invitation", self._invitation)
+            self._deliver(0, self._invitation)
 
-    def receive(self, peer: int, kind: str, message: PeerMessage) -> None:
+    def receive(self, peer: int, message: PeerMessage) -> None:
         """Passes one of `ENGINE_KINDS` on, unless it is of another epoch."""
-        if kind != "invitation":
-            self._deliver(peer, kind, message)
+        if not message.store_port:
+            self._deliver(peer, message)
             return
         with self._inviting:
             self._invitation = message
-            self._deliver(peer, kind, message)
+            self._deliver(peer, message)
 
-    def _deliver(self, peer: int, kind: str, message: PeerMessage) -> None:
+    def _deliver(self, peer: int, message: PeerMessage) -> None:
         channels = self.channels
-        if channels.epoch and getattr(message, kind).epoch == channels.epoch:
+        if channels.epoch and message.epoch == channels.epoch:
             channels.deliver(peer, message)

@@ -25,7 +25,7 @@ class Holdings:
         self.wanted: Sequence[Set[int]] = [set(slots) for slots in self.slots]
         self.refusal = ""  # Why nothing can be loaded.
         self.changed = False  # Whether the slots differ from those in the last proposal.
-        self._is_busy = False  # With a job.
+        self.is_busy = False  # With a job.
         self._loads = deque[tuple[int, int]]()  # Layers and experts.
         self._unused: list[tuple[int, int]] = []  # Layers and slots.
         self._long_unused: set[tuple[int, int]] = set()  # Ever since the last `tidy`.
@@ -44,10 +44,6 @@ class Holdings:
     @property
     def has_job(self) -> bool:
         return bool(self._loads or self._to_release)
-
-    @property
-    def is_idle(self) -> bool:
-        return not (self._is_busy or self.has_job)
 
     @property
     def has_unused(self) -> bool:
@@ -80,7 +76,7 @@ class Holdings:
 
     def take_job(self) -> Job | None:
         """Jobs run one at a time, and each ends with `end_job`."""
-        self._is_busy = True
+        self.is_busy = True
         while self._loads:
             layer, expert = self._loads.popleft()
             slots = self.slots[layer]
@@ -92,11 +88,11 @@ class Holdings:
                 return Job(layer, slot, expert)
         if self._to_release:
             return Job(*self._to_release.pop(), FREE)
-        self._is_busy = False
+        self.is_busy = False
         return None
 
     def end_job(self, job: Job, refusal: str = "") -> None:
-        self._is_busy = False
+        self.is_busy = False
         if refusal:
             self.refuse(refusal)
         elif job.expert != FREE:
