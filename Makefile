@@ -13,7 +13,7 @@ BUILD_INPUTS += $(wildcard kernels/*/*.cmake) services/headway/common/model/vers
 # Tests in one file share a mesh. Most of their time goes to waiting for processes to start.
 PARALLEL := --numprocesses 2 --dist loadfile
 
-.PHONY: install serve test test-slow test-matrix test-chaos test-soak test-isa test-model
+.PHONY: install serve test-quick test test-slow test-matrix test-chaos test-soak test-isa test-model
 .PHONY: test-interop lint format bench wheel lock clean
 .NOTPARALLEL:
 
@@ -24,6 +24,9 @@ include deploy/image.mk
 
 serve: install
 	$(BIN)/headway serve $(ARGS)
+
+test-quick: .venv/.extra-test
+	$(BIN)/python -m pytest -p tests.support.quick --numprocesses 2 --dist worksteal $(ARGS)
 
 test: .venv/.extra-test .venv/.extra-plot
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
