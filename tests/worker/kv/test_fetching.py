@@ -110,7 +110,8 @@ def test_a_peer_that_loses_its_session_keeps_nobody_waiting_and_ends_its_leases(
     worker = find(peer, tokens=128, computing=True)
     peer.told()
     peer.scheduler.detach()
-    assert worker.told().found.blocks == 0
+    found = worker.told().found
+    assert (found.blocks, found.peer_failed) == (0, False)
     peer.start(8, 8, lease=b"key")
     worker.start(1, 8, fetch={"source": peer.lease})
     assert not worker.told().transfer_ended.received_bytes
@@ -137,13 +138,14 @@ def test_a_lease_is_fetched_once_with_its_window_and_state_but_not_the_skipped_b
     assert caplog.text.count("the lease has ended") == 1
 
 
-def test_a_lease_that_has_ended_is_not_waited_for(peer, monkeypatch):
+def test_a_lease_that_has_ended_is_not_waited_for(peer, monkeypatch, caplog):
     monkeypatch.setattr(lending, "ANSWER_SECONDS", 60)
     peer.start(7, 8, lease=b"key")
     peer.command(abort_transfer=7)
     worker = Worker()
     worker.start(1, 8, fetch={"source": peer.lease})
     assert not worker.told().transfer_ended.received_bytes
+    assert "the lease has ended" in caplog.text
 
 
 def test_a_fetch_ends_at_its_limit(peer, caplog):

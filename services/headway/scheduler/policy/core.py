@@ -129,12 +129,13 @@ class Scheduler:
 
     def transfer_ended(self, ended: TransferEnded, now: float) -> None:
         """A request computes whatever its fetch did not bring."""
-        if ended.id in self.transfers.yielding:  # Otherwise a request may be waiting for the room.
-            self.transfers.end(ended, now)
+        was_yielding = ended.id in self.transfers.yielding
+        request = self.transfers.end(ended, now)
+        if was_yielding:  # If it has given way instead, a request is waiting for the room.
             self.saves.start_next()
-        elif (request := self.transfers.end(ended, now)) is None:
+        if request is None:
             return
-        elif ended.whole or self.blocks.keeps_every_position:
+        if ended.whole or self.blocks.keeps_every_position:
             self._start(request, now)
         else:  # Its window and its state are those of the fetch's end.
             self._queue_again(request, now)

@@ -70,10 +70,10 @@ class BlockManager:
 
     def hold(self, id: int, hashes: list[bytes]) -> Holder:
         """Keeps a whole hit from being evicted, until the result is released. See `can_hold`."""
-        holder = Holder(id=id, blocks=self.pool.take(self.pool.lookup(hashes), 0) or [])
+        holder = Holder(id=id, blocks=self.pool.take(self.pool.lookup(hashes), 0))
         if self.windows is not None:
             seen = hashes[self.windows.first_seen(len(hashes) * self.block_size) :]
-            holder.window_blocks = self.windows.pool.take(self.windows.pool.lookup(seen), 0) or []
+            holder.window_blocks = self.windows.pool.take(self.windows.pool.lookup(seen), 0)
         if self.states is not None:
             self.states.hold(holder, hashes[-1])
         return holder
@@ -84,13 +84,12 @@ class BlockManager:
         claim = self._claim(request)
         if not self._fits(claim, []):
             return False
-        request.blocks = self.pool.take(claim.cached, claim.fresh) or []
+        request.blocks = self.pool.take(claim.cached, claim.fresh)
         request.computed = len(claim.cached) * self.block_size
         request.fetch_end = claim.fetch_end
         request.forks.add(claim.common)
         if self.windows is not None:
-            taken = self.windows.pool.take([*claim.window_cached], claim.window_fresh)
-            request.window_blocks = taken or []
+            request.window_blocks = self.windows.pool.take(claim.window_cached, claim.window_fresh)
             request.passed_blocks = claim.passed
         if self.states is not None:
             self.states.admit(request)

@@ -1,7 +1,7 @@
 """The books of one rank's KV blocks, and the prefix cache over them."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 
 class BlockPool:
@@ -42,17 +42,15 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def take(self, shared: list[int], fresh: int) -> list[int] | None:
-        """Holds `shared` and `fresh` more blocks, or nothing if there is no room for all."""
-        if fresh + sum(block in self._cached for block in shared) > self.available:
-            return None
+    def take(self, shared: Sequence[int], fresh: int) -> list[int]:
+        """Holds `shared` and `fresh` more blocks. See `would_fit`."""
         for block in shared:
             self._cached.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1
-        return shared + [self.take_one() for _ in range(fresh)]
+        return [*shared, *(self.take_one() for _ in range(fresh))]
 
     def would_fit(self, shared: Iterable[int], fresh: int, released: Iterable[int]) -> bool:
-        """Whether `take` would succeed after one hold on each of `released` had ended."""
+        """Whether `take` would have room after one hold on each of `released` had ended."""
         holds = Counter(released)
         freed = {block for block, count in holds.items() if count == self._holders[block]}
         unheld = sum(block in self._cached or block in freed for block in shared)

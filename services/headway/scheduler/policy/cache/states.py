@@ -49,7 +49,7 @@ class States:
     def hold(self, holder: Holder, digest: bytes) -> None:
         """Keeps the state that is saved under this hash."""
         self._holders.add(holder.id)
-        [holder.state_slot] = self.pool.take(self.pool.lookup([digest]), 0) or []
+        [holder.state_slot] = self.pool.take(self.pool.lookup([digest]), 0)
 
     def plan(self, counts: dict[Request, int], batch: Batch) -> None:
         """Gives each request the slots that its step writes, and tells the worker."""
