@@ -8,11 +8,12 @@ fails at once.
 from itertools import accumulate
 from types import SimpleNamespace
 
-from headway.scheduler.policy.cache.windows import Windows
+from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.request import Request
 from headway.v1.batch_pb2 import ForwardComplete
 from headway.v1.sampling_pb2 import Sampling
-from headway.v1.scheduler_pb2 import Submission
+from headway.v1.scheduler_pb2 import Counters, Submission
+from headway.v1.worker_pb2 import WorkerInfo
 
 
 def next_token(tokens):
@@ -39,10 +40,21 @@ def request(id, prompt, max_tokens=1, *, scored=False, now=0.0, **fields):
     return Request.of(id, submission, now)
 
 
+def scheduler(
+    settings, blocks, block_size, counters=None, command=None, has_store=False, **capacity
+):
+    worker = WorkerInfo(
+        capacity={"kv_blocks": blocks, "checks_drafts": True, **capacity},
+        fingerprint={"block_size": block_size},
+        has_store=has_store,
+    )
+    return Scheduler(settings, worker, counters or Counters(), command or (lambda command: None))
+
+
 def windows(window, spare_blocks, block_size):
-    """A pool with so many blocks more than one request needs; none if the window is 0."""
+    """The capacity for a pool with so many blocks more than one request needs."""
     least = -(-(window - 1) // block_size) + 1
-    return Windows(window, least + spare_blocks, block_size) if window else None
+    return {"window": window, "window_blocks": least + spare_blocks}
 
 
 def check_pools(core):

@@ -7,7 +7,6 @@ import secrets
 import time
 from collections.abc import Callable, Iterable, Set
 from copy import deepcopy
-from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from grpc import StatusCode
@@ -15,14 +14,11 @@ from grpc import StatusCode
 from headway.common.errors import HeadwayError, RequestError, invalid
 from headway.common.network import protocol
 from headway.common.service.process import DETAIL
-from headway.common.steps.limits import MAX_STEP_TOKENS
 from headway.scheduler import limits
 from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.cache.feed import CacheFeed
-from headway.scheduler.policy.cache.windows import Windows
 from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.dispatch import Dispatcher
-from headway.scheduler.policy.grammars import Grammars
 from headway.scheduler.policy.request import Progress, Request
 from headway.scheduler.settings import SchedulerPlace, Scheduling
 from headway.scheduler.telemetry import Telemetry
@@ -77,16 +73,13 @@ class Rank:
             http_port=place.http_port,
             lends_prefixes=not settings.no_prefix_cache,
         )
-        self._worker = WorkerInfo()  # The latest.
         self._cause = f"its worker at {place.worker} has not answered yet"
         self._dispatcher: Dispatcher | None = None
-        self._command: Callable[[CommandRequest], None] = lambda command: None  # In the session.
         self._closing = False
         self._worker_draining = False
         self._owes_drained = False
         self._membership = Membership()
         self._owners: dict[int, Owner] = {}
-        self._grammars = Grammars(self._command)
         self.cache_feed = CacheFeed()
         self.watchers: set[Callable[[], None]] = set()  # Called when the status may have changed.
 
@@ -118,20 +111,20 @@ class Rank:
         # A draining rank still takes back a hand-off that has nowhere else to go.
         if self._dispatcher is None or (self.draining and not submission.HasField("resumed")):
             raise self._unavailable()
-        limits.check(submission, self._info.max_model_len, self._worker.capacity.vocab_size)
+        limits.check(submission, self._info.max_model_len, self._info.worker.capacity.vocab_size)
         room = self._settings.max_queue + (MAX_ACCEPTED if submission.routing.accepted else 0)
-        if self._dispatcher.waiting + len(self._grammars.pending) >= room:
+        if self._dispatcher.waiting >= room:
             raise RequestError(
                 StatusCode.RESOURCE_EXHAUSTED,
                 f"the queue of {self._name} is full: {room} requests are waiting (--max-queue)",
             )
         request = Request.of(next(self._ids), submission, time.monotonic())
         if submission.routing.hand_off:
-            request.lease = Lease(address=self._worker.address, key=secrets.token_bytes(16))
+            request.lease = Lease(address=self._info.worker.address, key=secrets.token_bytes(16))
         self._owners[request.id] = owner
         self._telemetry.begin(request, submission)
         if submission.grammar:
-            self._grammars.compile(request, submission)
+            self._dispatcher.grammars.compile(request, submission)
         else:
             self._dispatcher.submit(request, request.arrived)
         self._changed()
@@ -155,62 +148,52 @@ class Rank:
             raise
 
     def _on_worker_message(self, message: AttachResponse, worker: WorkerLink) -> None:
+        dispatcher, now = self._dispatcher, time.monotonic()
         match message.WhichOneof("kind"):
             case "info":
                 self._on_worker_info(message.info)
             case "membership":
                 self._membership = deepcopy(message.membership)
-                if self._dispatcher is not None:
-                    self._dispatcher.scheduler.limit_steps(self._step_limit)
+                if dispatcher is not None:
+                    dispatcher.scheduler.limit_steps(self._membership.max_step_tokens)
             case "session_began":
                 self._begin_session(message.session_began, worker)
             case "session_ended":
                 self.end_session(message.session_ended)
             case "store_failed":
                 self._counters.kv_store_errors += 1
-            case _:
-                if self._dispatcher is not None:
-                    self._on_session_message(message, self._dispatcher, time.monotonic())
-                return
-        self._changed()
-
-    def _on_session_message(
-        self, message: AttachResponse, dispatcher: Dispatcher, now: float
-    ) -> None:
-        match message.WhichOneof("kind"):
-            case "forward_complete":
-                self._on_forward_complete(message.forward_complete, dispatcher, now)
-                return
-            case "wake":  # Routers hear of an empty step when it has ended.
-                dispatcher.wake(message.wake, now)
-                return
-            case "draining":
+            case "draining" if dispatcher:
                 self._worker_draining = message.draining
                 self._owes_drained = message.draining
-            case "grammar_compiled":
+            case "grammar_compiled" if dispatcher:
                 self._on_compiled(message.grammar_compiled, dispatcher, now)
-            case "transfer_ended":
-                if message.transfer_ended.id not in dispatcher.scheduler.transfers.arriving:
-                    self._forget(message.transfer_ended.id, "handed_off")  # If it was a lease.
-                dispatcher.hear(message, now)
-            case _:
+            case "wake" if dispatcher:  # Routers hear of a step when it has ended.
+                dispatcher.wake(message.wake, now)
+                return
+            case "forward_complete" if dispatcher:
+                self._on_forward_complete(message.forward_complete, dispatcher, now)
+                return
+            case kind if dispatcher:
+                ended = message.transfer_ended.id
+                if (
+                    kind == "transfer_ended"
+                    and ended not in dispatcher.scheduler.transfers.arriving
+                ):
+                    self._forget(ended, "handed_off")  # If it was a lease.
                 dispatcher.hear(message, now)
         self._changed()
 
     def lose_worker(self, cause: str) -> None:
         self._membership = Membership(configured_ranks=self._membership.configured_ranks)
-        self.end_session(cause, lost_worker=self._worker.id)
+        self.end_session(cause, lost_worker=self._info.worker.id)
 
     def end_session(self, cause: str, lost_worker: int = 0) -> None:
-        # All that the worker was at work on.
-        in_flight = self._grammars.pending.keys() & self._grammars.held.keys()
-        if self._dispatcher is not None:
-            scheduler = self._dispatcher.scheduler
-            in_flight |= scheduler.transfers.arriving.keys() | {
-                request.id for request in scheduler.in_flight
-            }
-        if self.draining:  # The end was planned, so no request is to blame.
-            in_flight.clear()
+        in_flight: set[int] = set()  # All that the worker was at work on.
+        if self._dispatcher is not None and not self.draining:  # A planned end is nobody's fault.
+            grammars, scheduler = self._dispatcher.grammars, self._dispatcher.scheduler
+            in_flight |= grammars.pending.keys() & grammars.held.keys()
+            in_flight |= scheduler.transfers.arriving.keys()
+            in_flight |= {request.id for request in scheduler.in_flight}
         self._give_back(cause, in_flight, lost_worker)
 
     def _give_back(self, cause: str, suspects: Set[int], lost_worker: int = 0) -> None:
@@ -219,7 +202,6 @@ class Rank:
             log.log(logging.WARNING if self._dispatcher else DETAIL, "not ready: %s", cause)
         self._worker_draining = False
         self._owes_drained = False
-        self._grammars = Grammars(self._command)
         self._dispatcher = None
         self._cause = cause
         self.cache_feed.follow(BlockPool(0))
@@ -230,18 +212,14 @@ class Rank:
         self._changed()
 
     def status(self) -> RankStatus:
-        status = RankStatus(
+        return RankStatus(
             cause=self.cause,
             draining=self.draining,
             info=self._info,
             membership=self._membership,
+            load=self._dispatcher.load() if self._dispatcher else None,
             counters=self._counters,
         )
-        if self._dispatcher is not None:
-            status.load.CopyFrom(self._dispatcher.load())
-            status.load.requests_waiting += len(self._grammars.pending)
-            status.load.backlog_tokens += self._grammars.backlog
-        return status
 
     def _on_forward_complete(
         self, result: ForwardComplete, dispatcher: Dispatcher, now: float
@@ -271,7 +249,7 @@ class Rank:
             loop.call_later(self._settings.lease_seconds, self.cancel, request_id)
 
     def _on_compiled(self, compiled: GrammarCompiled, dispatcher: Dispatcher, now: float) -> None:
-        if (request := self._grammars.pending.pop(compiled.id, None)) is None:
+        if (request := dispatcher.grammars.pending.pop(compiled.id, None)) is None:
             return
         if compiled.error:
             error = invalid(f"the constraint cannot be used: {compiled.error}")
@@ -283,7 +261,8 @@ class Rank:
 
     def _forget(self, request_id: int, outcome: str) -> bool:
         self._telemetry.end(request_id, outcome)
-        self._grammars.drop(request_id)
+        if self._dispatcher is not None:
+            self._dispatcher.grammars.drop(request_id)
         if (owner := self._owners.pop(request_id, None)) is not None:
             owner.forget(request_id)
         return owner is not None
@@ -298,50 +277,25 @@ class Rank:
             raise HeadwayError(f"--role is {self._place.role}, but its worker's is {info.role}")
         if 0 < (most := info.capacity.max_step_tokens) < (self._settings.max_step_tokens or 0):
             log.warning("--max-step-tokens counts as %d, the most that memory allows", most)
-        self._worker = info
         self._info.worker.CopyFrom(info)
         self._info.role = self._place.role or info.role or "mixed"
         self._info.max_model_len = limits.context_limit(info, self._settings.max_model_len)
-
-    @property
-    def _step_limit(self) -> int:
-        limits = self._worker.capacity.max_step_tokens, self._membership.max_step_tokens
-        return min(filter(None, limits), default=MAX_STEP_TOKENS)
 
     def _begin_session(self, session: int, worker: WorkerLink) -> None:
         def command(request: CommandRequest) -> None:
             request.session = session
             worker.command(request)
 
-        capacity, size = self._worker.capacity, self._worker.fingerprint.block_size
-        windows = (
-            Windows(capacity.window, capacity.window_blocks, size) if capacity.window else None
-        )
-        settings = (
-            self._settings if capacity.checks_drafts else replace(self._settings, speculate="off")
-        )
-        scheduler = Scheduler(
-            settings,
-            capacity.kv_blocks,
-            size,
-            self._counters,
-            command,
-            windows,
-            capacity.state_slots,
-            has_store=self._worker.has_store,
-            step_limit=self._step_limit,
-        )
-        eager = self._settings.dispatch == "eager"
-        self._dispatcher = Dispatcher(scheduler, session, worker.send, eager=eager)
+        scheduler = Scheduler(self._settings, self._info.worker, self._counters, command)
+        scheduler.limit_steps(self._membership.max_step_tokens)
+        self._dispatcher = Dispatcher(scheduler, session, worker.send)
         self._cause = ""
-        self._command = command
-        self._grammars = Grammars(command)
         self.cache_feed.follow(scheduler.pool)
         log.log(DETAIL, "ready")
 
     def _changed(self) -> None:
         if self._owes_drained and not self._owners and self._dispatcher and self._dispatcher.empty:
-            self._command(CommandRequest(drained=True))
+            self._dispatcher.scheduler.command(CommandRequest(drained=True))
             self._owes_drained = False
         for watcher in self.watchers:
             watcher()

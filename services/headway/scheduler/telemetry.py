@@ -39,8 +39,7 @@ class Telemetry:
 
     def begin(self, request: Request, submission: Submission) -> None:
         if self._tracer.on or logs.logging_requests():
-            trace = submission.trace
-            self._open[request.id] = (request, trace.request_id, trace.traceparent)
+            self._open[request.id] = (request, submission.request_id, submission.traceparent)
 
     def end(self, id: int, outcome: str) -> None:
         if id not in self._open:

@@ -1,7 +1,6 @@
 """One rank's real scheduler, between a simulated router and a simulated worker."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from headway.scheduler.policy.cache.feed import CacheFeed
 from headway.scheduler.policy.core import Scheduler
@@ -29,27 +28,19 @@ class SimulatedRank:
         self, clock: Clock, simulating: Simulating, scheduling: Scheduling, around: Surroundings
     ) -> None:
         self._clock = clock
-        self._scheduling = scheduling
         self._delay = simulating.message_ms / 1e3
         self.counters = Counters()
         self.transfers = SimulatedTransfers(
             clock, simulating, around, scheduling.lease_seconds, self.on_worker_message
         )
-        self.scheduler = Scheduler(
-            replace(scheduling, speculate="off"),  # Its outputs are all one token.
-            simulating.kv_blocks,
-            simulating.block_size,
-            self.counters,
-            self.transfers.on_command,
-            has_store=simulating.disk_blocks > 0,
-        )
-        eager = scheduling.dispatch == "eager"
-        self._dispatcher = Dispatcher(self.scheduler, 0, self._send, eager=eager)
         worker = WorkerInfo(
             fingerprint=Fingerprint(block_size=simulating.block_size),
             capacity=Capacity(kv_blocks=simulating.kv_blocks),
             address=self.transfers.address,
+            has_store=simulating.disk_blocks > 0,
         )
+        self.scheduler = Scheduler(scheduling, worker, self.counters, self.transfers.on_command)
+        self._dispatcher = Dispatcher(self.scheduler, 0, self._send)
         self._info = RankInfo(max_queue=scheduling.max_queue, lends_prefixes=True, worker=worker)
         self._feed = CacheFeed()
         self._feed.follow(self.scheduler.pool)
@@ -58,7 +49,7 @@ class SimulatedRank:
 
     def submit(self, request_id: int, submission: Submission) -> None:
         self._last_submission = submission.id
-        is_full = self._dispatcher.waiting >= self._scheduling.max_queue
+        is_full = self._dispatcher.waiting >= self._info.max_queue
         if is_full and not submission.HasField("resumed"):
             self._clock.after(self._delay, self.refuse, request_id, "a queue is full (--max-queue)")
         else:

@@ -25,7 +25,7 @@ class Surroundings:
     def __init__(self, disk_blocks: int) -> None:
         self.workers: dict[str, SimulatedTransfers] = {}  # By address.
         self.leases: dict[int, SimulatedTransfers] = {}  # By request: who keeps its blocks.
-        self.numbers = itertools.count()  # For addresses and keys.
+        self.numbers = itertools.count()  # For addresses and inquiries.
         self._disk_blocks = disk_blocks
         self._disk: OrderedDict[bytes, None] = OrderedDict()
 
@@ -59,7 +59,7 @@ class SimulatedTransfers:
         self._to_scheduler = to_scheduler
         self._delay = simulating.message_ms / 1e3
         self._link_free = 0.0  # When the fetches so far will have ended.
-        self._inquiries: dict[bytes, Callable[[int], None]] = {}  # Each gets a count of blocks.
+        self._inquiries: dict[int, Callable[[int], None]] = {}  # Each gets a count of blocks.
         self.address = str(next(around.numbers))
         around.workers[self.address] = self
 
@@ -69,7 +69,7 @@ class SimulatedTransfers:
             case "find":
                 self._find(command.find)
             case "answer":
-                self._answer(command.answer.key, command.answer.blocks)
+                self._answer(command.answer.id, command.answer.blocks)
             case "start_transfer":
                 self._start(command.start_transfer)
 
@@ -79,8 +79,8 @@ class SimulatedTransfers:
 
     def die(self) -> None:
         del self._around.workers[self.address]
-        for key in [*self._inquiries]:
-            self._answer(key, 0)
+        for id in [*self._inquiries]:
+            self._answer(id, 0)
 
     def _start(self, order: StartTransfer) -> None:
         match order.WhichOneof("kind"):
@@ -149,12 +149,12 @@ class SimulatedTransfers:
         if (peer := self._around.workers.get(address)) is None:
             then(0)
             return
-        inquiry.key = str(next(self._around.numbers)).encode()
-        peer._inquiries[inquiry.key] = then
+        inquiry.id = next(self._around.numbers)
+        peer._inquiries[inquiry.id] = then
         self._clock.after(2 * self._delay, peer._to_scheduler, AttachResponse(inquiry=inquiry))
 
-    def _answer(self, key: bytes, blocks: int) -> None:
-        if (then := self._inquiries.pop(key, None)) is not None:
+    def _answer(self, id: int, blocks: int) -> None:
+        if (then := self._inquiries.pop(id, None)) is not None:
             self._clock.after(2 * self._delay, then, blocks)
 
     def _end(self, id: int) -> None:

@@ -6,13 +6,19 @@ from collections import Counter
 
 import pytest
 
-from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.dispatch import Dispatcher
 from headway.scheduler.policy.queue import order
 from headway.scheduler.settings import Scheduling
 from headway.v1.scheduler_pb2 import Counters
 from headway.v1.worker_pb2 import AttachResponse
-from tests.support.fake_worker import FakeWorker, check_pools, expected_output, request, windows
+from tests.support.fake_worker import (
+    FakeWorker,
+    check_pools,
+    expected_output,
+    request,
+    scheduler,
+    windows,
+)
 
 
 class OneRank:
@@ -24,18 +30,19 @@ class OneRank:
             max_step_tokens=rng.choice([None, rng.randint(1, 12)]),
             max_running=rng.choice([8, 2]),
             no_prefix_cache=rng.random() < 0.5,
+            dispatch=rng.choice(["forward-complete", "eager"]),
             speculate=rng.choice(["off", "lookup"]),
         )
         self.counters = Counters()
-        self.core = Scheduler(
+        self.core = scheduler(
             self.limits,
             -(-rng.randint(24, 48) // self.block_size),
             self.block_size,
             self.counters,
-            windows=windows(self.window, rng.choice([0, 2, 8, 50]), self.block_size),
+            **windows(self.window, rng.choice([0, 2, 8, 50]), self.block_size),
             state_slots=rng.choice([3, 7, 12, 60]) if recurrent else 0,
         )
-        self.dispatcher = Dispatcher(self.core, 1, self.on_batch, eager=rng.random() < 0.5)
+        self.dispatcher = Dispatcher(self.core, 1, self.on_batch)
         self.worker = FakeWorker(self.block_size, self.window, recurrent)
         self.batch, self.ran_in_turn = None, []
         self.live, self.ids = {}, itertools.count()

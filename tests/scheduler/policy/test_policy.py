@@ -2,18 +2,18 @@ import pytest
 
 from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.cache.feed import CacheFeed
-from headway.scheduler.policy.core import LOOK_AHEAD, Scheduler
+from headway.scheduler.policy.core import LOOK_AHEAD
 from headway.scheduler.policy.dispatch import Dispatcher
 from headway.scheduler.policy.queue import order
 from headway.scheduler.settings import Scheduling
 from headway.v1.scheduler_pb2 import Counters
 from headway.v1.transfer_pb2 import TransferEnded
-from tests.support.fake_worker import FakeWorker, expected_output, request, slots_of
+from tests.support.fake_worker import FakeWorker, expected_output, request, scheduler, slots_of
 
 
 class Rank:
     def __init__(self, blocks=4096, **settings):
-        self.core = Scheduler(Scheduling(**settings), blocks, 4, Counters())
+        self.core = scheduler(Scheduling(**settings), blocks, 4, Counters())
         self.worker = FakeWorker(4)
         self.now = 0.0
 
@@ -45,9 +45,11 @@ def test_a_short_prompt_overtakes_a_long_one_that_has_begun_and_decoding_never_w
     assert rank.step() == {1: 1, 0: 9}
 
 
-@pytest.mark.parametrize(("eager", "committed"), [(False, [8, 8, 0]), (True, [8, 18, 10])])
-def test_committed_tokens_are_those_a_new_request_cannot_join(eager, committed):
-    dispatcher = Dispatcher(Rank(max_step_tokens=10).core, 1, lambda batch: None, eager=eager)
+@pytest.mark.parametrize(
+    ("dispatch", "committed"), [("forward-complete", [8, 8, 0]), ("eager", [8, 18, 10])]
+)
+def test_committed_tokens_are_those_a_new_request_cannot_join(dispatch, committed):
+    dispatcher = Dispatcher(Rank(max_step_tokens=10, dispatch=dispatch).core, 1, lambda batch: None)
     dispatcher.submit(request(0, [0] * 8), 0.0)
     seen = [dispatcher.committed]
     dispatcher.submit(request(1, [1] * 30), 0.0)
@@ -163,7 +165,7 @@ def test_passers_whose_fetches_overlap_starve_nobody(crowd, seconds):
     """Each step takes `seconds`, so either nobody is overdue or everyone who waits is."""
     commands, worker = [], FakeWorker(4)
     settings = Scheduling(max_step_tokens=256, no_prefix_cache=True)
-    core = Scheduler(settings, 64, 4, Counters(), commands.append)
+    core = scheduler(settings, 64, 4, Counters(), commands.append)
     large = [request(id, [5] * 250, priority=-1) for id in range(1, crowd + 1)]
     core.add(request(0, [5] * 100, 20, priority=-2))
     for one in large:
@@ -298,7 +300,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
 
 @pytest.mark.parametrize("pinned", [None, 500])
 def test_no_batch_exceeds_what_the_worker_has_room_for(pinned):
-    core = Scheduler(Scheduling(max_step_tokens=pinned), 1000, 4, Counters(), step_limit=8)
+    core = scheduler(Scheduling(max_step_tokens=pinned), 1000, 4, Counters(), max_step_tokens=8)
     worker, sizes = FakeWorker(4), []
     for id in range(20):
         core.add(request(id, [id] * 5, max_tokens=30))
@@ -357,8 +359,8 @@ def test_no_draft_is_checked_beside_a_prompt():
 
 def test_a_hand_off_is_fetched_during_the_step_in_flight_and_is_no_new_prompt():
     commands, batches, worker = [], [], FakeWorker(4)
-    core = Scheduler(Scheduling(), 64, 4, Counters(), commands.append)
-    dispatcher = Dispatcher(core, 1, batches.append, eager=False)
+    core = scheduler(Scheduling(), 64, 4, Counters(), commands.append)
+    dispatcher = Dispatcher(core, 1, batches.append)
     dispatcher.submit(request(0, [0], 9), 0.0)
     dispatcher.submit(request(1, [1] * 8, routing={"lease": {"key": b"key"}}), 1.0)
     assert [command.start_transfer.id for command in commands] == [1]
@@ -370,7 +372,7 @@ def test_a_hand_off_is_fetched_during_the_step_in_flight_and_is_no_new_prompt():
 
 def test_a_wake_for_a_step_that_has_had_its_batch_is_ignored():
     rank, batches = Rank(), []
-    dispatcher = Dispatcher(rank.core, 1, batches.append, eager=False)
+    dispatcher = Dispatcher(rank.core, 1, batches.append)
     dispatcher.submit(request(0, [0]), 0.0)
     dispatcher.complete(rank.worker.run(batches.pop()), 0.0)
     dispatcher.wake(1, 0.0)

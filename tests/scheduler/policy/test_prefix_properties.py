@@ -12,45 +12,50 @@ from headway.router.ranks.balancer import Balancer
 from headway.router.ranks.view import RankView
 from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.cache.feed import CacheFeed
-from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.dispatch import Dispatcher
-from headway.scheduler.policy.prefixes import saves, search, transfers, waits
+from headway.scheduler.policy.prefixes import saves, transfers, waits
 from headway.scheduler.settings import Scheduling
 from headway.v1.scheduler_pb2 import Counters, RankStatus, ServeResponse, Submission
 from headway.v1.transfer_pb2 import Inquiry
 from headway.v1.worker_pb2 import AttachResponse
-from tests.support.fake_worker import FakeWorker, check_pools, expected_output, request, windows
+from tests.support.fake_worker import (
+    FakeWorker,
+    check_pools,
+    expected_output,
+    request,
+    scheduler,
+    windows,
+)
 
 KINDS = {"plain": (0, 0), "windows": (5, 0), "states": (0, 12), "both": (5, 12)}
 
 
 @pytest.fixture(autouse=True)
 def short_prefixes_count(monkeypatch):
-    for module in (router_prefixes, saves, search, waits):
+    for module in (router_prefixes, saves, waits):
         monkeypatch.setattr(module, "MIN_SHARED_TOKENS", 4)
 
 
 def follows(rank, id):
-    waiter, wait = rank.core.waits.requests.get(id, (None, None))
-    return waiter is not None and wait.leader is not waiter
+    wait = rank.core.waits.requests.get(id)
+    return wait is not None and wait.leader is not wait.waiter
 
 
 class Rank:
     def __init__(self, mesh, address, tokens, settings):
         self.mesh, self.address, size = mesh, address, mesh.block_size
         self.commands, self.batches, self.counters = deque(), deque(), Counters()
-        self.core = Scheduler(
+        self.core = scheduler(
             settings,
             tokens // size,
             size,
             self.counters,
             self.commands.append,
-            windows(mesh.window, mesh.spare, size),
-            mesh.slots,
+            **windows(mesh.window, mesh.spare, size),
+            state_slots=mesh.slots,
             has_store=True,
         )
-        eager = settings.dispatch == "eager"
-        self.dispatcher = Dispatcher(self.core, 1, self.batches.append, eager=eager)
+        self.dispatcher = Dispatcher(self.core, 1, self.batches.append)
         self.worker = FakeWorker(size, mesh.window, mesh.slots > 0)
         self.open, self.inquiries, self.feed = {}, {}, CacheFeed()
         self.feed.follow(self.core.pool)
@@ -83,7 +88,7 @@ class Rank:
         self.close(id)
 
     def on_answer(self, answer):
-        self.inquiries.pop(answer.key)(answer.blocks)
+        self.inquiries.pop(answer.id)(answer.blocks)
 
     def on_find(self, find):
         def found(blocks, **source):
@@ -102,7 +107,7 @@ class Rank:
         self.open[order.id] = self.mesh.now
         if order.save:
             self.mesh.later(lambda: self.save(order))
-        elif order.lend:
+        elif order.HasField("lend"):
             self.mesh.later(lambda: self.inquiries.pop(order.lend)(self.take(order)))
         elif order.fetch.source.disk:
             self.mesh.later(lambda: self.fill(order, self.mesh.read_disk(order.hashes)))
@@ -188,8 +193,8 @@ class Mesh:
 
     def ask(self, address, inquiry, then):
         peer = self.ranks[address]
-        inquiry.key = str(next(self.ids)).encode()
-        peer.inquiries[inquiry.key] = then
+        inquiry.id = next(self.ids)
+        peer.inquiries[inquiry.id] = then
         peer.tell_scheduler(inquiry=inquiry)
 
     def read_disk(self, hashes):

@@ -1,13 +1,14 @@
 """The rules of docs/prefixes.md at one rank. The test plays the worker's part in transfers."""
 
+import itertools
+
 import pytest
 
-from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.cost.fetch_costs import TRUSTED_SECONDS
 from headway.scheduler.settings import Scheduling
 from headway.v1.scheduler_pb2 import Counters
 from headway.v1.transfer_pb2 import Found, Inquiry, Lease, TransferEnded
-from tests.support.fake_worker import FakeWorker, request, slots_of
+from tests.support.fake_worker import FakeWorker, request, scheduler, slots_of
 
 PREFIX = [7] * 128  # Eight blocks.
 HINT = {"hint": {"address": "peer", "tokens": 128}}
@@ -16,8 +17,9 @@ HINT = {"hint": {"address": "peer", "tokens": 128}}
 class Rank:
     def __init__(self, blocks=100, has_store=False, slots=0, budget=64, **settings):
         self.commands, self.counters = [], Counters()
+        self.ids = itertools.count(1)
         self.worker = FakeWorker(16, recurrent=slots > 0)
-        self.core = Scheduler(
+        self.core = scheduler(
             Scheduling(max_step_tokens=budget, **settings),
             blocks,
             16,
@@ -50,7 +52,7 @@ class Rank:
         return new
 
     def ask(self, **call):
-        self.core.search.on_inquiry(Inquiry(key=b"key", **call))
+        self.core.waits.on_inquiry(Inquiry(id=next(self.ids), **call))
 
     def take(self, kind):
         """The commands of this kind since the last call."""

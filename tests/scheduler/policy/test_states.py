@@ -4,10 +4,9 @@ from itertools import count
 
 import pytest
 
-from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.settings import Scheduling
 from headway.v1.scheduler_pb2 import Counters
-from tests.support.fake_worker import FakeWorker, expected_output, request
+from tests.support.fake_worker import FakeWorker, expected_output, request, scheduler
 
 BLOCK_SIZE, SLOTS = 16, 12
 
@@ -16,7 +15,7 @@ class Rank:
     def __init__(self, blocks=1000):
         self.counters = Counters()
         settings = Scheduling(max_step_tokens=20)
-        self.core = Scheduler(settings, blocks, BLOCK_SIZE, self.counters, state_slots=SLOTS)
+        self.core = scheduler(settings, blocks, BLOCK_SIZE, self.counters, state_slots=SLOTS)
         self.worker, self.ids = FakeWorker(BLOCK_SIZE, recurrent=True), count()
         self.in_use, self.running = [], []  # During each step.
 

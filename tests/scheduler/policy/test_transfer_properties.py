@@ -10,29 +10,35 @@ import pytest
 from headway.common.steps.block_hash import short_name
 from headway.router.ranks.view import RankView
 from headway.scheduler.policy.cache.feed import CacheFeed
-from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.dispatch import Dispatcher
 from headway.scheduler.settings import Scheduling
 from headway.v1.scheduler_pb2 import Counters, ServeResponse
 from headway.v1.transfer_pb2 import Lease
 from headway.v1.worker_pb2 import AttachResponse
-from tests.support.fake_worker import FakeWorker, check_pools, expected_output, request, windows
+from tests.support.fake_worker import (
+    FakeWorker,
+    check_pools,
+    expected_output,
+    request,
+    scheduler,
+    windows,
+)
 
 
 class Side:
-    def __init__(self, limits, blocks, block_size, eager, window, spare, state_slots):
+    def __init__(self, limits, blocks, block_size, window, spare, state_slots):
         self.commands, self.reports, self.batches = deque(), deque(), deque()
         self.counters = Counters()
-        self.core = Scheduler(
+        self.core = scheduler(
             limits,
             blocks,
             block_size,
             self.counters,
             self.commands.append,
-            windows(window, spare, block_size),
-            state_slots,
+            **windows(window, spare, block_size),
+            state_slots=state_slots,
         )
-        self.dispatcher = Dispatcher(self.core, 1, self.batches.append, eager=eager)
+        self.dispatcher = Dispatcher(self.core, 1, self.batches.append)
         self.worker, self.open = FakeWorker(block_size, window, state_slots > 0), {}
         self.feed, self.view = CacheFeed(), RankView()
         self.feed.follow(self.core.pool)
@@ -52,11 +58,13 @@ class Side:
 class HandOffs:
     def __init__(self, rng, seen, *, windowed, recurrent):
         self.rng, self.seen = rng, seen
-        size, eager = rng.randint(1, 4), rng.random() < 0.5
-        shape = (size, eager, rng.randint(1, 9) if windowed else 0, rng.choice([0, 2, 8, 50]))
+        size, dispatch = rng.randint(1, 4), rng.choice(["forward-complete", "eager"])
+        shape = (size, rng.randint(1, 9) if windowed else 0, rng.choice([0, 2, 8, 50]))
         shape += (rng.choice([3, 7, 12, 60]) if recurrent else 0,)
         budget = rng.choice([None, rng.randint(2, 12)])
-        limits = Scheduling(max_step_tokens=budget, no_prefix_cache=rng.random() < 0.5)
+        limits = Scheduling(
+            max_step_tokens=budget, no_prefix_cache=rng.random() < 0.5, dispatch=dispatch
+        )
         self.sides = [Side(limits, -(-rng.randint(24, 48) // size), *shape) for _ in range(2)]
         self.prefill, self.decode = self.sides
         self.ids, self.live, self.now = itertools.count(), {}, 0.0

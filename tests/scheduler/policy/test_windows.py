@@ -2,20 +2,16 @@
 
 from itertools import count
 
-from headway.scheduler.policy.cache.windows import Windows
-from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.settings import Scheduling
-from headway.v1.scheduler_pb2 import Counters
-from tests.support.fake_worker import FakeWorker, request
+from tests.support.fake_worker import FakeWorker, request, scheduler
 
 WINDOW, BLOCK_SIZE = 8, 4
 
 
 class Rank:
     def __init__(self):
-        self.windows = Windows(WINDOW, 32, BLOCK_SIZE)
         settings = Scheduling(max_step_tokens=16)
-        self.core = Scheduler(settings, 1000, BLOCK_SIZE, Counters(), windows=self.windows)
+        self.core = scheduler(settings, 1000, BLOCK_SIZE, window=WINDOW, window_blocks=32)
         self.worker, self.ids = FakeWorker(BLOCK_SIZE, WINDOW), count()
         self.in_use = []  # After each step.
 
@@ -23,7 +19,7 @@ class Rank:
         self.core.add(new := request(next(self.ids), prompt, max_tokens))
         while batch := self.core.form_batch(1, 0.0):
             self.core.complete(self.worker.run(batch))
-            self.in_use.append(self.windows.pool.in_use)
+            self.in_use.append(self.core.blocks.windows.pool.in_use)
         return new.first_admission.cached_tokens
 
 

@@ -78,17 +78,17 @@ def find(peer, worker=None, **hint):
 
 
 def fetch_prefix(peer, **fetch):
-    """Returns the worker, and the key of the inquiry that the peer's scheduler has got."""
+    """Returns the worker, and the id of the inquiry that the peer's scheduler has got."""
     worker = Worker()
     worker.start(1, 8, hashes=HASHES, fetch={"source": {"peer": peer.address}, **fetch})
-    return worker, peer.told().inquiry.key
+    return worker, peer.told().inquiry.id
 
 
 @pytest.mark.parametrize(("computing", "blocks"), [(True, 4), (False, 8)])
 def test_a_wait_is_for_no_more_than_the_hint_names(peer, computing, blocks):
     worker = find(peer, tokens=64, computing=computing)
     inquiry = peer.told().inquiry
-    peer.command(answer={"key": inquiry.key, "blocks": len(inquiry.find.hashes)})
+    peer.command(answer={"id": inquiry.id, "blocks": len(inquiry.find.hashes)})
     found = worker.told().found
     assert (inquiry.find.wait, found.blocks, found.source.peer) == (computing, blocks, peer.address)
 
@@ -96,7 +96,7 @@ def test_a_wait_is_for_no_more_than_the_hint_names(peer, computing, blocks):
 def test_a_peer_is_waited_for_once_but_asked_again_if_it_knew_nothing(peer, monkeypatch):
     worker = find(peer, tokens=128, computing=True)
     for blocks in (0, 8):
-        peer.command(answer={"key": peer.told().inquiry.key, "blocks": blocks})
+        peer.command(answer={"id": peer.told().inquiry.id, "blocks": blocks})
     assert worker.told().found.blocks == 8
 
     for module in (fetching, lending):
@@ -138,14 +138,22 @@ def test_a_lease_is_fetched_once_with_its_window_and_state_but_not_the_skipped_b
     assert caplog.text.count("the lease has ended") == 1
 
 
-def test_a_lease_that_has_ended_is_not_waited_for(peer, monkeypatch, caplog):
-    monkeypatch.setattr(lending, "ANSWER_SECONDS", 60)
+def test_a_lease_that_has_been_aborted_is_not_sent(peer, monkeypatch, caplog):
+    monkeypatch.setattr(lending, "ANSWER_SECONDS", 0.01)
     peer.start(7, 8, lease=b"key")
     peer.command(abort_transfer=7)
     worker = Worker()
     worker.start(1, 8, fetch={"source": peer.lease})
     assert not worker.told().transfer_ended.received_bytes
     assert "the lease has ended" in caplog.text
+
+
+def test_a_fetch_may_overtake_its_lease(peer):
+    worker = Worker()
+    worker.start(1, 8, fetch={"source": peer.lease})
+    wait_until(lambda: peer.sharing.lending._answers)
+    peer.start(7, 8, lease=b"key")
+    assert worker.told().transfer_ended.whole
 
 
 def test_a_fetch_ends_at_its_limit(peer, caplog):
@@ -155,14 +163,14 @@ def test_a_fetch_ends_at_its_limit(peer, caplog):
 
 
 def test_blocks_that_nobody_waits_for_are_given_back(peer):
-    peer.start(2, 8, lend=b"an inquiry that has been given up")
+    peer.start(2, 8, lend=99)
     assert peer.told().transfer_ended.id == 2
 
 
 @pytest.mark.parametrize("end", ["sender", "receiver"])
 def test_no_block_is_touched_once_its_transfer_has_ended(peer, end, monkeypatch):
     monkeypatch.setattr(lending, "CHUNK_BYTES", 1)
-    worker, key = fetch_prefix(peer)
+    worker, inquiry = fetch_prefix(peer)
     aborted, method = (peer, "read") if end == "sender" else (worker, "write")
     touch, touched = getattr(Transfer, method), SimpleQueue()
 
@@ -175,15 +183,15 @@ def test_no_block_is_touched_once_its_transfer_has_ended(peer, end, monkeypatch)
             touched.put(None)
 
     monkeypatch.setattr(Transfer, method, abort_before_the_fourth)
-    peer.start(1, 8, lend=key)
+    peer.start(1, 8, lend=inquiry)
     assert worker.told().transfer_ended.leading_blocks == 3
     wait_until(lambda: touched.qsize() > 3)
     assert worker.kv.full.strip(b"\0") == b"abc"
 
 
 def test_a_prefix_that_a_peer_has_partly_evicted_is_logged_once(peer, caplog):
-    worker, key = fetch_prefix(peer)
-    peer.start(2, 3, lend=key)
+    worker, inquiry = fetch_prefix(peer)
+    peer.start(2, 3, lend=inquiry)
     assert worker.told().transfer_ended.leading_blocks == 3
     assert caplog.text.count("evicted") == 1
 

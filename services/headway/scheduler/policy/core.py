@@ -5,12 +5,10 @@ from itertools import islice
 
 from headway.common.steps.limits import MAX_STEP_TOKENS
 from headway.scheduler.policy.cache.block_manager import BlockManager
-from headway.scheduler.policy.cache.windows import Windows
 from headway.scheduler.policy.cost.budget import Work, make_budget
 from headway.scheduler.policy.cost.drafts import Drafts
 from headway.scheduler.policy.cost.fetch_costs import FetchCosts
 from headway.scheduler.policy.prefixes.saves import Saves
-from headway.scheduler.policy.prefixes.search import Search
 from headway.scheduler.policy.prefixes.transfers import Transfers
 from headway.scheduler.policy.prefixes.waits import Waits
 from headway.scheduler.policy.queue import order
@@ -25,7 +23,7 @@ from headway.v1.common_pb2 import (
 )
 from headway.v1.scheduler_pb2 import Counters, FirstAdmission
 from headway.v1.transfer_pb2 import Found, TransferEnded
-from headway.v1.worker_pb2 import CommandRequest
+from headway.v1.worker_pb2 import CommandRequest, WorkerInfo
 
 LOOK_AHEAD = 32  # Bounds the search for requests that can pass one which waits for blocks.
 REPORTED_ARRIVALS = 16  # A batch tells the group the lengths of at most so many new prompts.
@@ -38,40 +36,32 @@ class Scheduler:
     def __init__(
         self,
         settings: Scheduling,
-        kv_blocks: int,
-        block_size: int,
+        worker: WorkerInfo,
         counters: Counters,
-        command: Callable[[CommandRequest], None] = lambda command: None,
-        windows: Windows | None = None,
-        state_slots: int = 0,
-        *,
-        has_store: bool = False,
-        step_limit: int = MAX_STEP_TOKENS,
+        command: Callable[[CommandRequest], None],
     ) -> None:
+        self.settings = settings
+        self.command = command
+        self._capacity = worker.capacity
         caching = not settings.no_prefix_cache
-        self.blocks = BlockManager(kv_blocks, block_size, windows, state_slots, caching=caching)
+        self.blocks = BlockManager(worker.capacity, worker.fingerprint.block_size, caching=caching)
         self.pool = self.blocks.pool
         self.fetch_costs = FetchCosts(settings.prefix_fetch)
         self.transfers = Transfers(self.blocks, command, self.fetch_costs, counters)
-        saving = has_store and caching and settings.prefix_fetch != "never"
+        saving = worker.has_store and caching and settings.prefix_fetch != "never"
         self.saves = Saves(self.blocks, self.transfers, enabled=saving)
-        self.waits = Waits(block_size)
-        self.search = Search(
-            self.blocks, self.waits, self.transfers, self.fetch_costs, command, has_store=has_store
-        )
+        self.waits = Waits(self.blocks, self.transfers, self.fetch_costs, command, worker.has_store)
         self.waiting = order.WaitingQueue()
         self.running: dict[int, Request] = {}
-        self._block_size = block_size
         self._counters = counters
         self._budget = make_budget(settings)
         self.budget = 0  # Of the last batch, in tokens.
         self.gap_seconds = 0.0  # Before the last step.
-        self._drafts = Drafts() if settings.speculate == "lookup" else None
+        speculates = settings.speculate == "lookup" and worker.capacity.checks_drafts
+        self._drafts = Drafts() if speculates else None
         self._demand = Demand()  # Of the last batch.
         self._next_demand = Demand()
-        self._settings = settings
-        self.limit_steps(step_limit)
-        self._min_priority = settings.min_priority
+        self.limit_steps(0)
         self._overdue = Overdue(settings.overdue_seconds)
         self._tokens_computed = 0
         self._lacked_room = False  # For some request, since the last batch was begun.
@@ -101,15 +91,15 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """Hashing happens here, during the forward pass, and not in the gap after it."""
-        request.priority = max(request.priority, self._min_priority)
+        request.priority = max(request.priority, self.settings.min_priority)
         request.precedence = order.precedence(request.priority, self._tokens_computed)
-        if self.search.begin(request, request.arrived):
+        if self.waits.begin(request, request.arrived):
             self._arrive(request, request.arrived)
 
     def found(self, found: Found, now: float) -> None:
         if found.peer_failed:
             self._counters.prefix_fetch_failures += 1
-        if (request := self.search.on_found(found, now)) is not None:
+        if (request := self.waits.on_found(found, now)) is not None:
             self._arrive(request, now)
 
     def cancel(self, request_id: int) -> None:
@@ -147,10 +137,11 @@ class Scheduler:
         if (request := self.running.get(request_id)) is not None:
             request.deferred = False
 
-    def limit_steps(self, tokens: int) -> None:
-        """To what the memory of the group's workers has room for."""
-        self._step_limit = min(tokens, self._settings.max_step_tokens or tokens)
-        self._max_running = min(self._settings.max_running, self._step_limit)  # All fit in a batch.
+    def limit_steps(self, peers_tokens: int) -> None:
+        """To what the memory of the group's workers has room for. A limit of 0 is none."""
+        limits = peers_tokens, self._capacity.max_step_tokens, self.settings.max_step_tokens
+        self._step_limit = min(filter(None, limits), default=MAX_STEP_TOKENS)
+        self._max_running = min(self.settings.max_running, self._step_limit)  # All fit in a batch.
 
     def form_batch(self, step: int, now: float, *, even_empty: bool = False) -> Batch | None:
         """Every request that is decoding joins. Prefills share what is left of the budget."""
@@ -181,7 +172,7 @@ class Scheduler:
             if self.in_flight[prefill] < prefill.remaining - 1:  # A last token needs no budget.
                 self._overdue.waits(prefill.id, now)
         self._overdue.led_last_batch = overdue in self.in_flight
-        self.search.set_crowded(self._lacked_room)
+        self.waits.answer_peers(crowded=self._lacked_room)
 
         if not self.in_flight and not even_empty:
             return None
@@ -194,7 +185,8 @@ class Scheduler:
         self._admitted.clear()
         batch.sequence_ids.extend([request.id for request in self.in_flight])
         batch.token_counts.extend(self.in_flight.values())
-        self.blocks.plan_states(self.in_flight, batch)
+        if self.blocks.states is not None:
+            self.blocks.states.plan(self.in_flight, batch)
         return batch
 
     def complete(self, result: ForwardComplete) -> list[Progress]:
@@ -238,7 +230,7 @@ class Scheduler:
         return progress
 
     def _end_waits(self, now: float) -> None:
-        for request in self.search.end_waits(now):
+        for request in self.waits.end_due(now):
             self._arrive(request, now)
 
     def _arrive(self, request: Request, now: float) -> None:
@@ -364,7 +356,7 @@ class Scheduler:
 
         It may be preempted for them later, and so may pass only if it has never been preempted.
         """
-        small = self.waiting.remaining[request.id] <= self.pool.available * self._block_size
+        small = self.waiting.remaining[request.id] <= self.pool.available * self.blocks.block_size
         if request.preempted or not small or not self._admit(request, step, now):
             return False
         request.jump = jump

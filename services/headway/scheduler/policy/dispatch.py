@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from headway.scheduler.policy.core import Scheduler
+from headway.scheduler.policy.grammars import Grammars
 from headway.scheduler.policy.request import Progress, Request
 from headway.v1.batch_pb2 import Batch, ForwardComplete
 from headway.v1.scheduler_pb2 import Load
@@ -17,13 +18,12 @@ class Dispatcher:
     arrival after that if none was waiting. Later ones are held until step n + 1 has been formed.
     """
 
-    def __init__(
-        self, scheduler: Scheduler, session: int, send: Callable[[Batch], None], *, eager: bool
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, session: int, send: Callable[[Batch], None]) -> None:
         self.scheduler = scheduler
         self.session = session
         self._send = send
-        self._eager = eager
+        self.grammars = Grammars(scheduler.command)
+        self._eager = scheduler.settings.dispatch == "eager"
         self._last_step = 0  # The last step whose batch has been formed.
         self._in_flight = False
         self._next_is_fixed = False  # Whether `eager` has fixed the next step's new requests.
@@ -32,7 +32,8 @@ class Dispatcher:
 
     @property
     def waiting(self) -> int:
-        return len(self.scheduler.waiting) + len(self.scheduler.waits.requests) + len(self._held)
+        unqueued = len(self.grammars.pending) + len(self._held) + len(self.scheduler.waits.requests)
+        return len(self.scheduler.waiting) + unqueued
 
     @property
     def backlog(self) -> int:
@@ -58,7 +59,7 @@ class Dispatcher:
             requests_waiting=self.waiting,
             requests_running=scheduler.holding,
             kv_blocks_in_use=scheduler.pool.in_use,
-            backlog_tokens=self.backlog,
+            backlog_tokens=self.backlog + self.grammars.backlog,
             committed_tokens=self.committed,
             step_token_budget=scheduler.budget,
             step_gap_seconds=scheduler.gap_seconds,
@@ -88,7 +89,7 @@ class Dispatcher:
         """Acts on a message about a prefix, a transfer or a mask."""
         match message.WhichOneof("kind"):
             case "inquiry":
-                self.scheduler.search.on_inquiry(message.inquiry)
+                self.scheduler.waits.on_inquiry(message.inquiry)
                 return
             case "found":
                 self.scheduler.found(message.found, now)

@@ -1,7 +1,6 @@
 """Requests whose output must follow a grammar."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from headway.scheduler.policy.request import Request
 from headway.v1.scheduler_pb2 import Submission
@@ -11,18 +10,13 @@ SMALL_BYTES = 1 << 20  # The limits on requests bound the memory of grammars up 
 LARGE_GRAMMARS_BYTES = 512 << 20  # For all the larger ones that the worker holds.
 
 
-class _Large(NamedTuple):
-    order: CompileGrammar
-    size: int
-
-
 class Grammars:
     """A request joins the queue only once the worker has compiled its grammar, so that no step
     waits for that. Each request has a copy of its own, so large grammars take turns for memory."""
 
     def __init__(self, command: Callable[[CommandRequest], None]) -> None:
         self._command = command
-        self._waiting: dict[int, _Large] = {}  # For memory, oldest first.
+        self._waiting: dict[int, tuple[CompileGrammar, int]] = {}  # For so many bytes, in order.
         self.held: dict[int, int] = {}  # By the worker: each request's share of that memory.
         self.pending: dict[int, Request] = {}  # Those that are waiting or being compiled.
 
@@ -38,7 +32,7 @@ class Grammars:
             self._send(order, share=0)
         else:
             size = min(submission.grammar_bytes, LARGE_GRAMMARS_BYTES)
-            self._waiting[request.id] = _Large(order, size)
+            self._waiting[request.id] = (order, size)
             self._send_waiting()
 
     def drop(self, request_id: int) -> None:

@@ -11,7 +11,6 @@ from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
 from headway.common.model.fingerprint import kv_digest
-from headway.v1.transfer_pb2 import POOL_FULL, POOL_RECURRENT, POOL_WINDOWED, Pool
 from headway.v1.worker_pb2 import AttachResponse, WorkerInfo
 from headway.worker.kv.store import Entry, Store, StoreError
 from headway.worker.kv.transfers import Transfer, TransferClosedError
@@ -21,14 +20,13 @@ log = logging.getLogger(__name__)
 
 FIND_SECONDS = 0.5
 FIND_THREADS = 2
-FIRST_PROBE = 8  # Blocks. Most new prompts have none on the disk, so a search begins small.
 MAX_SAVES = 2  # One that is open, and one that was aborted while the disk kept it waiting.
 QUIET_SECONDS = 60.0  # A fault is logged once in so long.
 
 
 class _Place(NamedTuple):
     key: bytes
-    pool: "Pool.ValueType"
+    pool: str
     block: int
 
 
@@ -105,20 +103,14 @@ class Disk:
 
     def _search(self, hashes: Sequence[bytes], skipped: int) -> int:
         with self._reporting():
-            end = self._leading(hashes, skipped, skipped + FIRST_PROBE)
-            if end == skipped + FIRST_PROBE:
-                end = self._leading(hashes, end, len(hashes))
+            keys = [self._key(digest) for digest in hashes[skipped:]]
+            present = self._store.present(keys)
+            end = skipped + len([*itertools.takewhile(present.__contains__, keys)])
             if not self._has_tails:
                 return end if end > skipped else 0
             tails = {self._key(hashes[index], 0): index + 1 for index in range(end)}
             return max((tails[key] for key in self._store.present([*tails])), default=0)
         return 0
-
-    def _leading(self, hashes: Sequence[bytes], start: int, stop: int) -> int:
-        """The index of the first block from `start` on that is not there, or `stop`."""
-        keys = [self._key(digest) for digest in hashes[start:stop]]
-        present = self._store.present(keys)
-        return start + len([*itertools.takewhile(present.__contains__, keys)])
 
     def _save(self, transfer: Transfer) -> None:
         try:
@@ -147,10 +139,10 @@ class Disk:
 
     def _places(self, transfer: Transfer) -> tuple[list[_Place], list[_Place]]:
         """Its blocks, which have the last of its hashes, and its tail."""
-        hashes, full = transfer.order.hashes, transfer.blocks[POOL_FULL]
+        hashes, full = transfer.order.hashes, transfer.blocks["full"]
         pairs = zip(hashes[len(hashes) - len(full) :], full, strict=True)
-        places = [_Place(self._key(digest), POOL_FULL, block) for digest, block in pairs]
-        pools = POOL_WINDOWED, POOL_RECURRENT
+        places = [_Place(self._key(digest), "full", block) for digest, block in pairs]
+        pools = "windowed", "recurrent"
         parts = [(pool, block) for pool in pools for block in transfer.blocks[pool]]
         tail = [_Place(self._key(hashes[-1], index), *part) for index, part in enumerate(parts)]
         return places, tail

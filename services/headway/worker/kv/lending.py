@@ -1,22 +1,14 @@
 """Hands out a worker's blocks to other workers: those under a lease, and cached prefixes."""
 
-import secrets
+import itertools
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator
 
 import grpc
 
 from headway.common.model.fingerprint import differences
 from headway.v1.fingerprint_pb2 import Fingerprint
-from headway.v1.transfer_pb2 import (
-    POOL_FULL,
-    FetchRequest,
-    FetchResponse,
-    FindRequest,
-    FindResponse,
-    Inquiry,
-)
+from headway.v1.transfer_pb2 import FetchRequest, FetchResponse, FindRequest, FindResponse, Inquiry
 from headway.v1.transfer_pb2_grpc import TransferServicer
 from headway.v1.worker_pb2 import AttachResponse
 from headway.worker.kv.transfers import Transfer, TransferClosedError
@@ -25,9 +17,11 @@ from headway.worker.scheduler_link import SchedulerLink
 CHUNK_BYTES = 1 << 20
 MAX_FETCH_CALLS = 64  # At once.
 MAX_FIND_CALLS = 64  # At once. They are counted apart, since they can wait for long.
-MAX_ENDED = 4096
 ANSWER_SECONDS = 1.0  # A busy scheduler answers late, and a fetch can overtake its lease.
 WAIT_SECONDS = 120.0  # For a prefix that is being computed.
+
+Key = bytes | int  # A lease's key, or an inquiry's id.
+Answer = Transfer | int | None
 
 
 class Lending(TransferServicer):
@@ -38,17 +32,16 @@ class Lending(TransferServicer):
         self._scheduler = scheduler
         self._fingerprint = fingerprint
         self._changed = threading.Condition()
-        self._answers: dict[bytes, Transfer | int | None] = {}  # By key; None while it is awaited.
-        self._ended = deque[bytes](maxlen=MAX_ENDED)  # Keys of leases that nobody came for.
+        self._inquiry_ids = itertools.count(1)
+        self._answers: dict[Key, Answer] = {}  # None while it is awaited.
         self._fetches = threading.Semaphore(MAX_FETCH_CALLS)
         self._finds = threading.Semaphore(MAX_FIND_CALLS)
         scheduler.watchers.append(self._give_up_inquiries)
 
     def Find(self, request: FindRequest, context: grpc.ServicerContext) -> FindResponse:
         self._let_in(request.fingerprint, self._finds, context)
-        key = self._inquire(Inquiry(find=request))
-        _after_call(context, lambda: self.answer(key, 0))
-        blocks = self._take(key, WAIT_SECONDS if request.wait else ANSWER_SECONDS)
+        seconds = WAIT_SECONDS if request.wait else ANSWER_SECONDS
+        blocks = self._inquire(Inquiry(find=request), seconds, context)
         return FindResponse(blocks=blocks if isinstance(blocks, int) else 0)
 
     def Fetch(
@@ -56,14 +49,15 @@ class Lending(TransferServicer):
     ) -> Iterator[FetchResponse]:
         self._let_in(request.fingerprint, self._fetches, context)
         if request.fetch.source.HasField("lease"):
-            key, gone = request.fetch.source.lease.key, "the lease has ended"
+            gone = "the lease has ended"
+            transfer = self._take(request.fetch.source.lease.key, ANSWER_SECONDS, context)
         else:
-            key, gone = self._inquire(Inquiry(fetch=request)), "the prefix has been evicted"
-        transfer = self._take(key, 0 if key in self._ended else ANSWER_SECONDS)
+            gone = "the prefix has been evicted"
+            transfer = self._inquire(Inquiry(fetch=request), ANSWER_SECONDS, context)
         if not isinstance(transfer, Transfer):
             context.abort(grpc.StatusCode.NOT_FOUND, gone)
         _after_call(context, transfer.close)
-        del transfer.blocks[POOL_FULL][: request.fetch.skipped_blocks]
+        del transfer.blocks["full"][: request.fetch.skipped_blocks]
         try:
             for pool, blocks in transfer.blocks.items():
                 count = max(1, CHUNK_BYTES // max(1, transfer.pools[pool].block_bytes))
@@ -78,10 +72,10 @@ class Lending(TransferServicer):
         with self._changed:
             self._answers[key] = transfer
             self._changed.notify_all()
-        transfer.when_closed(lambda: self._end_lease(key))
+        transfer.when_closed(lambda: self._take_back(key))
 
-    def answer(self, key: bytes, answer: Transfer | int) -> bool:
-        """Returns whether that inquiry's call was still waiting."""
+    def answer(self, key: Key, answer: Answer) -> bool:
+        """Returns whether that call was still waiting."""
         with self._changed:
             is_awaited = key in self._answers and self._answers[key] is None
             if is_awaited:
@@ -98,25 +92,24 @@ class Lending(TransferServicer):
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many calls are under way")
         _after_call(context, places.release)
 
-    def _inquire(self, inquiry: Inquiry) -> bytes:
-        inquiry.key = secrets.token_bytes(16)
-        with self._changed:
-            self._answers[inquiry.key] = None
-        if session := self._scheduler.session:
+    def _inquire(self, inquiry: Inquiry, seconds: float, context: grpc.ServicerContext) -> Answer:
+        with self._changed:  # So that no answer comes before it is awaited.
+            if not (session := self._scheduler.session):
+                return None
+            inquiry.id = next(self._inquiry_ids)
             self._scheduler.tell(session, AttachResponse(inquiry=inquiry))
-        else:
-            self.answer(inquiry.key, 0)
-        return inquiry.key
+            return self._take(inquiry.id, seconds, context)
 
-    def _take(self, key: bytes, seconds: float) -> Transfer | int | None:
+    def _take(self, key: Key, seconds: float, context: grpc.ServicerContext) -> Answer:
         with self._changed:
+            self._answers.setdefault(key, None)
+            _after_call(context, lambda: self.answer(key, 0))
             self._changed.wait_for(lambda: self._answers.get(key) is not None, seconds)
             return self._answers.pop(key, None)
 
-    def _end_lease(self, key: bytes) -> None:
+    def _take_back(self, key: bytes) -> None:
         with self._changed:
-            if self._answers.pop(key, None) is not None:
-                self._ended.append(key)
+            self._answers.pop(key, None)
 
     def _give_up_inquiries(self, new_session: int) -> None:
         """The scheduler has forgotten them."""

@@ -3,7 +3,6 @@
 import threading
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from prometheus_client import Histogram
 
@@ -14,13 +13,9 @@ from headway.worker.kv.disk import Disk
 from headway.worker.kv.fetching import Fetching
 from headway.worker.kv.lending import Lending
 from headway.worker.kv.store import Store
-from headway.worker.kv.transfers import Transfer
+from headway.worker.kv.transfers import Cache, Transfer
 from headway.worker.scheduler_link import SchedulerLink
 from headway.worker.settings import Storing
-
-if TYPE_CHECKING:
-    from headway.engine.emulated import EmptyCache
-    from headway.engine.kv_cache import KvCache
 
 
 class Sharing:
@@ -44,7 +39,7 @@ class Sharing:
         self.lending = Lending(scheduler, info.fingerprint)
         scheduler.watchers.append(self._close_all)
 
-    def attach(self, kv: "KvCache | EmptyCache") -> None:
+    def attach(self, kv: Cache) -> None:
         self._kv = kv
 
     def on_command(self, command: CommandRequest) -> None:
@@ -52,7 +47,7 @@ class Sharing:
             case "find":
                 self._fetching.find(command.session, command.find)
             case "answer":
-                self.lending.answer(command.answer.key, command.answer.blocks)
+                self.lending.answer(command.answer.id, command.answer.blocks)
             case "start_transfer":
                 self._start(command.session, command.start_transfer)
             case "abort_transfer":

@@ -4,20 +4,15 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
-from headway.v1.transfer_pb2 import (
-    POOL_FULL,
-    POOL_RECURRENT,
-    POOL_WINDOWED,
-    Pool,
-    StartTransfer,
-    TransferEnded,
-)
+from headway.v1.transfer_pb2 import StartTransfer, TransferEnded
 
 if TYPE_CHECKING:
     from headway.engine.emulated import EmptyCache
     from headway.engine.kv_cache import KvCache
+
+Cache: TypeAlias = "KvCache | EmptyCache"
 
 
 class TransferClosedError(Exception):
@@ -28,26 +23,20 @@ class Transfer:
     """Blocks are touched only under the lock, and only while the transfer is open. So once it has
     been closed, which takes at most a chunk's time, its blocks are safe to use again."""
 
-    def __init__(
-        self, order: StartTransfer, kv: "KvCache | EmptyCache", lock: threading.Lock
-    ) -> None:
+    def __init__(self, order: StartTransfer, kv: Cache, lock: threading.Lock) -> None:
         self.order = order
-        self.pools = {POOL_FULL: kv.full, POOL_WINDOWED: kv.windowed, POOL_RECURRENT: kv.recurrent}
+        self.pools = {"full": kv.full, "windowed": kv.windowed, "recurrent": kv.recurrent}
         run = order.blocks
         state = kv.recurrent.blocks_of(run.state_slot) if run.HasField("state_slot") else ()
         # A fetch takes each off its list once it has arrived.
-        self.blocks = {
-            POOL_FULL: [*run.ids],
-            POOL_WINDOWED: [*run.window_ids],
-            POOL_RECURRENT: [*state],
-        }
+        self.blocks = {"full": [*run.ids], "windowed": [*run.window_ids], "recurrent": [*state]}
         self.is_open = True
         self.report = TransferEnded(id=order.id)
         self._lock = lock
         self._started = time.monotonic()
         self._closed = Future[None]()
 
-    def read(self, pool: "Pool.ValueType", blocks: Sequence[int]) -> list[bytes]:
+    def read(self, pool: str, blocks: Sequence[int]) -> list[bytes]:
         """Gives those blocks of each layer."""
         cache = self.pools[pool]
         with self._lock:
@@ -55,7 +44,7 @@ class Transfer:
                 raise TransferClosedError
             return [cache.read(layer, blocks) for layer in range(cache.layers)]
 
-    def write(self, pool: "Pool.ValueType", layers: Sequence[bytes]) -> None:
+    def write(self, pool: str, layers: Sequence[bytes]) -> None:
         """Fills a pool's next blocks, whatever their source. Raises ValueError for others."""
         size, missing = sum(map(len, layers)), self.blocks.get(pool, [])
         count = size // self.pools[pool].block_bytes if missing else 0
@@ -70,7 +59,7 @@ class Transfer:
             self.report.received_bytes += size
             if not any(self.blocks.values()):
                 self.report.whole = True
-            elif pool == POOL_FULL:
+            elif pool == "full":
                 self.report.leading_blocks += count
 
     def when_closed(self, callback: Callable[[], object]) -> None:

@@ -9,7 +9,7 @@ from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.cache.states import States
 from headway.scheduler.policy.cache.windows import Windows
 from headway.scheduler.policy.request import Holder, Request
-from headway.v1.batch_pb2 import Batch
+from headway.v1.batch_pb2 import Batch, Capacity
 
 
 class _Claim(NamedTuple):
@@ -28,18 +28,11 @@ class BlockManager:
     """`pool` is for the layers that keep every position. A model may also have layers that keep
     `windows`, or recurrent `states`."""
 
-    def __init__(
-        self,
-        blocks: int,
-        block_size: int,
-        windows: Windows | None,
-        state_slots: int,
-        *,
-        caching: bool,
-    ) -> None:
-        self.pool = BlockPool(blocks)
-        self.windows = windows
-        self.states = States(state_slots, block_size, caching=caching) if state_slots else None
+    def __init__(self, capacity: Capacity, block_size: int, *, caching: bool) -> None:
+        self.pool = BlockPool(capacity.kv_blocks)
+        window, slots = capacity.window, capacity.state_slots
+        self.windows = Windows(window, capacity.window_blocks, block_size) if window else None
+        self.states = States(slots, block_size, caching=caching) if slots else None
         self.block_size = block_size
         self._caching = caching
 
@@ -137,11 +130,6 @@ class BlockManager:
             self._add_block(request, batch)
         tokens = min(tokens, len(request.blocks) * size - length)
         return self.make_room(request, 1 + tokens, batch) - 1
-
-    def plan_states(self, counts: dict[Request, int], batch: Batch) -> None:
-        """For a batch that is otherwise complete, with these token counts."""
-        if self.states is not None:
-            self.states.plan(counts, batch)
 
     def advance(self, request: Request, start: int) -> None:
         """`request.computed` has gone on from `start`: offers the blocks that it has filled."""

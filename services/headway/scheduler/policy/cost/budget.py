@@ -1,7 +1,7 @@
 """How many tokens a batch may hold."""
 
 import math
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from headway.common.steps.limits import BUDGET_CEILING
 from headway.scheduler.policy.cost.arrivals import Arrivals
@@ -31,14 +31,7 @@ class Plan(NamedTuple):
     expires: float
 
 
-class Budget(Protocol):
-    def tokens(self, work: Work, now: float) -> int: ...
-
-    def observe(self, result: ForwardComplete, own: Demand) -> None:
-        """`own` is this rank's part of the result's `group_demand`."""
-
-
-def make_budget(settings: Scheduling) -> Budget:
+def make_budget(settings: Scheduling) -> "PinnedBudget | TimedBudget | FirstTokenBudget":
     if settings.max_step_tokens:
         return PinnedBudget(settings.max_step_tokens)
     if settings.target_step_ms:
@@ -54,6 +47,7 @@ class Peers:
         self.sharers = 1  # This rank, and those that are likely to have a prompt in the next step.
 
     def observe(self, result: ForwardComplete, own: Demand) -> None:
+        """`own` is this rank's part of the result's `group_demand`."""
         group = result.group_demand
         self.tokens = max(0, group.prefill_tokens - own.prefill_tokens)
         self.sharers = 1 + max(0, group.prefilling_ranks - own.prefilling_ranks)

@@ -47,31 +47,31 @@ class Transfers:
             state_slot=request.state_targets.get(request.fetch_end),
         )
         fetch = Fetch(source=request.source, skipped_blocks=start)
-        order = StartTransfer(id=request.id, blocks=blocks, fetch=fetch)
+        order = StartTransfer(blocks=blocks, fetch=fetch)
         request.fetched_lease = request.is_taken_over
         if not request.is_taken_over:
             order.hashes.extend(request.hashes[:end])
             order.fetch.limit_seconds = self._costs.limit_seconds((end - start) * size)
-        self.pinned[request.id] = request
         self.arriving[request.id] = request
-        self._command(CommandRequest(start_transfer=order))
+        self._start(request, order)
 
     def lease(self, request: Request, key: bytes) -> None:
-        self._send(request, StartTransfer(lease=key))
+        self._start(request, StartTransfer(blocks=_blocks_of(request), lease=key))
 
-    def lend(self, hashes: list[bytes], key: bytes) -> bool:
+    def lend(self, hashes: list[bytes], inquiry_id: int) -> bool:
         """The prefix, or its start if the peer can go on from there. Returns whether it does."""
         hit = self._blocks.longest_hit(hashes)
         is_useful = hit > 0 and (hit == len(hashes) or self._blocks.keeps_every_position)
         if not is_useful or not self._blocks.can_hold:
             return False
-        self._send(self._hold(hashes[:hit]), StartTransfer(lend=key))
+        holder = self._hold(hashes[:hit])
+        self._start(holder, StartTransfer(blocks=_blocks_of(holder), lend=inquiry_id))
         return True
 
     def save(self, hashes: list[bytes]) -> int:
         """A whole hit. Returns the transfer's id."""
         holder = self._hold(hashes)
-        self._send(holder, StartTransfer(hashes=hashes, save=True))
+        self._start(holder, StartTransfer(blocks=_blocks_of(holder), hashes=hashes, save=True))
         return holder.id
 
     def abort(self, id: int) -> None:
@@ -99,10 +99,9 @@ class Transfers:
         if (request := self.arriving.pop(ended.id, None)) is None:
             self._blocks.release(holder)
             return None
-        size = self._blocks.block_size
-        arrived = (
-            request.fetch_end - request.computed if ended.whole else ended.leading_blocks * size
-        )
+        arrived = ended.leading_blocks * self._blocks.block_size
+        if ended.whole:
+            arrived = request.fetch_end - request.computed
         usable = arrived if ended.whole or self._blocks.keeps_every_position else 0
         if usable:
             request.computed += usable
@@ -127,10 +126,11 @@ class Transfers:
         self.yielding[holder.id] = holder
         return holder
 
-    def _send(self, holder: Holder, order: StartTransfer) -> None:
+    def _start(self, holder: Holder, order: StartTransfer) -> None:
         self.pinned[holder.id] = holder
         order.id = holder.id
-        order.blocks.CopyFrom(
-            Blocks(ids=holder.blocks, window_ids=holder.window_blocks, state_slot=holder.state_slot)
-        )
         self._command(CommandRequest(start_transfer=order))
+
+
+def _blocks_of(holder: Holder) -> Blocks:
+    return Blocks(ids=holder.blocks, window_ids=holder.window_blocks, state_slot=holder.state_slot)
