@@ -94,7 +94,7 @@ class BlockManager:
     def find_full(self, running: Iterable[Request]) -> list[Request]:
         """Those that need a block before they can compute another token."""
         if self.windows is None:
-            return list(filter(self._lacks_block, running))
+            return [one for one in running if len(one.tokens) > len(one.blocks) * self.block_size]
         return [one for one in running if self._lacks_block(one) or self._lacks_window_block(one)]
 
     def can_grow(self, full: list[Request]) -> bool:
