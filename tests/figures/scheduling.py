@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 from headway.models.spec import ModelSpec
-from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.request import Request
 from headway.scheduler.settings import Scheduling
 from headway.v1.batch_pb2 import ForwardComplete
-from headway.v1.scheduler_pb2 import Counters, Submission
+from headway.v1.scheduler_pb2 import Submission
 from tests.figures.report import AtMost, Figure, Figures
 from tests.figures.served import Served, random_prompt, served, statuses, token_times
+from tests.support import fake_worker
 
 
 def gap(model: str, spec: ModelSpec) -> Figures:
@@ -52,7 +52,7 @@ def queue(model: str, spec: ModelSpec) -> Figures:
 def _step_seconds(waiting: int) -> float:
     """A step's batch and completion, and the arrivals that keep the queue at its length."""
     rng, samples = random.Random(0), []
-    scheduler = Scheduler(Scheduling(max_step_tokens=512), 4096, 16, Counters())
+    scheduler = fake_worker.scheduler(Scheduling(max_step_tokens=512), 4096, 16)
     submissions = [
         Submission(prompt_token_ids=random_prompt(rng, 64, 50_000), max_tokens=8)
         for _ in range(waiting + 2_000)

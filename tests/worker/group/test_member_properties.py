@@ -9,14 +9,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.dispatch import Dispatcher
 from headway.scheduler.settings import Scheduling
-from headway.v1.scheduler_pb2 import Counters
 from headway.worker.group.member import Ends, Member
 from headway.worker.group.placement.holdings import FREE, Holdings
 from headway.worker.group.placement.plan import make_plan
-from tests.support.fake_worker import FakeWorker, expected_output, request
+from tests.support.fake_worker import FakeWorker, expected_output, request, scheduler
 
 SEEN = Counter()
 RANKS = st.integers(0, 59)  # Taken modulo the group's size.
@@ -68,9 +66,10 @@ class Rank:
             SEEN["requests given back"] += len(self.live)
             self.live.clear()
             self.owed = None
-            core = Scheduler(Scheduling(max_step_tokens=4), 8, 2, Counters())
-            session, eager = message.session_began, self.group.eager
-            self.dispatcher = session and Dispatcher(core, session, self.down.append, eager=eager)
+            dispatch = "eager" if self.group.eager else "forward-complete"
+            core = scheduler(Scheduling(max_step_tokens=4, dispatch=dispatch), 8, 2)
+            session = message.session_began
+            self.dispatcher = session and Dispatcher(core, session, self.down.append)
         elif kind == "membership":
             self.membership = message.membership
         elif kind == "draining":

@@ -27,7 +27,7 @@ from headway.router.requests.quarantine import (
 )
 from headway.router.requests.validation import check_length, extended
 from headway.v1.inference_pb2 import GenerateResponse
-from headway.v1.scheduler_pb2 import Output, Resumption, Routing, Submission, Trace
+from headway.v1.scheduler_pb2 import Output, Resumption, Routing, Submission
 from headway.v1.transfer_pb2 import Lease
 
 MAX_LOSSES = 32  # Ranks lost in a row with no token in between, whoever is to blame.
@@ -183,7 +183,7 @@ class Attempts:
             self._original,
             resumed=resumption if self._resumed else None,
             routing=Routing(accepted=self._resumed or self._was_held, lease=lease),
-            trace=Trace(traceparent=self._span.traceparent),
+            traceparent=self._span.traceparent,
         )
         self._settle_choice()
         choice = self._routing.balancer.choose(ranks, work, self._routing.mesh.ready)
@@ -271,7 +271,7 @@ class Attempts:
             return
         if loss.strike is not None:
             self._strikes.append(loss.strike)
-        fields: Fields = {"request_id": self._original.trace.request_id}
+        fields: Fields = {"request_id": self._original.request_id}
         if self._standing_strikes >= MAX_STRIKES:
             self._routing.quarantine.ban(self._original)
             log_request("gave up on a request that may kill workers", fields, logging.ERROR)

@@ -15,7 +15,7 @@ from headway.router.text.tools import ToolUse
 from headway.router.text.vocabulary import Vocabulary
 from headway.v1.inference_pb2 import GenerateRequest
 from headway.v1.sampling_pb2 import Ban, Sampling, ThoughtBudget
-from headway.v1.scheduler_pb2 import Submission, Trace
+from headway.v1.scheduler_pb2 import Submission
 
 MAX_ALTERNATIVES = 20
 MAX_STOP_TOKENS = 256
@@ -67,7 +67,7 @@ def prepare(request: GenerateRequest, vocabulary: Vocabulary, context: int) -> P
         stop_token_ids=stop_ids,
         sampling=sampling,
         grammar=build_grammar(request, tools, thinking, vocabulary),
-        trace=Trace(request_id=request.request_id),
+        request_id=request.request_id,
         priority=request.priority,
         cache_salt=request.cache_salt,
     )
