@@ -73,16 +73,9 @@ class GrpcExchange:
                 self._awaited[peer] = theirs.ravel().nonzero()[0]
 
     def gather(self, layer: int, turn: int, own: Tokens | None) -> Tokens | None:
+        """In their turn, the peers' tokens in order of rank; in a small step, then also `own`."""
         if turn == OWN_TURN:
             return own
-        return self.gather_from_peers(layer, own if self._joint else None)
-
-    def give_back(self, layer: int, turn: int, own: Tokens | None) -> None:
-        if turn == PEERS_TURN:
-            self.give_back_to_peers(layer, own if self._joint else None)
-
-    def gather_from_peers(self, layer: int, own: Tokens | None) -> Tokens | None:
-        """The peers' tokens in order of rank, and then any `own`."""
         width, top_k, copies = self._spec.hidden_size, self._spec.top_k, self._copies
         values: list[bytes | memoryview] = []
         ids: list[bytes | memoryview] = []
@@ -91,7 +84,7 @@ class GrpcExchange:
             values += [chunk.values for chunk in chunks]
             ids += [chunk.expert_ids for chunk in chunks]
             self._gathered_rows[peer] = sum(map(len, ids[-len(chunks) :])) // (4 * top_k)
-        if own is not None:
+        if self._joint and own is not None:
             values.append(copies.read(own.x, np.float32).data)
             ids.append(copies.read(own.ids, np.int32).data)
         self._gathered_ids = np.frombuffer(b"".join(ids), np.int32)
@@ -108,8 +101,8 @@ class GrpcExchange:
             copies.write(self._gathered.ids, self._gathered_ids.reshape(rows, top_k))
         return self._gathered
 
-    def give_back_to_peers(self, layer: int, own: Tokens | None) -> None:
-        if self._gathered is None:
+    def give_back(self, layer: int, turn: int, own: Tokens | None) -> None:
+        if turn == OWN_TURN or self._gathered is None:
             return
         copies, out = self._copies, self._gathered.out
         filled = self._gathered_ids // self._spec.experts == self._rank  # For each slot.
@@ -120,7 +113,7 @@ class GrpcExchange:
                 slots = first + filled[first:end].nonzero()[0]
                 self._send(peer, "results", layer, copies.read_rows(out, slots))
             first = end
-        if own is not None:
+        if self._joint and own is not None:
             slots = filled[first:].nonzero()[0]
             copies.write_rows(own.out, slots, copies.read_rows(out, first + slots))
 

@@ -21,7 +21,7 @@ from headway.engine.exchange.channels import GroupBrokenError, PeerChannels
 from headway.engine.exchange.grpc_exchange import GrpcExchange
 from headway.engine.exchange.meeting import Meeting, meet
 from headway.engine.step import Step
-from headway.models.exchange import Exchange, Tokens
+from headway.models.exchange import PEERS_TURN, Exchange, Tokens
 from headway.models.spec import ModelSpec
 from headway.ops.native import NativeOps
 
@@ -152,7 +152,7 @@ class SharedExchange:
 
     def gather(self, layer: int, turn: int, own: Tokens | None) -> Tokens | None:
         if turn >= self._local_turns:
-            return self._remote.gather_from_peers(layer, None)
+            return self._remote.gather(layer, PEERS_TURN, None)
         if own is not None and turn:
             self._wait(self._segment.collect)
             self._segment.copy_results(out=own.out, turn=turn - 1)
@@ -162,7 +162,7 @@ class SharedExchange:
 
     def give_back(self, layer: int, turn: int, own: Tokens | None) -> None:
         if turn >= self._local_turns:
-            self._remote.give_back_to_peers(layer, None)
+            self._remote.give_back(layer, PEERS_TURN, None)
         else:
             self._segment.give_back()
 
