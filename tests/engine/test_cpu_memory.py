@@ -68,3 +68,10 @@ def test_all_that_is_planned_fits(published, name, ranks, exchange, spare_mib):
 def test_a_roomy_machine_leaves_the_budget_alone(published, ranks, gib):
     compute = Compute(memory_mib=gib << 10, threads=16)
     assert plan_memory(published["Qwen3-30B-A3B"], ranks, compute).step_tokens >= 8192
+
+
+@pytest.mark.parametrize(("exchange", "copies"), [("grpc", 2), ("collective", 4 + 3)])
+def test_it_counts_the_results_on_their_way_between_ranks(published, exchange, copies):
+    spec, compute = replace(published["Qwen3-30B-A3B"], expert_size=1), Compute(exchange=exchange)
+    alone, in_group = (CpuBuffers(spec, ranks, compute).total(8192) for ranks in (1, 4))
+    assert in_group - alone >= copies * 3 * 8192 * spec.top_k * spec.hidden_size * 4

@@ -152,3 +152,18 @@ def test_a_grammar_is_compiled_only_for_the_present_session(engine):
 
     grammars.begin_session(3)
     assert grammars.get(2, 0) is None
+
+
+def test_a_sequence_whose_mask_is_late_draws_the_same_in_a_later_step(engine, monkeypatch):
+    compiled = SimpleQueue()
+    for id in range(2):
+        engine.grammars.compile(0, CompileGrammar(id=id, grammar="start: /[a-z]+/"), compiled.put)
+        assert not compiled.get(timeout=10).error
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.grammars.get(0, 1), "wait", lambda deadline: False)
+        prompt, late = outcomes(engine, prefill(admission(0, **SAMPLED), admission(1, **SAMPLED)))
+    assert late.deferred
+
+    [later] = outcomes(engine, decode(1))
+
+    assert (later.token_id, later.logprobs) == (prompt.token_id, prompt.logprobs)
