@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headway.common.errors import HeadwayError
-from headway.engine.buffers import CpuBuffers, activation_width
+from headway.engine.buffers import Buffers, activation_width
 from headway.engine.memory import plan_memory, pool_bytes, weight_bytes
 from headway.engine.settings import Compute
 from headway.models.loading.source import ModelConfig
@@ -57,7 +57,7 @@ def test_all_that_is_planned_fits(published, name, ranks, exchange, spare_mib):
         assert spare_mib < 8000
         return
     held = weight_bytes(spec, plan.slots, compute) + pool_bytes(spec, plan.kv_blocks, compute)
-    running = CpuBuffers(spec, ranks, compute).total(plan.step_tokens)
+    running = Buffers(spec, ranks, compute).total(plan.step_tokens)
     assert held + running <= compute.memory_mib << 20
     assert 32 <= plan.step_tokens <= 16_384
     # The launcher plans once, and passes on only the pool's size.
@@ -73,5 +73,5 @@ def test_a_roomy_machine_leaves_the_budget_alone(published, ranks, gib):
 @pytest.mark.parametrize(("exchange", "copies"), [("grpc", 2), ("collective", 4 + 3)])
 def test_it_counts_the_results_on_their_way_between_ranks(published, exchange, copies):
     spec, compute = replace(published["Qwen3-30B-A3B"], expert_size=1), Compute(exchange=exchange)
-    alone, in_group = (CpuBuffers(spec, ranks, compute).total(8192) for ranks in (1, 4))
+    alone, in_group = (Buffers(spec, ranks, compute).total(8192) for ranks in (1, 4))
     assert in_group - alone >= copies * 3 * 8192 * spec.top_k * spec.hidden_size * 4

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from headway.common.errors import HeadwayError
-from headway.engine.buffers import GpuBuffers
+from headway.engine.buffers import Buffers
 from headway.engine.memory import plan_memory, pool_bytes, weight_bytes
 from headway.engine.settings import Compute
 from headway.models.loading.source import ModelConfig
@@ -46,7 +46,9 @@ def test_all_that_a_rank_holds_fits_its_card(tmp_path, name, cards, exchange):
 
 def test_steps_shrink_as_the_group_grows_and_each_nccl_peer_counts(tmp_path):
     spec, compute = published(tmp_path, "DeepSeek-V3"), Compute(exchange="collective")
-    steps = [GpuBuffers(spec, cards, compute).step_sizes[-1] for cards in (1, 8, 16, 64)]
+    steps = [
+        Buffers(spec, cards, compute, on_gpu=True).step_sizes()[-1] for cards in (1, 8, 16, 64)
+    ]
     assert steps == sorted(steps, reverse=True) and steps[0] > steps[-1] >= 256
-    assert GpuBuffers(spec, 16, compute).nccl_bytes == 7_500_000_000
-    assert GpuBuffers(spec, 16, replace(compute, exchange="grpc")).nccl_bytes == 0
+    assert Buffers(spec, 16, compute, on_gpu=True).nccl_bytes == 7_500_000_000
+    assert Buffers(spec, 16, replace(compute, exchange="grpc"), on_gpu=True).nccl_bytes == 0

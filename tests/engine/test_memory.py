@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from headway.cli import app
 from headway.common.errors import HeadwayError
 from headway.common.host.resources import cpu_quota
-from headway.engine.buffers import CpuBuffers, GpuBuffers
+from headway.engine.buffers import Buffers
 from headway.engine.hardware import devices
 from headway.engine.memory import (
     losses_outlived,
@@ -30,7 +30,7 @@ def spec(tiny_model):
 
 def test_the_pool_takes_half_of_what_the_weights_leave(spec):
     compute = Compute(memory_mib=600, threads=1)
-    spare = (600 << 20) - CpuBuffers(spec, 1, compute).least() - spec.weight_bytes(32)
+    spare = (600 << 20) - Buffers(spec, 1, compute).total() - spec.weight_bytes(32)
     block = 16 * 2 * 2 * 2 * 12 * 2  # Tokens, layers, K and V, heads, head size, bytes.
     assert plan_memory(spec, 1, compute).kv_blocks == spare // 2 // block
     assert (
@@ -166,7 +166,11 @@ def test_spare_copies_must_fit(large):
 
 @pytest.mark.parametrize(("spare_mib", "slots"), [(100, 8), (300, 9), (350, 11)])
 def test_a_gpus_pool_leaves_room_for_one_loss_if_that_costs_it_little(large, spare_mib, slots):
-    free = GpuBuffers(large, 4, Compute()).least() + large.weight_bytes(8) + (spare_mib << 20)
+    free = (
+        Buffers(large, 4, Compute(), on_gpu=True).total()
+        + large.weight_bytes(8)
+        + (spare_mib << 20)
+    )
     assert plan_memory(large, 4, Compute(), free).slots == slots
 
 

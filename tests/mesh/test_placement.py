@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from headway import RequestError
-from headway.engine.buffers import CpuBuffers
+from headway.engine.buffers import Buffers
 from headway.engine.settings import Compute
 from headway.models.loading.source import ModelConfig
 from tests.support import tiny
@@ -73,7 +73,7 @@ def test_a_load_that_hangs_does_not_hold_requests_for_ever(cluster, tiny_model, 
 
 def test_without_the_memory_the_survivor_waits_and_says_why(cluster, tiny_model, expected):
     spec = ModelConfig(tiny_model).spec
-    needs = CpuBuffers(spec, 2, Compute(threads=1)).least() + spec.weight_bytes(16)
+    needs = Buffers(spec, 2, Compute(threads=1)).total() + spec.weight_bytes(16)
     mib = (needs >> 20) + 2
     blocks = ((mib << 20) - needs) * 9 // 10 // (16 * spec.kv_bytes_per_token("bfloat16"))
     memory = ("--memory-mib", mib, "--kv-blocks", blocks)

@@ -24,21 +24,35 @@ log = logging.getLogger(__name__)
 DEFAULT_KV_BLOCKS = 8192
 
 
-class EmulatedStartup:
+class EmulatedEngine:
+    """Waits in place of each forward pass, like a GPU that leaves the host free. With nothing to
+    load, it is its own `Startup`."""
+
+    room = ExpertRoom(0, 0, range(0), 0)
+    moves_experts = False
+    connect = None
+    exchange_seconds = 0.0
+    tokens_by_expert = np.zeros((0, 0), np.int64)
+    tokens_by_rank = np.zeros(0, np.int64)
+
     def __init__(self, model: str, compute: Compute, cost: StepCost) -> None:
         devices.usable_gpus(compute)  # It refuses flags that do not go together.
-        self._folder = model_files.fetch(model, weights=False)
-        config = ModelConfig(self._folder)
+        folder = model_files.fetch(model, weights=False)
+        config = ModelConfig(folder)
         spec = config.spec
         self._cost = cost
         # The lowest ids are often special tokens, which would give no text.
         ordinary = range(spec.vocab_size // 4, spec.vocab_size)
-        self._token = next((token for token in ordinary if token not in config.end_ids), 0)
+        token = next((token for token in ordinary if token not in config.end_ids), 0)
+        self._sequences = TokenCounter(token)
+        self._ended = 0.0
+        self.kv = EmptyCache()
+        self.grammars = GrammarStates(folder)
         self.fingerprint = Fingerprint(
             model_config=config.digest,
             kernels="emulated",
             block_size=compute.block_size,
-            tokenizer=tokenizer_digest(self._folder),
+            tokenizer=tokenizer_digest(folder),
         )
         self.capacity = Capacity(
             kv_blocks=compute.kv_blocks or DEFAULT_KV_BLOCKS,
@@ -48,25 +62,7 @@ class EmulatedStartup:
 
     def load(self, on_layer: object = None) -> "EmulatedEngine":
         log.warning("the device is emulated: no model runs, and every output is the same token")
-        return EmulatedEngine(self._cost, self._token, GrammarStates(self._folder))
-
-
-class EmulatedEngine:
-    """Waits in place of each forward pass, like a GPU that leaves the host free."""
-
-    room = ExpertRoom(0, 0, range(0), 0)
-    moves_experts = False
-    connect = None
-    exchange_seconds = 0.0
-    tokens_by_expert = np.zeros((0, 0), np.int64)
-    tokens_by_rank = np.zeros(0, np.int64)
-
-    def __init__(self, cost: StepCost, token: int, grammars: GrammarStates) -> None:
-        self.kv = EmptyCache()
-        self.grammars = grammars
-        self._cost = cost
-        self._sequences = TokenCounter(token)
-        self._ended = 0.0
+        return self
 
     def run(self, step: Step, channels: PeerChannels, on_layer: object = None) -> ForwardComplete:
         if not step.tokens:

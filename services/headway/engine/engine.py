@@ -13,7 +13,6 @@ from headway.engine.sampling.grammars import GrammarStates
 from headway.engine.sampling.sequence import Sequence
 from headway.engine.step import ExpertRoom, Placement, Step
 from headway.models.decoder import Decoder
-from headway.models.loading.source import ModelSource
 from headway.v1.batch_pb2 import Batch, ForwardComplete
 
 
@@ -22,14 +21,12 @@ class Engine:
 
     def __init__(
         self,
-        source: ModelSource,
         model: Decoder,
         kv: KvCache,
         grammars: GrammarStates,
         transport: Transport,
         room: ExpertRoom,
     ) -> None:
-        self.source = source
         self.model = model
         self.kv = kv
         self.grammars = grammars

@@ -9,6 +9,7 @@ from headway.engine.settings import Compute
 from headway.models.spec import Latents, LayerCache, ModelSpec, RecurrentState
 from headway.ops.draws import Ints
 from headway.ops.interface import Ops
+from headway.v1.batch_pb2 import Capacity
 
 
 def new_cache(ops: Ops, layer: LayerCache, blocks: int, block_size: int, dtype: str) -> Tensor:
@@ -79,23 +80,15 @@ class KvCache:
     `compute` has been through `devices.resolve`.
     """
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        ops: Ops,
-        blocks: int,
-        window_blocks: int,
-        compute: Compute,
-        state_slots: int = 0,
-    ) -> None:
+    def __init__(self, spec: ModelSpec, ops: Ops, capacity: Capacity, compute: Compute) -> None:
         self.block_size = compute.block_size
         layers = spec.caches
         recurrent = [one for one in layers if isinstance(one, RecurrentState)]
         windowed = [one for one in layers if one.window]
         full = [one for one in layers if one not in (*recurrent, *windowed)]
-        self.full = KvPool(full, ops, blocks, compute)
-        self.windowed = KvPool(windowed, ops, window_blocks, compute)
-        self.recurrent = StatePool(recurrent, ops, state_slots)
+        self.full = KvPool(full, ops, capacity.kv_blocks, compute)
+        self.windowed = KvPool(windowed, ops, capacity.window_blocks, compute)
+        self.recurrent = StatePool(recurrent, ops, capacity.state_slots)
         tensors = dict.fromkeys(full, iter(self.full.caches))
         tensors |= dict.fromkeys(windowed, iter(self.windowed.caches))
         tensors |= dict.fromkeys(recurrent, iter(self.recurrent.caches))

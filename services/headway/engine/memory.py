@@ -8,7 +8,7 @@ from typing import NamedTuple
 from headway.common.errors import HeadwayError
 from headway.common.host.resources import available_memory, format_bytes
 from headway.common.steps.limits import BUDGET_CEILING, MAX_RANKS, SLOTS_PER_REQUEST
-from headway.engine.buffers import Buffers, CpuBuffers, GpuBuffers
+from headway.engine.buffers import Buffers
 from headway.engine.settings import Compute
 from headway.models.spec import ModelSpec
 
@@ -40,12 +40,12 @@ def plan_memory(
 ) -> MemoryPlan:
     """For a worker in a group of this size, on the CPU or on a GPU."""
     limit = compute.memory_mib << 20 if compute.memory_mib else None
-    device: type[Buffers]
+    on_gpu = gpu_free_bytes is not None
     if gpu_free_bytes is None:
-        device, memory = CpuBuffers, limit or available_memory()
+        memory = limit or available_memory()
     else:
-        device, memory = GpuBuffers, min(limit or gpu_free_bytes, gpu_free_bytes)
-    needs = _needs(spec, ranks, compute, device)
+        memory = min(limit or gpu_free_bytes, gpu_free_bytes)
+    needs = _needs(spec, ranks, compute, on_gpu)
     if sum(needs) > memory:
         blocks = compute.kv_blocks or 1
         others = ""
@@ -55,7 +55,7 @@ def plan_memory(
             f"too little memory: a worker has {format_bytes(memory)}, and needs "
             f"{format_bytes(needs.weights)} for weights, {format_bytes(needs.runtime)} to run and "
             f"{format_bytes(needs.pool)} for {blocks} KV blocks{others}; it would fit with "
-            + ", or with ".join(_remedies(spec, ranks, compute, device, memory))
+            + ", or with ".join(_remedies(spec, ranks, compute, on_gpu, memory))
         )
     own = _own_experts(spec, ranks, compute)
     slot_bytes = weight_bytes(spec, own + 1, compute) - needs.weights
@@ -70,14 +70,14 @@ def plan_memory(
         return one_loss if 0 < one_loss <= affordable else min(1, affordable)
 
     for_pool = spare // 2
-    if device is GpuBuffers:  # Nothing else wants a GPU's memory.
+    if on_gpu:  # Nothing else wants a GPU's memory.
         for_pool = usable - for_losses(spare * SLOTS_PERCENT // 100) * slot_bytes
     blocks = compute.kv_blocks or max(1, _most_blocks(spec, compute, for_pool, MAX_DEFAULT_BLOCKS))
     pool = pool_bytes(spec, blocks, compute)
 
     # Steps give way to the experts of one lost rank, and further experts give way to steps.
-    buffers, room = device(spec, ranks, compute), memory - needs.weights - pool
-    sizes, for_slots = buffers.step_sizes, max(0, usable - pool)
+    buffers, room = Buffers(spec, ranks, compute, on_gpu), memory - needs.weights - pool
+    sizes, for_slots = buffers.step_sizes(), max(0, usable - pool)
     beside_steps = min(for_slots, room - buffers.total(min(BUDGET_CEILING, sizes[-1])))
     further = min(beside_steps // slot_bytes, spec.experts - own) if can_adopt else 0
     more_slots = max(for_losses(for_slots), further)
@@ -134,34 +134,34 @@ def _own_experts(spec: ModelSpec, ranks: int, compute: Compute) -> int:
     return min(spec.experts, -(-(spec.experts + compute.redundant_experts) // ranks))
 
 
-def _needs(spec: ModelSpec, ranks: int, compute: Compute, device: type[Buffers]) -> _Needs:
+def _needs(spec: ModelSpec, ranks: int, compute: Compute, on_gpu: bool) -> _Needs:
     return _Needs(
         weight_bytes(spec, _own_experts(spec, ranks, compute), compute),
-        device(spec, ranks, compute).least(),
+        Buffers(spec, ranks, compute, on_gpu).total(),
         pool_bytes(spec, compute.kv_blocks or 1, compute),
     )
 
 
 def _remedies(
-    spec: ModelSpec, ranks: int, compute: Compute, device: type[Buffers], memory: int
+    spec: ModelSpec, ranks: int, compute: Compute, on_gpu: bool, memory: int
 ) -> Iterator[str]:
     """Each is enough alone. Unless --kv-blocks is set, it leaves room for a pool of some use."""
-    needs = _needs(spec, ranks, compute, device)
+    needs = _needs(spec, ranks, compute, on_gpu)
     spare = memory - needs.weights - needs.runtime
     if fewer := _most_blocks(spec, compute, spare, compute.kv_blocks or 0):
         yield f"--kv-blocks {fewer}"
     useful = -(-min(USEFUL_POOL_TOKENS, spec.context_length) // compute.block_size)
     compute = replace(compute, kv_blocks=compute.kv_blocks or useful)
-    if device is CpuBuffers and compute.kernels == "native":
+    if not on_gpu and compute.kernels == "native":
         for quantize in "int8", "int4":
-            if sum(_needs(spec, ranks, replace(compute, quantize=quantize), device)) <= memory:
+            if sum(_needs(spec, ranks, replace(compute, quantize=quantize), on_gpu)) <= memory:
                 yield f"--quantize {quantize}"
                 break
     for more in range(ranks + 1, min(spec.experts, MAX_RANKS) + 1):
-        if sum(_needs(spec, more, compute, device)) <= memory:
+        if sum(_needs(spec, more, compute, on_gpu)) <= memory:
             yield f"{more} ranks that each have this much memory"
             break
-    yield f"{-(-sum(_needs(spec, ranks, compute, device)) >> 20)} MiB for each worker"
+    yield f"{-(-sum(_needs(spec, ranks, compute, on_gpu)) >> 20)} MiB for each worker"
 
 
 def losses_outlived(spec: ModelSpec, ranks: int, slots: int) -> int:

@@ -12,7 +12,7 @@ from headway.common.model import model_files
 from headway.common.model.fingerprint import tokenizer_digest
 from headway.common.model.versions import NUMERICS_VERSION
 from headway.engine import memory
-from headway.engine.buffers import GpuBuffers
+from headway.engine.buffers import Buffers
 from headway.engine.hardware import devices, runtime
 from headway.engine.sampling.grammars import GrammarStates
 from headway.engine.settings import Compute
@@ -92,14 +92,12 @@ class Startup:
         positions = min(spec.context_length, capacity.kv_blocks * compute.block_size)
         share = Share(self._rank, self._ranks, self._room.share, self._room.slots)
         model = Decoder(self._source, ops, share, positions, lambda n: on_layer(n, spec.layers))
-        kv = KvCache(
-            spec, ops, capacity.kv_blocks, capacity.window_blocks, compute, capacity.state_slots
-        )
+        kv = KvCache(spec, ops, capacity, compute)
         if self._gpu and compute.kernels == "native":
             warm_up.warm_up(model, kv, capacity.max_step_tokens, self._ranks)
-            nccl_bytes = GpuBuffers(spec, self._ranks, compute).nccl_bytes
+            nccl_bytes = Buffers(spec, self._ranks, compute, on_gpu=True).nccl_bytes
             warm_up.check_room_for_nccl(self._gpu.number, nccl_bytes)
-        engine = Engine(self._source, model, kv, grammars, self._transport(), self._room)
+        engine = Engine(model, kv, grammars, self._transport(), self._room)
         self._log_loaded(engine, time.monotonic() - started)
         return engine
 

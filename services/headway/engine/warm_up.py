@@ -1,10 +1,10 @@
 """Runs the largest step on a GPU, so that a lack of memory shows before the worker is ready."""
 
 import numpy as np
-from paddle import Tensor
 
 from headway.common.errors import HeadwayError, first_line
 from headway.common.host.resources import format_bytes
+from headway.engine.exchange.grpc_exchange import GrpcExchange
 from headway.engine.hardware import devices
 from headway.engine.kv_cache import KvCache
 from headway.engine.settings import LOGIT_ROWS
@@ -13,38 +13,24 @@ from headway.models.exchange import OWN_TURN, PEERS_TURN, Tokens
 from headway.models.spec import ModelSpec
 from headway.ops.delta import StateSlots
 from headway.ops.interface import Copies, Sequences
-from headway.ops.workspace import Workspace
 
 ADVICE = "lower --kv-blocks or --memory-mib, or free some of the GPU's memory"
 
 
-class _FullPeers:
-    """An exchange whose peers all send their largest batch. Its memory returns to the allocator,
-    from which the real exchange then takes it."""
+class _FullPeers(GrpcExchange):
+    """An exchange that sends nothing, and whose peers all send their largest batch. Its memory
+    returns to the allocator, from which the real exchange then takes it."""
 
     def __init__(self, spec: ModelSpec, copies: Copies, rows: int) -> None:
-        self.turns = (OWN_TURN, PEERS_TURN) if rows else (OWN_TURN,)
-        self._theirs = None
+        super().__init__(spec, 0, copies)
+        self.turns = [OWN_TURN]
         if rows:
-            space = Workspace()
-            self._theirs = Tokens(
-                x=space.get("x", rows, spec.hidden_size),
-                ids=space.get("ids", rows, spec.top_k, dtype="int32"),
-                out=space.get("out", rows, spec.top_k, spec.hidden_size),
-            )
+            self.turns.append(PEERS_TURN)
+            self._theirs = self._room_for(rows)
             copies.write(self._theirs.ids, np.full((rows, spec.top_k), -1, np.int32))
-
-    def send(self, layer: int, own: Tokens) -> None:
-        """Nobody is there."""
 
     def gather(self, layer: int, turn: int, own: Tokens | None) -> Tokens | None:
         return own if turn == OWN_TURN else self._theirs
-
-    def give_back(self, layer: int, turn: int, own: Tokens | None) -> None:
-        """Nobody is there."""
-
-    def collect(self, layer: int, own: Tokens) -> Tensor:
-        return own.out
 
 
 def warm_up(model: Decoder, kv: KvCache, tokens: int, ranks: int) -> None:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from headway.common.errors import HeadwayError
-from headway.engine.buffers import GpuBuffers
+from headway.engine.buffers import Buffers
 from headway.engine.hardware import devices
 from headway.engine.memory import plan_memory
 from headway.engine.settings import Compute
@@ -135,9 +135,12 @@ def test_the_pool_takes_most_of_what_is_free_on_the_gpu(model):
 
     def plan(ranks, **flags):
         pool = 1000 * 16 * spec.kv_bytes_per_token("bfloat16")
-        free = GpuBuffers(spec, ranks, Compute()).least() + spec.weight_bytes(32) + pool
+        free = Buffers(spec, ranks, Compute(), on_gpu=True).total() + spec.weight_bytes(32) + pool
         return plan_memory(spec, ranks, Compute(**flags), free)
 
     assert plan(1).kv_blocks == plan(1, memory_mib=9999).kv_blocks == 900
-    assert plan(1, memory_mib=2 + (GpuBuffers(spec, 1, Compute()).least() >> 20)).kv_blocks < 900
+    assert (
+        plan(1, memory_mib=2 + (Buffers(spec, 1, Compute(), on_gpu=True).total() >> 20)).kv_blocks
+        < 900
+    )
     assert plan(4, redundant_experts=96)[:2] == (900, 32)

@@ -15,6 +15,7 @@ from headway.ops.delta import StateSlots
 from headway.ops.interface import Sequences
 from headway.ops.precision import Precision
 from headway.ops.workspace import Workspace
+from headway.v1.batch_pb2 import Capacity
 from tests.support import families, tiny
 from tests.support.ops import lone_rank
 
@@ -26,7 +27,8 @@ class Rank:
         source = ModelSource(folder, load_format)
         spec = source.config.spec
         self.model, self.exchange = lone_rank(source, ops, 64)
-        self.kv = KvCache(spec, ops, 8, 8, Compute(block_size=12, kv_dtype="bfloat16"), 1)
+        capacity = Capacity(kv_blocks=8, window_blocks=8, state_slots=1)
+        self.kv = KvCache(spec, ops, capacity, Compute(block_size=12, kv_dtype="bfloat16"))
 
     def logits(self, start=0, end=40, blocks=(3, 0, 1, 7)):
         rows = end - start

@@ -14,10 +14,13 @@ from headway.engine.settings import Compute
 from headway.models.decoder import Decoder, Share
 from headway.models.loading.source import ModelConfig, ModelSource
 from headway.ops.checks.cases import CASES
+from headway.v1.batch_pb2 import Capacity
 from tests.cuda import builds
 from tests.support import families, tiny
 from tests.support.cluster import Cluster
 from tests.support.workload import alone, random_requests, together
+
+SMALL = Capacity(kv_blocks=4, window_blocks=4, state_slots=3)
 
 
 def test_two_ranks_give_the_bits_of_one(tmp_path, on_gpu, monkeypatch):
@@ -65,7 +68,7 @@ def test_the_doctor_runs_every_kernel_on_the_gpu(on_gpu):
 def test_the_warm_up_finds_a_lack_of_memory_and_leaves_no_count(start_gpu, monkeypatch, family):
     ops, source = start_gpu(), ModelSource(families.DATA / family)
     model = Decoder(source, ops, Share(0, 3, range(1), 1), 64)
-    kv = KvCache(model.spec, ops, 4, 4, Compute(kv_dtype="bfloat16"), 3)
+    kv = KvCache(model.spec, ops, SMALL, Compute(kv_dtype="bfloat16"))
     warm_up.warm_up(model, kv, tokens=8, ranks=3)
     assert not any(counts.any() for counts in model.expert_map.counts())
 
@@ -84,7 +87,7 @@ def test_steps_of_every_size_take_no_more_than_is_planned(start_gpu, monkeypatch
 
     ops, source = start_gpu(), ModelSource(families.DATA / family)
     model = Decoder(source, ops, Share(0, 1, range(source.config.spec.experts), 64), 64)
-    kv = KvCache(model.spec, ops, 4, 4, Compute(kv_dtype="bfloat16"), 3)
+    kv = KvCache(model.spec, ops, SMALL, Compute(kv_dtype="bfloat16"))
     taken, empty = [], paddle.empty
 
     def noting(*arguments):
@@ -96,8 +99,8 @@ def test_steps_of_every_size_take_no_more_than_is_planned(start_gpu, monkeypatch
     monkeypatch.setattr(paddle, "empty", noting)
     for tokens in (2, 4, 8, 16, 32, 64, 128):
         warm_up.warm_up(model, kv, tokens, ranks=1)
-    planned = buffers.GpuBuffers(model.spec, 1, Compute())
-    assert sum(taken) <= planned.total(128) - planned.LIBRARY_BYTES < 3 * sum(taken)
+    planned = buffers.Buffers(model.spec, 1, Compute(), on_gpu=True)
+    assert sum(taken) <= planned.total(128) - buffers.GPU_LIBRARY_BYTES < 3 * sum(taken)
 
 
 def test_too_little_memory_for_nccl_is_found_at_start_up(start_gpu):

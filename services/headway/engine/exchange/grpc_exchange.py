@@ -40,6 +40,7 @@ class GrpcExchange:
         self._gathered: Tokens | None = None
         self._gathered_ids: Ints = np.empty(0, np.int32)
         self._gathered_rows: dict[int, int] = {}
+        self._peers: list[int] = []
         self.turns: list[int] = []
 
     def begin(self, step: Step, channels: PeerChannels, peers: list[int] | None = None) -> Exchange:
@@ -91,11 +92,7 @@ class GrpcExchange:
         rows = len(self._gathered_ids) // top_k
         self._gathered = None
         if rows:
-            self._gathered = Tokens(
-                x=self._space.get("x", rows, width),
-                ids=self._space.get("ids", rows, top_k, dtype="int32"),
-                out=self._space.get("out", rows, top_k, width),
-            )
+            self._gathered = self._room_for(rows)
             x = np.frombuffer(b"".join(values), np.float32)
             copies.write(self._gathered.x, x.reshape(rows, width))
             copies.write(self._gathered.ids, self._gathered_ids.reshape(rows, top_k))
@@ -127,6 +124,14 @@ class GrpcExchange:
             if len(slots):
                 raise ProtocolError(f"rank {peer} left {len(slots)} expert results out")
         return own.out
+
+    def _room_for(self, rows: int) -> Tokens:
+        width, top_k = self._spec.hidden_size, self._spec.top_k
+        return Tokens(
+            x=self._space.get("x", rows, width),
+            ids=self._space.get("ids", rows, top_k, dtype="int32"),
+            out=self._space.get("out", rows, top_k, width),
+        )
 
     def _send(
         self, peer: int, kind: Kind, layer: int, values: Floats, ids: Ints | None = None

@@ -20,11 +20,6 @@ MASKING_THREADS = 2
 SLOW_MASK_SECONDS = 0.005
 STACK_BYTES = 32 << 20  # The router has seen each grammar compile in an eighth of this.
 
-TOO_COMPLEX = (
-    "it takes too much work for one token; look for large counts, such as {1,60} or maxLength, "
-    "around a part that can match in several ways"
-)
-
 
 class GrammarError(Exception):
     """One sequence's grammar cannot be compiled, or followed any further."""
@@ -78,7 +73,7 @@ class GrammarState:
         self._matcher.consume_tokens(tokens)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            raise GrammarError(_explain(self._matcher.get_error()))
+            raise GrammarError(brief(self._matcher.get_error()))
         # llguidance keeps a spare bit, which takes a whole word if the size is a multiple of 32.
         return mask[: self._mask_bytes]
 
@@ -145,10 +140,3 @@ class GrammarStates:
                 if (session, order.id) in self._states:
                     self._states[session, order.id] = state
         done(compiled)
-
-
-def _explain(error: str) -> str:
-    """llguidance tells a work limit from other errors only by its wording."""
-    if any(words in error.lower() for words in ("too many", "too complex", "fuel")):
-        return TOO_COMPLEX
-    return brief(error)

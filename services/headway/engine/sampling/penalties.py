@@ -45,14 +45,12 @@ class Penalties:
         if sampling.repetition_penalty != 1:
             for token in set(prompt):
                 self.factors[self._entry(token)] = sampling.repetition_penalty
-        for token in output:
-            self._note(token)
-        self._apply_bans()
-        self._force()
+        self.count(*output)
 
-    def count(self, token: int) -> None:
-        """Notes one more output token."""
-        self._note(token)
+    def count(self, *tokens: int) -> None:
+        """Notes more output tokens."""
+        for token in tokens:
+            self._note(token)
         self._apply_bans()
         self._force()
 
