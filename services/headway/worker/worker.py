@@ -10,7 +10,7 @@ from headway.common.network import rpc
 from headway.common.network.protocol import PROTOCOL_VERSION
 from headway.common.service.process import DETAIL, report
 from headway.common.steps.cost import StepCost
-from headway.engine.emulated import EmulatedEngine, EmulatedStartup
+from headway.engine.emulated import EmulatedEngine
 from headway.engine.settings import Compute
 from headway.engine.startup import Startup
 from headway.v1.exchange_pb2 import Hello
@@ -68,7 +68,7 @@ class Worker:
         """Checks the model, meets the peers, loads, and then lets a scheduler in."""
         place, compute = self._place, self._compute
         startup = (
-            EmulatedStartup(model, compute, cost)
+            EmulatedEngine(model, compute, cost)
             if compute.device == "emulated"
             else Startup(model, compute, place.rank, self._addresses)
         )
