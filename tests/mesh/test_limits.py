@@ -103,13 +103,12 @@ def test_the_stalled_calls_of_one_connection_do_not_hold_up_another(tight):
     tight.wait_for("request_memory_bytes", [0])
 
 
-def test_a_reply_that_could_never_fit_is_refused_before_any_step(tight):
-    steps = tight.total("prefill_tokens_total")
+def test_a_reply_that_outgrows_its_half_of_the_budget_gets_413(tight):
     body = {"prompt": "x", "n": 128, "max_tokens": 4000, "logprobs": 20, "ignore_eos": True}
     response = tight.post(TEXT, body)
     assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")
     assert "--request-memory-mib" in response.text
-    assert tight.total("prefill_tokens_total") == steps
+    tight.wait_for("request_memory_bytes", [0])
     # What may stop early is not held to its worst case.
     body |= {"ignore_eos": False, "logit_bias": {"256": 100}}
     assert tight.post(TEXT, body).json()["usage"]["completion_tokens"] == 128

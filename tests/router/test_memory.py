@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headway import RequestError
-from headway.router.api.connections import GRACE_SECONDS, ConnectionLimits, Connections
+from headway.router.api.connections import GRACE_SECONDS, Connections, connection_limits
 from headway.router.memory import SMALL_BYTES, TOO_LARGE, Account, MemoryBudget
 
 LIMIT = 16 * SMALL_BYTES
@@ -135,7 +135,7 @@ def test_only_the_longest_idle_connection_gives_way_and_only_after_its_grace(ste
 
 @pytest.mark.parametrize("files", [128, 256, 1024, 20_000, 1 << 20])
 def test_the_ports_leave_files_for_the_rest(files):
-    limits = ConnectionLimits.for_files(files)
-    http_calls = Connections(limits.http).max_calls
-    assert 0 < http_calls < limits.http and 0 < limits.grpc <= files - limits.http - 64
-    assert files < 1 << 20 or http_calls == limits.grpc == 16_384
+    http, grpc = connection_limits(files)
+    http_calls = Connections(http).max_calls
+    assert 0 < http_calls < http and 0 < grpc <= files - http - 64
+    assert files < 1 << 20 or http_calls == grpc == 16_384

@@ -94,12 +94,12 @@ class Router:
             yield call
 
     async def generate(
-        self, requests: list[GenerateRequest], call: Call, n: int = 1, *, gathered: bool = False
+        self, requests: list[GenerateRequest], call: Call, n: int = 1
     ) -> AsyncGenerator[Part]:
         """Streams n completions of each request; sample i has the request's seed plus i.
 
         Raises RequestError: for any invalid request or a full queue, before the first part. Closing
-        the generator cancels them all. `gathered` says that the caller will keep all the parts.
+        the generator cancels them all.
         """
         self.calls += 1
         streams: list[AsyncGenerator[_ChargedPart]] = []
@@ -107,9 +107,6 @@ class Router:
         holds: list[ExitStack] = []  # Each keeps a completion's place, until that sets out.
         try:
             batch = await self._prepare(requests, call, n)
-            scores = (footprint.least_of_scores(one, self.context) for one in batch)
-            if gathered and n * sum(scores) > self.budget.call_limit:
-                raise self.budget.too_large()
             account.admit(n * sum(footprint.of_completion(one.submission) for one in batch))
             check_room(self.mesh, [one.submission for one in batch], n, self.vocabulary.digest)
             call.started = True

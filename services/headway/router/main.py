@@ -6,7 +6,6 @@ import logging
 import socket
 
 import grpc
-from smg_grpc_proto.generated.vllm_engine_pb2_grpc import add_VllmEngineServicer_to_server
 
 from headway.common.errors import HeadwayError
 from headway.common.model import model_files
@@ -15,19 +14,17 @@ from headway.common.network.addresses import join_address, reserve, split_addres
 from headway.common.network.settings import Links
 from headway.common.service.process import DETAIL, on_dismissal, on_sigterm, report, until_first
 from headway.common.service.tracing import Tracer
-from headway.router.api.connections import ConnectionLimits, Connections, raise_file_limit
+from headway.router.api.connections import Connections, connection_limits, raise_file_limit
 from headway.router.api.grpc_call import Gate
-from headway.router.api.grpc_services import InferenceService, tokenizer_handler
+from headway.router.api.grpc_services import SERVICES, add_services
 from headway.router.api.http_app import make_app
 from headway.router.api.http_server import FLUSH_SECONDS, HttpServer
 from headway.router.api.security import Security
-from headway.router.api.vllm.service import VllmService
 from headway.router.core import Router
 from headway.router.memory import return_large_buffers
 from headway.router.ranks.metrics import RankCollector
 from headway.router.settings import Discovery, Listening, Presenting, Routing
 from headway.router.text.vocabulary import Vocabulary
-from headway.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +44,7 @@ async def run(
     if not names:
         raise HeadwayError("--schedulers names no scheduler")
     served = presenting.names(model)
-    limits = ConnectionLimits.for_files(raise_file_limit())
+    http_limit, grpc_limit = connection_limits(raise_file_limit())
     network, security = rpc.Network(links), Security(listening)
     http_socket = reserve(listening.host, listening.http_port)
     http_socket.listen(BACKLOG)
@@ -61,19 +58,16 @@ async def run(
 
     server = grpc.aio.server(
         interceptors=[Gate(router)],
-        options=[*rpc.PUBLIC_SERVER, ("grpc.max_allowed_incoming_connections", limits.grpc)],
+        options=[*rpc.PUBLIC_SERVER, ("grpc.max_allowed_incoming_connections", grpc_limit)],
         maximum_concurrent_rpcs=rpc.MAX_CALLS,
     )
-    add_VllmEngineServicer_to_server(VllmService(router), server)
-    add_InferenceServicer_to_server(InferenceService(router), server)
-    server.add_generic_rpc_handlers([tokenizer_handler(router)])
-    services = ["headway.v1.Inference", "headway.v1.Tokenizer", "vllm.grpc.engine.VllmEngine"]
-    health = rpc.Health(server, services)
+    add_services(server, router)
+    health = rpc.Health(server, SERVICES)
     router.mesh.watchers.append(lambda: health.set(serving=not router.cause))
     router.mesh.watchers.append(lambda: _report_ranks(router))
     credentials = tls.server_credentials(security.identity) if security.identity else None
     grpc_address = rpc.listen(server, listening.host, listening.grpc_port, credentials)
-    connections = Connections[socket.socket](limits.http)
+    connections = Connections[socket.socket](http_limit)
     http = HttpServer(
         make_app(router, security, connections), router, connections, security.identity
     )

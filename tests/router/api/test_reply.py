@@ -16,7 +16,7 @@ def test_scores_whose_json_could_not_fit_are_refused_before_they_are_rendered():
     score = {"token_id": 1, "top_token_ids": [1] * 20, "top_logprobs": [-1] * 20}
     response = GenerateResponse(token_ids=[1] * 1000, logprobs=[score] * 1000)
 
-    async def generate(*_, gathered):
+    async def generate(*_):
         yield 0, response
 
     threads = SimpleNamespace(run=lambda *_: pytest.fail("they were rendered"))

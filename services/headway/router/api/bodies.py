@@ -3,7 +3,6 @@
 import codecs
 import json
 import logging
-import threading
 from typing import Annotated, Any, NoReturn, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -27,7 +26,6 @@ Texts = Annotated[list[str], Field(fail_fast=True)]
 Empty = Annotated[list[Any], Field(max_length=0)]
 
 _logged_names: set[str] = set()
-_logging = threading.Lock()
 
 
 class Body(BaseModel):
@@ -134,11 +132,10 @@ def _whole(value: Any) -> Any:
 def name_passed_over(what: str, name: str) -> None:
     """In the log, once."""
     name = name[:64]
-    with _logging:
-        if name in _logged_names or len(_logged_names) >= MAX_LOGGED_NAMES:
-            return
-        _logged_names.add(name)
-        last = "; no more are named" if len(_logged_names) == MAX_LOGGED_NAMES else ""
+    if name in _logged_names or len(_logged_names) >= MAX_LOGGED_NAMES:
+        return
+    _logged_names.add(name)
+    last = "; no more are named" if len(_logged_names) == MAX_LOGGED_NAMES else ""
     log.warning("requests have %s %r, which is passed over%s", what, name, last)
 
 

@@ -1,7 +1,7 @@
 """How many connections the router takes, and which it closes to make room."""
 
 import resource
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from headway.common.network.rpc import MAX_CALLS
 
@@ -12,17 +12,11 @@ SPARE_CONNECTIONS = 32  # Of the HTTP port. No call may take them, so probes and
 GRACE_SECONDS = 0.5  # A new connection has this long to send its request.
 
 
-class ConnectionLimits(NamedTuple):
-    http: int
-    grpc: int
-
-    @staticmethod
-    def for_files(files: int) -> "ConnectionLimits":
-        """An eighth is left for ranks, grammar checks and the like. HTTP gets most of the rest,
-        since a gRPC connection carries many calls."""
-        public = max(files - max(files // 8, 64), 8)
-        http = min(public * 3 // 4, MAX_CALLS + SPARE_CONNECTIONS)
-        return ConnectionLimits(http, min(public // 4, MAX_CALLS))
+def connection_limits(files: int) -> tuple[int, int]:
+    """For HTTP and for gRPC. An eighth of the files is left for ranks, grammar checks and the like.
+    HTTP gets most of the rest, since a gRPC connection carries many calls."""
+    public = max(files - max(files // 8, 64), 8)
+    return min(public * 3 // 4, MAX_CALLS + SPARE_CONNECTIONS), min(public // 4, MAX_CALLS)
 
 
 def raise_file_limit() -> int:

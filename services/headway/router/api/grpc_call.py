@@ -106,22 +106,19 @@ class Gate(grpc.aio.ServerInterceptor):
         if handler is None or handler.request_streaming:
             return handler
 
-        async def serve(requests: object, context: Context) -> Any:
+        async def serve(requests: object, context: Context) -> None:
             try:
                 async with open_call(self._router.budget, self._router.metrics, {}) as call:
                     request = await self._read(context, call.account)
             except RequestError as error:
                 await abort(context, error)
-            return await (handler.unary_stream or handler.unary_unary)(request, context)
+            response = await (handler.unary_stream or handler.unary_unary)(request, context)
+            if response is not None:
+                await context.write(response)
 
-        # On the wire, one request is a stream of one.
-        if handler.response_streaming:
-            wrap = grpc.stream_stream_rpc_method_handler
-        else:
-            wrap = grpc.stream_unary_rpc_method_handler
-        return wrap(
-            serve, partial(_parse, handler.request_deserializer), handler.response_serializer
-        )
+        # On the wire, one request or response is a stream of one.
+        parse = partial(_parse, handler.request_deserializer)
+        return grpc.stream_stream_rpc_method_handler(serve, parse, handler.response_serializer)
 
     async def _read(self, context: Context, account: Account) -> Any:
         has_permit = True

@@ -10,8 +10,6 @@ COMPLETION_BYTES = 8 << 10  # Its generators and detokeniser, and a token or two
 ITEM_BYTES = 128  # A message or a string within another, however short.
 ID_BYTES = 4
 LISTED_ID_BYTES = 40  # In a Python list.
-SCORE_BYTES = 7  # At least, once it is serialised.
-ALTERNATIVE_BYTES = 5
 
 
 def of_request(request: GenerateRequest) -> int:
@@ -35,20 +33,6 @@ def of_constraint(prepared: Prepared) -> int:
 def of_completion(submission: Submission) -> int:
     """Each has its own submission, and a copy of it on its way to a rank."""
     return COMPLETION_BYTES + submission.ByteSize() + ID_BYTES * len(submission.prompt_token_ids)
-
-
-def least_of_scores(prepared: Prepared, context: int) -> int:
-    """Bytes of scores that a completion is bound to gather. Most end long before max_tokens."""
-    request = prepared.request
-    prompt = len(prepared.submission.prompt_token_ids)
-    size = 0
-    if request.HasField("prompt_logprobs"):
-        size += (prompt - 1) * (SCORE_BYTES + ALTERNATIVE_BYTES * request.prompt_logprobs)
-    may_stop = prepared.submission.stop_token_ids or request.stop or prepared.tools
-    if request.HasField("logprobs") and not may_stop:
-        tokens = request.max_tokens or context - prompt
-        size += tokens * (SCORE_BYTES + ALTERNATIVE_BYTES * request.logprobs)
-    return size
 
 
 def of_response(response: GenerateResponse) -> int:

@@ -4,7 +4,7 @@ import json
 
 from headway.common.errors import RequestError
 from headway.router.api.anthropic.requests import CountTokensRequest, MessagesRequest, to_request
-from headway.router.api.anthropic.signatures import signature
+from headway.router.api.anthropic.turns import signature
 from headway.router.api.blocks import Block, BlockReply, Events
 from headway.router.api.bodies import JsonObject, served_name, validate
 from headway.router.api.http_call import HttpWriter, Reply, dumps

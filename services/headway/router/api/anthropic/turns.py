@@ -1,14 +1,16 @@
 """The messages of a Messages request, and the chat that they stand for."""
 
+import base64
+import hashlib
 import json
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from headway.router.api.anthropic.signatures import hidden_thought
 from headway.router.api.bodies import Body, Echoed, JsonObject
 from headway.router.api.history import History
 
+_CARRIER = "thought:"  # Begins a signature that carries its thought.
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _REQUIRED = {
     "text": ("text",),
@@ -115,7 +117,7 @@ def _add_block(history: History, role: str, block: ContentBlock) -> None:
     if block.type in ("text", "tool_reference"):
         history.add_text(role, block.said)
     elif block.type == "thinking":
-        history.add_thought(block.thinking or hidden_thought(block.signature))
+        history.add_thought(block.thinking or _hidden_thought(block.signature))
     elif block.type in _CALLS:
         history.add_call(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
     elif block.type == "tool_result":
@@ -125,6 +127,25 @@ def _add_block(history: History, role: str, block: ContentBlock) -> None:
             is_error=block.is_error or block.status == "failed",
             is_whole=block.status != "running",
         )
+
+
+def signature(thought: str, *, is_hidden: bool) -> str:
+    """It is never checked, but clients do not send a thought back without it. That of a hidden
+    thought carries it, so that the model has it again at the next turn."""
+    if not thought:
+        return ""
+    if is_hidden:
+        return _CARRIER + base64.b64encode(thought.encode()).decode()
+    return hashlib.sha256(thought.encode()).hexdigest()
+
+
+def _hidden_thought(signature: str) -> str:
+    """Empty if the signature is another server's."""
+    try:
+        _, data = signature.split(_CARRIER)
+        return base64.b64decode(data).decode()
+    except ValueError:
+        return ""
 
 
 def _readable(value: Any) -> Any:

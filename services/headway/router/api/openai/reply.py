@@ -58,7 +58,7 @@ class _ChoicesReply(Reply):
         writer.events = self._stream
         writer.headers["x-request-id"] = self._head["id"]
         gathered = defaultdict[int, Gathered](partial(Gathered, call.account))
-        parts = self._router.generate(self._batch, call, self._n, gathered=not self._stream)
+        parts = self._router.generate(self._batch, call, self._n)
         async with aclosing(parts):
             await (self._send_chunks if self._stream else self._send_whole)(parts, gathered, writer)
 

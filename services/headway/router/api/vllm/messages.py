@@ -58,7 +58,7 @@ class Choice:
         self._stream = request.stream
         self._stop_ids = request.sampling_params.stop_token_ids
         self._scoring = request.sampling_params.HasField("prompt_logprobs")
-        self._gathered = Gathered(account)
+        self._gathered = Gathered(account)  # Even a stream ends with a message that has everything.
         self._counts = Counter(index=index)
         self.ended = False
 

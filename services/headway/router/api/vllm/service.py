@@ -6,22 +6,19 @@ from collections import defaultdict
 from contextlib import aclosing
 from datetime import UTC, datetime
 from importlib.metadata import version
-from typing import Any, NoReturn
+from typing import Any
 
-import grpc
 from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
-from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineServicer
 
-from headway.common.errors import RequestError
 from headway.common.model.model_files import tokenizer_folder
 from headway.common.service.process import until_first
 from headway.router.api.grpc_call import Context, GrpcWriter, grpc_call
 from headway.router.api.vllm import messages
 from headway.router.core import MAX_COMPLETIONS, Router
-from headway.router.requests.call import Call, log_failure
+from headway.router.requests.call import Call
 
 
-class VllmService(VllmEngineServicer):
+class VllmService:
     def __init__(self, router: Router) -> None:
         self._router = router
         self._started = time.monotonic()
@@ -42,9 +39,8 @@ class VllmService(VllmEngineServicer):
         outbox = asyncio.Lock()  # An abort waits for a write under way: gRPC cannot cancel one.
 
         async def relay() -> None:
-            # Even a stream ends with a message that has everything.
             batch = [messages.read_request(request)]
-            async with aclosing(self._router.generate(batch, call, n, gathered=True)) as parts:
+            async with aclosing(self._router.generate(batch, call, n)) as parts:
                 async for index, response in parts:
                     if index not in choices:
                         choices[index] = messages.Choice(request, index, call.account)
@@ -118,15 +114,3 @@ class VllmService(VllmEngineServicer):
             dp_rank_count=1,
             loads=[messages.load(mesh.ready, mesh.held)],
         )
-
-
-async def _unimplemented(self: VllmService, request: Any, context: Context) -> NoReturn:
-    error = RequestError(grpc.StatusCode.UNIMPLEMENTED, "Headway does not implement this method")
-    log_failure(error)
-    await context.abort(error.code, error.message)
-
-
-# The generated defaults raise an exception, and gRPC would log a traceback for each call.
-for _method in vllm.DESCRIPTOR.services_by_name["VllmEngine"].methods:
-    if _method.name not in vars(VllmService):
-        setattr(VllmService, _method.name, _unimplemented)
