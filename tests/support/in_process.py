@@ -11,6 +11,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from queue import SimpleQueue
 from unittest.mock import patch
 
 import grpc
@@ -93,6 +94,8 @@ class MortalWorker(Worker):
         self.shared.wait_for = wait_while_alive
 
     def kill(self):
+        with self.shared.lock:  # It says no more while its links close, one after another.
+            self._traffic.outboxes |= {peer: SimpleQueue() for peer in self._traffic.outboxes}
         self.network.kill()
         with self.shared:  # An event, after which every wait ends.
             pass
@@ -310,7 +313,9 @@ def _leaving_no_thread():
         finally:
             for pool in pools:
                 pool.shutdown(wait=False, cancel_futures=True)
-    for thread in set(threading.enumerate()) - before:
-        if "_poll_wrapper" not in thread.name:  # grpc.aio has one for the whole process.
-            thread.join(PATIENCE)
-            assert not thread.is_alive(), f"{thread.name} outlived its ranks"
+
+    def have_ended():
+        names = [thread.name for thread in set(threading.enumerate()) - before]
+        return all("_poll_wrapper" in name for name in names)  # grpc.aio has one for the process.
+
+    wait_until(have_ended, "the threads of the ranks to end")

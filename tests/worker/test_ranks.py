@@ -117,5 +117,7 @@ def test_a_rank_that_leaves_ends_its_stream_and_hands_its_experts_over(ranks, ex
         ranks.wait_for("rank_ready", [1, 1, 0])
     left.result()
     assert leaver.shared.member.may_exit
+    assert leaver.shared.member.plan.placement.members == (0, 1)
     ranks.kill_worker(2)
-    assert ranks.worker_total("experts_held") == LAYERS * EXPERTS
+    with streaming(ranks, expected, replays=0):
+        ranks.wait_ready(2)
