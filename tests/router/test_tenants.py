@@ -64,33 +64,33 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(
 
 
 @pytest.mark.parametrize(
-    ("good", "bad", "cause"),
+    ("good", "bad", "line", "cause"),
     [
-        ("weight = 2", "weight = two", "line 4: not TOML"),
-        ("weight = 2", "weight = 0", "weight of search must be a number above 0"),
-        ("weight = 2", "weight = nan", "weight of search"),
-        ("weight = 2", "wieght = 2", "may have only keys, weight"),
-        ("weight = 2", 'sk-secret = "search"', "may have only"),
-        ("200", "2.5", "max_requests of search"),
-        ("true", '"yes"', "admin of search"),
-        ('["sk-one", "sk-two"]', '"sk-one"', "a list of keys"),
-        ('"sk-two"', "\N{LEFT DOUBLE QUOTATION MARK}sk-two", "line 3: not TOML"),
-        ('"sk-three"', '"sk three"', "one word"),
-        ('"sk-three"', '""', "one word"),
-        ('"sk-three"', "12345", "one word"),
-        ('"sk-three"', '"sk-one"', "mail has a key that search has too"),
-        ("keys = [\n", "key = [\n", "needs keys"),
-        ('keys = [\n  "sk-three",\n]', "", "needs keys"),
-        ("tenants.mail", "tenants.search", "line 8: not TOML: Cannot declare"),
-        ("tenants.mail", 'tenants."search "', "its own name"),
-        ("tenants.mail", "tenant.mail", "tables such as [tenants.NAME]"),
-        (",\n]\n", ",\n", "line 10: not TOML"),
-        (CLEAN, "", "tables such as"),
+        ("weight = 2", "weight = two", 4, "not TOML"),
+        ("weight = 2", "weight = 0", 4, "weight of search must be a number above 0"),
+        ("weight = 2", "weight = nan", 4, "weight of search"),
+        ("weight = 2", "wieght = 2", 4, "may have only keys, weight"),
+        ("weight = 2", 'sk-secret = "search"', 4, "may have only"),
+        ("200", "2.5", 5, "max_requests of search"),
+        ("true", '"yes"', 6, "admin of search"),
+        ('["sk-one", "sk-two"]', '"sk-one"', 3, "a list of keys"),
+        ('"sk-two"', "\N{LEFT DOUBLE QUOTATION MARK}sk-two", 3, "not TOML"),
+        ('"sk-three"', '"sk three"', 10, "one word"),
+        ('"sk-three"', '""', 10, "one word"),
+        ('"sk-three"', "12345", 10, "one word"),
+        ('"sk-three"', '"sk-one"', 10, "mail has a key that search has too"),
+        ("keys = [\n", "key = [\n", 9, "needs keys"),
+        ('keys = [\n  "sk-three",\n]', "", 8, "needs keys"),
+        ("tenants.mail", "tenants.search", 8, "not TOML: Cannot declare"),
+        ("tenants.mail", 'tenants."search "', 8, "its own name"),
+        ("tenants.mail", "tenant.mail", 8, "tables such as [tenants.NAME]"),
+        (",\n]\n", ",\n", 10, "not TOML"),
+        (CLEAN, "", 1, "tables such as"),
     ],
 )
-def test_a_bad_file_is_named_with_its_cause_and_without_a_key(tmp_path, good, bad, cause):
+def test_a_bad_file_is_named_with_its_line_and_without_a_key(tmp_path, good, bad, line, cause):
     for newline in ("\n", "\r\n"):
-        with pytest.raises(HeadwayError, match=r"--tenants .*keys[,:] ") as raised:
+        with pytest.raises(HeadwayError, match=f"--tenants .*keys, line {line}: ") as raised:
             read(tmp_path, CLEAN.replace(good, bad).replace("\n", newline))
         assert cause in str(raised.value) and "sk-" not in str(raised.value)
 

@@ -80,8 +80,8 @@ def read_tenants(path: str) -> Owners:
     source = f"--tenants {path}"
     text = re.sub(r"[^\S\n]", " ", _read_text(source, path))  # TOML has no no-break spaces.
 
-    def fault(rule: str) -> HeadwayError:
-        return HeadwayError(f"{source}: {rule}")
+    def fault(rule: str, *words: str) -> HeadwayError:
+        return HeadwayError(f"{source}, line {_line_of(text, words)}: {rule}")
 
     try:
         document = tomllib.loads(text)
@@ -92,30 +92,42 @@ def read_tenants(path: str) -> Owners:
         raise HeadwayError(f"{source}, line {line}: not TOML: {cause and cause[0]}") from None
     tables = document.pop("tenants", None)
     if document or not tables or type(tables) is not dict:
-        raise fault("the file must hold tables such as [tenants.NAME], only")
+        raise fault("the file must hold tables such as [tenants.NAME], only", *list(document)[:1])
     owners: Owners = {}
     names: set[str] = set()
     for spelt, table in tables.items():
         name = spelt.strip()
         if type(table) is not dict or "keys" not in table:
-            raise fault('each [tenants.NAME] needs keys = ["KEY"]')
+            misspelt = [*table.keys() - _FIELDS.keys()][:1] if type(table) is dict else []
+            raise fault('each [tenants.NAME] needs keys = ["KEY"]', spelt, *misspelt)
         if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()) or name in names:
-            raise fault(f"a tenant needs its own name of 1 to {MAX_NAME_LENGTH} characters")
+            raise fault(f"a tenant needs its own name of 1 to {MAX_NAME_LENGTH} characters", spelt)
         names.add(name)
         for field, value in table.items():
             if field not in _FIELDS:
-                raise fault(f"{name} may have only {', '.join(_FIELDS)}")
+                raise fault(f"{name} may have only {', '.join(_FIELDS)}", spelt, field)
             rule, holds = _FIELDS[field]
             if not holds(value):
-                raise fault(f"{field} of {name} must be {rule}")
+                raise fault(f"{field} of {name} must be {rule}", spelt, field)
         for key in table["keys"]:
             if type(key) is not str or not _is_key(key.strip()):
-                raise fault(f"a key of {name} must be {_KEY_RULE}")
+                raise fault(f"a key of {name} must be {_KEY_RULE}", spelt, "keys", str(key) or '""')
             if (owner := owners.setdefault(_digest(key.strip()), name)) != name:
-                raise fault(f"{name} has a key that {owner} has too")
+                raise fault(f"{name} has a key that {owner} has too", spelt, "keys", key)
     if unused := sorted({field for table in tables.values() for field in table} - {"keys"}):
         log.warning("%s: this version does not act on %s", source, ", ".join(unused))
     return owners
+
+
+def _line_of(text: str, words: tuple[str, ...]) -> int:
+    """Where the last of these words stands, each following the one before. tomllib does not say."""
+    text = re.sub(r"(?m)(^|\s)#.*", r"\1", text)
+    at = 0
+    for word in words:
+        pattern = rf"(?<![\w-]){re.escape(word)}[\"']?\s*[\].=,]"
+        if found := re.compile(pattern).search(text, at):
+            at = found.start()
+    return text.count("\n", 0, at) + 1
 
 
 def _read_key_file(path: str) -> Owners:
