@@ -193,6 +193,7 @@ def test_the_loop_is_open_up_to_its_limit(peer, monkeypatch):
     assert "in flight" in last.error
 
 
+@pytest.mark.processes
 def test_ctrl_c_reports_what_was_measured(peer, tmp_path):
     trace, out = write_trace(tmp_path, (0, "hang"), (3600, "vllm")), tmp_path / "out.json"
     process = bench("--url", peer.url, "--trace", trace, "--json", out)
@@ -207,6 +208,7 @@ def test_ctrl_c_reports_what_was_measured(peer, tmp_path):
     assert (run.interrupted, len(run.samples)) == (True, 1)
 
 
+@pytest.mark.processes
 def test_the_status_says_if_every_request_failed(peer, tmp_path):
     process = bench("--url", peer.url, "--trace", write_trace(tmp_path, (0, "busy")))
     table, errors = process.communicate(timeout=PATIENCE)

@@ -23,6 +23,7 @@ def fetch(hub):
     return subprocess.Popen([sys.executable, "-c", FETCH], env=hub.env)
 
 
+@pytest.mark.processes
 def test_a_killed_download_keeps_whole_shards_and_loses_its_parts(hub, tmp_path):
     slow = "model-1.safetensors"
     hub.refs = {"main": [hub.commit(tiny.write(tmp_path / "model", shards=2))]}
@@ -48,6 +49,7 @@ def test_a_killed_download_keeps_whole_shards_and_loses_its_parts(hub, tmp_path)
     assert (hub.sent.count("model-0.safetensors"), hub.sent.count(slow)) == (1, 2)
 
 
+@pytest.mark.processes
 def test_the_files_beside_the_tokenizer_are_downloaded(hub, tmp_path):
     names = ("added_tokens.json", "special_tokens_map.json", "chat_template.json")
     folder = cases.write(tmp_path / "model", {name: {name: tiny.END} for name in names})

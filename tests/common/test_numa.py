@@ -62,6 +62,7 @@ def test_a_worker_keeps_all_its_threads_on_its_cpus(cluster, tiny_model):
     }
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("cpus", ["", "3-1", "first", "60000"])
 def test_cpus_that_cannot_be_used_are_refused(tiny_model, cpus):
     command = [sys.executable, "-m", "headway", "worker", tiny_model, f"--cpus={cpus}"]

@@ -1,4 +1,8 @@
+import pytest
+
 from headway.doctor import collective, main
+
+pytestmark = pytest.mark.processes
 
 
 def test_three_processes_exchange_rows():

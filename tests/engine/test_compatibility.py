@@ -73,6 +73,7 @@ def test_it_asks_the_driver_about_each_card(monkeypatch, failing, cards, memorie
     assert (machine.driver, machine.cards, [*machine.memories]) == ((12, 6), cards, memories)
 
 
+@pytest.mark.processes
 def test_it_runs_before_anything_is_installed_and_reads_nvcc(tmp_path):
     nvcc = tmp_path / "nvcc"
     nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 11.8, V11.8.89'\n")

@@ -3,8 +3,11 @@ import sys
 
 SCRIPT = """
 import os, signal, time
+import pytest
 from headway.engine.hardware import runtime
 from headway.engine.settings import Compute
+
+pytestmark = pytest.mark.processes
 
 signal.signal(signal.SIGTERM, lambda *_: os._exit(42))
 runtime.start_paddle(Compute(), threads=1)

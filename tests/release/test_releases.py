@@ -48,6 +48,7 @@ def assert_whole(file, recorded, found):
         pytest.fail("\n".join(lost), pytrace=False)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("area", areas.OFFLINE)
 def test_the_install_has_lost_nothing(area):
     assert_kept(area, areas.OFFLINE[area]())
@@ -61,6 +62,7 @@ def test_the_servers_have_lost_nothing(area, meshes):
         assert not found.keys() - {n for one in facts.releases() for n in facts.read(one, area)}
 
 
+@pytest.mark.processes
 @each_stored("bench-*.json")
 def test_stored_results_open_whole(file, tmp_path):
     assert_whole(file, stored.runs(file), stored.read_back(file, tmp_path))

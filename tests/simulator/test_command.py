@@ -23,6 +23,7 @@ def simulate(flags):
     return CliRunner().invoke(app, ["simulate", *flags.split()], catch_exceptions=False).stdout
 
 
+@pytest.mark.processes
 def test_a_comparison_is_stored_as_simulated(tmp_path):
     flags = "--compare --ranks 2 --rate 5,50 --requests 20 --output-tokens 2 --json out.json"
     command = [sys.executable, "-m", "headway", "simulate", *flags.split()]

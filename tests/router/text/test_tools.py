@@ -179,6 +179,7 @@ def nested(depth):
     return '{"items": ' * depth + "{}" + "}" * depth
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
@@ -208,6 +209,7 @@ def test_a_bad_constraint_or_tool_is_refused_by_name(vocabularies, fields, cause
         check(vocabularies["hermes"], **fields)
 
 
+@pytest.mark.processes
 def test_only_a_strict_schema_must_be_enforceable_as_a_whole(vocabularies):
     unique = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
     check(vocabularies["hermes"], json_schema=json.dumps(unique), lenient_schema=True)
@@ -216,6 +218,7 @@ def test_only_a_strict_schema_must_be_enforceable_as_a_whole(vocabularies):
     check(vocabularies["hermes"], tools=tools, tool_choice="required")
 
 
+@pytest.mark.processes
 def test_a_call_after_a_special_marker_is_allowed_and_parsed(tiny_model, tmp_path):
     folder = with_template(tiny_model, tmp_path / "model", "granite")
     tokenizer, marker = json.loads((folder / "tokenizer.json").read_text()), VOCAB

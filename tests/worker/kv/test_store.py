@@ -143,6 +143,7 @@ def test_a_full_disk_is_an_error_that_loses_nothing(tmp_path):
     assert [*store.read([*map(key, range(4))])] == [entry(number).value for number in range(3)]
 
 
+@pytest.mark.processes
 def test_writers_that_share_the_file_and_are_killed_leave_it_whole(tmp_path):
     store, rng = Store(tmp_path, LIMIT), random.Random(0)
     fill(store, [0])

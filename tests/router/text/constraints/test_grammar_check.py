@@ -12,6 +12,8 @@ from headway.router.text.constraints import grammar_check
 from headway.router.text.constraints.grammar_check import GrammarChecker
 from headway.scheduler.policy.grammars import SMALL_BYTES
 
+pytestmark = pytest.mark.processes
+
 CHEAP = LLMatcher.grammar_from_regex("a+")
 
 

@@ -12,6 +12,8 @@ from headway.router.text.vocabulary import Vocabulary
 from tests.support.chats import prepared
 from tests.support.grammars import allows, checked
 
+pytestmark = pytest.mark.processes
+
 SELF = {"$ref": "#"}
 
 

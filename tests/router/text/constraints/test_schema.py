@@ -140,6 +140,7 @@ def test_numbers_that_are_data_or_unused_are_left_alone(vocabulary):
     assert allows(vocabulary, build(vocabulary, json_schema=schema), f'{{"const": {LONG}}}')
 
 
+@pytest.mark.processes
 def test_thousands_of_choices_are_served(vocabulary):
     texts = ["", "\x7f", *(f"label {number}" for number in range(5000))]
     grammar = checked(vocabulary, choice={"texts": texts})
@@ -157,6 +158,7 @@ def union(*tags, **changes):
     return {"oneOf": [{"$ref": f"#/$defs/{name}"} for name in branches], "$defs": branches}
 
 
+@pytest.mark.processes
 def test_a_tagged_union_is_served(vocabulary):
     grammar = checked(vocabulary, json_schema=union({"const": "cat"}, {"enum": ["dog", "pup"]}))
     for kind in ("cat", "pup", "cow"):
@@ -167,6 +169,7 @@ CAT, DOG = {"const": "cat"}, {"const": "dog"}
 OVERLAP = "json_schema at #/oneOf: oneOf can be enforced only if no value fits two"
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
