@@ -24,7 +24,7 @@ from headway.common.service.process import until_first
 from headway.common.service.tracing import Tracer
 from headway.common.steps.cost import StepCost
 from headway.engine.settings import Compute
-from headway.router.api.grpc_services import InferenceService
+from headway.router.api.grpc_services import add_services
 from headway.router.core import Router
 from headway.router.ranks.metrics import RankCollector
 from headway.router.settings import Listening, Presenting, Routing
@@ -35,7 +35,6 @@ from headway.scheduler.rank import Rank
 from headway.scheduler.service import SchedulerService
 from headway.scheduler.settings import SchedulerPlace, Scheduling
 from headway.scheduler.telemetry import Telemetry
-from headway.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from headway.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
 from headway.worker.settings import Storing, WorkerPlace
 from headway.worker.worker import Worker
@@ -222,7 +221,7 @@ class Ranks(ExitStack):
         )
         router.metrics.registry.register(RankCollector(router.mesh))
         server = grpc.aio.server()
-        add_InferenceServicer_to_server(InferenceService(router), server)
+        add_services(server, router)
         await _serve_during(router.mesh.run(self._scheduler_addresses), server, address, listening)
 
     def _serve(self, service, which):
