@@ -1,6 +1,7 @@
 """What the decoder needs to know of a model, whatever its family."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from headway.common.errors import HeadwayError
@@ -178,7 +179,7 @@ class ModelSpec:
         """As the `norm_qk` operation takes it."""
         return self.head_size if self.qk_norm == "head" else 0
 
-    @property
+    @cached_property
     def caches(self) -> list[LayerCache]:
         """One for each layer."""
         return [self.cache(layer) for layer in range(self.layers)]
@@ -237,6 +238,10 @@ class ModelSpec:
         large = sum(rows * depth for rows, depth in self.delta_matrices(cache.shape).values())
         return large + 2 * cache.shape.value_heads * self.hidden_size
 
+    @cached_property
+    def _all_attention_weights(self) -> int:
+        return sum(map(self.attention_weights, range(self.layers)))
+
     def layer_weights(self, experts: int) -> int:
         """How many weights the layers' matrices have, counting this many experts in each."""
         sparse = len(self.sparse_layers)
@@ -244,8 +249,7 @@ class ModelSpec:
             self.experts + self.shared_gate + 3 * (experts * self.expert_size + self.shared_size)
         )
         dense = (self.layers - sparse) * 3 * self.dense_size
-        attention = sum(map(self.attention_weights, range(self.layers)))
-        return attention + self.hidden_size * (sparse * mixture + dense)
+        return self._all_attention_weights + self.hidden_size * (sparse * mixture + dense)
 
     def weight_bytes(
         self, experts: int, bytes_per_weight: float = 2, per_routed: float | None = None
