@@ -75,6 +75,22 @@ def test_requests_that_are_sent_ahead_are_answered_in_order_each_with_its_own_bo
     run(test)
 
 
+@pytest.mark.parametrize("before", [b"", post(b"/a", b"1")], ids=["alone", "sent ahead"])
+@pytest.mark.parametrize(
+    "last",
+    [post(b"/b", b"2", b"connection: close"), post(b"/b", b"2").replace(b"1.1", b"1.0")],
+    ids=["close", "HTTP/1.0"],
+)
+def test_the_last_reply_on_a_connection_says_so(before, last):
+    async def test(port):
+        reader, _ = await port.connect(before + last)
+        *earlier, reply = (await reader.read()).split(b"HTTP/1.1 200")
+        assert b"connection: close" in reply and reply.endswith(b"/b=2")
+        assert b"connection: close" not in b"".join(earlier)
+
+    run(test)
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [

@@ -190,8 +190,8 @@ class Connection(asyncio.Protocol):
             raise invalid(f"there are over {MAX_HEADERS} headers")
 
     def on_headers_complete(self) -> None:
-        """To uvicorn, a request has no body and never ends the connection. It would close one in
-        the middle of a body, and the reset would lose an early refusal."""
+        """To uvicorn, a head announces no body and does not end the connection. It would close one
+        in the middle of a body, and the reset would lose an early refusal."""
         self._progressed = True
         head = b"%s %s HTTP/1.1\r\n" % (self._parser.get_method(), self._target)
         head += b"".join(b"%s: %s\r\n" % pair for pair in self._headers if pair[0] not in _FRAMING)
@@ -212,8 +212,7 @@ class Connection(asyncio.Protocol):
         self._upload.ended.set()
         parser = self._parser
         self._is_last = parser.get_http_version() == "1.0" or not parser.should_keep_alive()
-        if self._is_last and not self._unanswered:
-            self._transport.close()
+        self._close_after_last()
 
     @contextmanager
     def answering(self) -> Generator[Upload]:
@@ -230,11 +229,15 @@ class Connection(asyncio.Protocol):
     def _go_on(self) -> None:
         if self._unanswered:
             self._uvicorn.data_received(self._unanswered[0][0])
+            self._close_after_last()
             return
         self._server.connections.set_idle(self._link, self._loop.time())
         self._idle_timer = self._loop.call_later(HEAD_SECONDS, self._transport.abort)
-        if self._is_last:
-            self._transport.close()
+
+    def _close_after_last(self) -> None:
+        """uvicorn says so in its reply, or some clients would send on the connection again."""
+        if self._is_last and len(self._unanswered) <= 1:
+            self._uvicorn.shutdown()
 
     def _count_head(self, size: int) -> None:
         self._head_bytes += size
