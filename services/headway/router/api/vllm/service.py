@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from collections import defaultdict
 from contextlib import aclosing
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
+from weakref import WeakValueDictionary
 
 from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 
@@ -23,7 +23,7 @@ class VllmService:
         self._router = router
         self._started = time.monotonic()
         self._last_call = 0.0
-        self._aborts: dict[tuple[str, str], set[asyncio.Event]] = defaultdict(set)
+        self._aborts = WeakValueDictionary[tuple[str, str], asyncio.Event]()
 
     async def Generate(self, request: Any, context: Context) -> None:
         async with grpc_call(self._router, context) as call:
@@ -31,7 +31,8 @@ class VllmService:
 
     async def _generate(self, request: Any, call: Call, writer: GrpcWriter) -> None:
         call.request_id = request.request_id
-        aborted = asyncio.Event()
+        name = call.tenant, request.request_id  # No tenant can abort another's request.
+        aborted = self._aborts.setdefault(name, asyncio.Event())
         call.account.admit(request.ByteSize())  # It stays beside its translation.
         self._last_call = time.time()
         n = request.sampling_params.n or 1
@@ -52,23 +53,16 @@ class VllmService:
             await aborted.wait()
             await outbox.acquire()
 
-        name = call.tenant, request.request_id  # No tenant can abort another's request.
-        self._aborts[name].add(aborted)
-        try:
-            await until_first(relay(), wait_for_abort())
-            for index in range(min(n, MAX_COMPLETIONS)):
-                choice = choices.get(index) or messages.Choice(request, index, call.account)
-                if not choice.ended:
-                    await writer.write(choice.complete("abort"))
-        finally:
-            self._aborts[name].remove(aborted)
-            if not self._aborts[name]:
-                del self._aborts[name]
+        await until_first(relay(), wait_for_abort())
+        for index in range(min(n, MAX_COMPLETIONS)):
+            choice = choices.get(index) or messages.Choice(request, index, call.account)
+            if not choice.ended:
+                await writer.write(choice.complete("abort"))
 
     async def Abort(self, request: Any, context: Context) -> Any:
         async with grpc_call(self._router, context) as call:
             for request_id in request.request_ids:
-                for aborted in self._aborts.get((call.tenant, request_id), ()):
+                if aborted := self._aborts.pop((call.tenant, request_id), None):
                     aborted.set()
         return vllm.AbortResponse()
 
