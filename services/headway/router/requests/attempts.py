@@ -6,6 +6,7 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 from grpc import StatusCode
@@ -25,7 +26,7 @@ from headway.router.requests.quarantine import (
     QUARANTINE_STRIKES,
     Quarantine,
 )
-from headway.router.requests.validation import check_length, extended
+from headway.router.requests.validation import check_length
 from headway.v1.inference_pb2 import GenerateResponse
 from headway.v1.scheduler_pb2 import Output, Resumption, Routing, Submission
 from headway.v1.transfer_pb2 import Lease
@@ -178,13 +179,11 @@ class Attempts:
         lease: Lease | None = None,
     ) -> Attempt:
         """`decoders` are the ranks that a prefill rank could hand the request off to."""
-        resumption = Resumption(output_token_ids=self._output, scored=self._scored)
-        work = extended(
-            self._original,
-            resumed=resumption if self._resumed else None,
-            routing=Routing(accepted=self._resumed or self._was_held, lease=lease),
-            traceparent=self._span.traceparent,
-        )
+        work = deepcopy(self._original)
+        work.traceparent = self._span.traceparent
+        work.routing.MergeFrom(Routing(accepted=self._resumed or self._was_held, lease=lease))
+        if self._resumed:
+            work.resumed.CopyFrom(Resumption(output_token_ids=self._output, scored=self._scored))
         self._settle_choice()
         choice = self._routing.balancer.choose(ranks, work, self._routing.mesh.ready)
         self._choice = choice
@@ -199,9 +198,9 @@ class Attempts:
             and any(decoder.fingerprint == rank.fingerprint for decoder in decoders)
         )
         self._span.event("sent", {"group": rank.info.group, "rank": rank.info.rank})
-        routing = Routing(hand_off=hand_off, hint=choice.hint)
-        submission = extended(work, max_tokens=self._max_tokens, routing=routing)
-        return rank.submit(submission, choice.tokens, self._account)
+        work.routing.MergeFrom(Routing(hand_off=hand_off, hint=choice.hint))
+        work.max_tokens = self._max_tokens
+        return rank.submit(work, choice.tokens, self._account)
 
     async def _wait_for_ranks(self) -> list[RankLink]:
         mesh, seconds = self._routing.mesh, self._routing.hold_seconds

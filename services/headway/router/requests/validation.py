@@ -1,7 +1,6 @@
 """Checks a GenerateRequest and turns it into a Submission. Nothing invalid gets past here."""
 
 import secrets
-from copy import deepcopy
 from typing import Any, NamedTuple
 
 from headway.common.errors import invalid
@@ -72,13 +71,6 @@ def prepare(request: GenerateRequest, vocabulary: Vocabulary, context: int) -> P
         cache_salt=request.cache_salt,
     )
     return Prepared(request, submission, tools, thinking)
-
-
-def extended(submission: Submission, **fields: Any) -> Submission:
-    """A copy with these fields too. A field that is given as zero keeps its value."""
-    copy = deepcopy(submission)
-    copy.MergeFrom(Submission(**fields))
-    return copy
 
 
 def check_length(prompt_length: int, max_tokens: int, context: int) -> None:
