@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import socket
 
 import grpc
 
@@ -67,10 +66,9 @@ async def run(
     router.mesh.watchers.append(lambda: _report_ranks(router))
     credentials = tls.server_credentials(security.identity) if security.identity else None
     grpc_address = rpc.listen(server, listening.host, listening.grpc_port, credentials)
-    connections = Connections[socket.socket](http_limit)
-    http = HttpServer(
-        make_app(router, security, connections), router, connections, security.identity
-    )
+    connections = Connections(http_limit)
+    app = make_app(router, security, connections)
+    http = HttpServer(app, router, connections, security.identity)
     await server.start()
     _log_defaults(vocabulary)
     log.log(

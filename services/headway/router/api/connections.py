@@ -1,11 +1,9 @@
 """How many connections the router takes, and which it closes to make room."""
 
 import resource
-from typing import Generic, TypeVar
+from socket import socket
 
 from headway.common.network.rpc import MAX_CALLS
-
-T = TypeVar("T")
 
 WANTED_FILES = 4 * MAX_CALLS
 SPARE_CONNECTIONS = 32  # Of the HTTP port. No call may take them, so probes and refusals get in.
@@ -27,33 +25,33 @@ def raise_file_limit() -> int:
     return soft
 
 
-class Connections(Generic[T]):
+class Connections:
     """A port's connections. One is idle until its request's headers are whole, and between
     requests."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.max_calls = max(limit - SPARE_CONNECTIONS, limit // 2)
-        self._idle: dict[T, float] = {}  # Since when; the earliest first.
-        self.busy: set[T] = set()
+        self._idle: dict[socket, float] = {}  # Since when; the earliest first.
+        self.busy: set[socket] = set()
 
     @property
     def full(self) -> bool:
         return len(self._idle) + len(self.busy) >= self._limit
 
-    def set_idle(self, connection: T, now: float) -> None:
+    def set_idle(self, connection: socket, now: float) -> None:
         self.remove(connection)
         self._idle[connection] = now
 
-    def set_busy(self, connection: T) -> None:
+    def set_busy(self, connection: socket) -> None:
         self.remove(connection)
         self.busy.add(connection)
 
-    def remove(self, connection: T) -> None:
+    def remove(self, connection: socket) -> None:
         self._idle.pop(connection, None)
         self.busy.discard(connection)
 
-    def take_longest_idle(self, now: float) -> T | None:
+    def take_longest_idle(self, now: float) -> socket | None:
         for connection, since in self._idle.items():
             if now - since < GRACE_SECONDS:
                 break

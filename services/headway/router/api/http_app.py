@@ -1,6 +1,5 @@
 """The router's HTTP port: probes and metrics for anyone, the APIs for those with the key."""
 
-import socket
 from importlib.metadata import version
 from typing import Any
 
@@ -22,9 +21,7 @@ from headway.router.ranks.metrics import scrape_targets
 from headway.router.requests.call import count_refusal, echo_of, label_call, log_failure
 
 
-def make_app(
-    router: Router, security: Security, connections: Connections[socket.socket]
-) -> FastAPI:
+def make_app(router: Router, security: Security, connections: Connections) -> FastAPI:
     app = FastAPI(title="Headway", version=version("headway"), openapi_url=None)
 
     @app.get("/health", response_class=PlainTextResponse)

@@ -44,7 +44,7 @@ class HttpServer(uvicorn.Server):
         self,
         app: ASGIApp,
         router: Router,
-        connections: Connections[socket.socket],
+        connections: Connections,
         identity: Reloading[Identity] | None,
     ) -> None:
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:
