@@ -18,9 +18,7 @@ OUTCOMES = ("stop", "length", "tool_calls", "cancelled", *FAILURES, *REFUSALS)
 class RequestMetrics:
     def __init__(self) -> None:
         self.registry = new_registry()
-        Gauge(
-            "headway_router_start_time_seconds", "When this router started.", registry=self.registry
-        ).set_to_current_time()
+        self._gauge("router_start_time_seconds", "When this router started.").set_to_current_time()
         self._time_to_first_token = self._histogram(
             "time_to_first_token", "From arrival at the router to the first token leaving it."
         )
@@ -34,38 +32,28 @@ class RequestMetrics:
         self.duration = self._histogram(
             "request_duration", "From arrival at the router to the last token leaving it."
         )
-        self.replays = Counter(
-            "headway_replays", "Times that a request lost its rank.", registry=self.registry
+        self.replays = self._counter("replays", "Times that a request lost its rank.")
+        self.generated_tokens = self._counter(
+            "generated_tokens", "Tokens that have left the router."
         )
-        self.generated_tokens = Counter(
-            "headway_generated_tokens", "Tokens that have left the router.", registry=self.registry
-        )
-        ended = Counter(
-            "headway_requests", "Requests, by how they ended.", ["outcome"], registry=self.registry
-        )
+        ended = self._counter("requests", "Requests, by how they ended.", "outcome")
         self._outcomes = {outcome: ended.labels(outcome) for outcome in OUTCOMES}
-        self._tenant_requests = Counter(
-            "headway_tenant_requests",
-            "Each tenant's requests, by how they ended.",
-            ["tenant", "outcome"],
-            registry=self.registry,
+        self._tenant_requests = self._counter(
+            "tenant_requests", "Each tenant's requests, by how they ended.", "tenant", "outcome"
         )
-        self._tenant_tokens = Counter(
-            "headway_tenant_tokens",
+        self._tenant_tokens = self._counter(
+            "tenant_tokens",
             "The usage of each tenant's ended requests. Cached tokens are a part of the prompt's.",
-            ["tenant", "kind"],
-            registry=self.registry,
+            "tenant",
+            "kind",
         )
 
     def watch(self, budget: MemoryBudget) -> None:
-        Gauge(
-            "headway_request_memory_bytes",
+        self._gauge(
+            "request_memory_bytes",
             "Memory that calls hold in this router, as its budget counts it.",
-            registry=self.registry,
         ).set_function(lambda: budget.used)
-        Gauge(
-            "headway_request_memory_limit_bytes", "This router's budget.", registry=self.registry
-        ).set(budget.limit)
+        self._gauge("request_memory_limit_bytes", "This router's budget.").set(budget.limit)
 
     def first_token(self, timings: Timings) -> None:
         self._time_to_first_token.observe(timings.time_to_first_token_seconds)
@@ -84,6 +72,12 @@ class RequestMetrics:
         if with_prompt and usage.completion_tokens:
             self._tenant_tokens.labels(tenant, "prompt").inc(usage.prompt_tokens)
             self._tenant_tokens.labels(tenant, "cached").inc(usage.cached_tokens)
+
+    def _counter(self, name: str, help: str, *labels: str) -> Counter:
+        return Counter(f"headway_{name}", help, labels, registry=self.registry)
+
+    def _gauge(self, name: str, help: str) -> Gauge:
+        return Gauge(f"headway_{name}", help, registry=self.registry)
 
     def _histogram(self, name: str, help: str, *labels: str) -> Histogram:
         return Histogram(
