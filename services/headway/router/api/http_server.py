@@ -35,7 +35,7 @@ MAX_UNSENT_BYTES = 128 << 10
 
 _LARGE_HEAD = f"the headers are larger than {MAX_HEAD_BYTES} bytes"
 _NOT_HTTP = "the request is not valid HTTP"
-_FRAMING = (b"connection", b"content-length", b"transfer-encoding")
+_FRAMING = (b"connection:", b"content-length:", b"transfer-encoding:")
 _BAD_REQUEST = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%s"
 
 
@@ -175,17 +175,14 @@ class Connection(asyncio.Protocol):
     def on_message_begin(self) -> None:
         self._target = b""
         self._headers: list[tuple[bytes, bytes]] = []
-        self._head_bytes = 0
         if len(self._unanswered) > MAX_PIPELINED:
             raise invalid(f"over {MAX_PIPELINED} requests were sent ahead on one connection")
 
     def on_url(self, url: bytes) -> None:
         self._target += url
-        self._count_head(len(url))
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers.append((name.lower(), value))
-        self._count_head(len(name) + len(b": ") + len(value) + len(b"\r\n"))
         if len(self._headers) > MAX_HEADERS:
             raise invalid(f"there are over {MAX_HEADERS} headers")
 
@@ -193,8 +190,11 @@ class Connection(asyncio.Protocol):
         """To uvicorn, a head announces no body and does not end the connection. It would close one
         in the middle of a body, and the reset would lose an early refusal."""
         self._progressed = True
+        lines = [b"%s: %s\r\n" % pair for pair in self._headers]
+        if len(self._target) + sum(map(len, lines)) > MAX_HEAD_BYTES:
+            raise invalid(_LARGE_HEAD)
         head = b"%s %s HTTP/1.1\r\n" % (self._parser.get_method(), self._target)
-        head += b"".join(b"%s: %s\r\n" % pair for pair in self._headers if pair[0] not in _FRAMING)
+        head += b"".join(line for line in lines if not line.startswith(_FRAMING))
         length = int(dict(self._headers).get(b"content-length", 0))
         self._upload = Upload(self._server.router.budget, length)
         self._unanswered.append((head + b"\r\n", self._upload))
@@ -238,11 +238,6 @@ class Connection(asyncio.Protocol):
         """uvicorn says so in its reply, or some clients would send on the connection again."""
         if self._is_last and len(self._unanswered) <= 1:
             self._uvicorn.shutdown()
-
-    def _count_head(self, size: int) -> None:
-        self._head_bytes += size
-        if self._head_bytes > MAX_HEAD_BYTES:
-            raise invalid(_LARGE_HEAD)
 
     def _refuse(self, error: RequestError) -> None:
         log_failure(error)
