@@ -138,8 +138,8 @@ def test_a_lease_is_fetched_once_with_its_window_and_state_but_not_the_skipped_b
     assert caplog.text.count("the lease has ended") == 1
 
 
-def test_a_lease_that_has_been_aborted_is_not_sent(peer, monkeypatch, caplog):
-    monkeypatch.setattr(lending, "ANSWER_SECONDS", 0.01)
+def test_a_lease_that_has_been_aborted_is_refused_with_no_wait(peer, monkeypatch, caplog):
+    monkeypatch.setattr(lending, "ANSWER_SECONDS", 60)
     peer.start(7, 8, lease=b"key")
     peer.command(abort_transfer=7)
     worker = Worker()

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 
 import grpc
@@ -17,6 +18,7 @@ from headway.worker.scheduler_link import SchedulerLink
 CHUNK_BYTES = 1 << 20
 MAX_FETCH_CALLS = 64  # At once.
 MAX_FIND_CALLS = 64  # At once. They are counted apart, since they can wait for long.
+MAX_UNFETCHED = 4096
 ANSWER_SECONDS = 1.0  # A busy scheduler answers late, and a fetch can overtake its lease.
 WAIT_SECONDS = 120.0  # For a prefix that is being computed.
 
@@ -34,6 +36,7 @@ class Lending(TransferServicer):
         self._changed = threading.Condition()
         self._inquiry_ids = itertools.count(1)
         self._answers: dict[Key, Answer] = {}  # None while it is awaited.
+        self._unfetched = deque[Key](maxlen=MAX_UNFETCHED)  # Ended leases: none is waited for.
         self._fetches = threading.Semaphore(MAX_FETCH_CALLS)
         self._finds = threading.Semaphore(MAX_FIND_CALLS)
         scheduler.watchers.append(self._give_up_inquiries)
@@ -102,14 +105,15 @@ class Lending(TransferServicer):
 
     def _take(self, key: Key, seconds: float, context: grpc.ServicerContext) -> Answer:
         with self._changed:
-            self._answers.setdefault(key, None)
+            self._answers.setdefault(key, 0 if key in self._unfetched else None)
             _after_call(context, lambda: self.answer(key, 0))
             self._changed.wait_for(lambda: self._answers.get(key) is not None, seconds)
             return self._answers.pop(key, None)
 
     def _take_back(self, key: bytes) -> None:
         with self._changed:
-            self._answers.pop(key, None)
+            if self._answers.pop(key, None):
+                self._unfetched.append(key)
 
     def _give_up_inquiries(self, new_session: int) -> None:
         """The scheduler has forgotten them."""
