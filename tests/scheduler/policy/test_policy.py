@@ -325,7 +325,9 @@ def test_a_request_that_has_been_preempted_passes_nobody():
     rank.add(0, [0] * 8, 6)
     rank.step()
     rank.add(1, [1] * 30, priority=-1)
-    rank.add(2, [2]).preempted = True
+    preempted = request(2, [2])
+    preempted.preempted = True
+    rank.core.add(preempted)
     rank.add(3, [3])
     assert list(rank.step()) == [0, 3]
 
