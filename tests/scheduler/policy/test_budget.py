@@ -11,6 +11,7 @@ from headway.scheduler.policy.cost.step_times import StepTimes
 from headway.scheduler.settings import Scheduling
 from headway.v1.batch_pb2 import Demand, ForwardComplete
 from tests.figures.budget import Mix, outcome
+from tests.support.fake_worker import request, scheduler
 
 TIMED = Scheduling(target_step_ms=1000)
 LONG_PROMPT = Work(decoding=0, prefill_tokens=100_000)
@@ -54,9 +55,11 @@ def test_a_budget_has_a_floor_and_a_ceiling(settings):
 
 
 def test_a_pinned_budget_outranks_the_target():
-    pinned = make_budget(Scheduling(max_step_tokens=7, target_step_ms=1000))
-    observe(pinned, [7], 100)
-    assert pinned.tokens(Work(3, 100), 0) == 7
+    core = scheduler(Scheduling(max_step_tokens=500, target_step_ms=1), 1000, 4)
+    core.add(request(1, [1] * 2000))
+    for step in (1, 2):
+        assert core.form_batch(step, 0.0).token_counts == [500]
+        core.complete(ForwardComplete(seconds=100, group_token_counts=[500]))
 
 
 def own_devices(counts):

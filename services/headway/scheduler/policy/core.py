@@ -54,7 +54,7 @@ class Scheduler:
         self.waiting = order.WaitingQueue()
         self.running: dict[int, Request] = {}
         self._counters = counters
-        self._budget = make_budget(settings)
+        self._budget = None if settings.max_step_tokens else make_budget(settings)
         self.budget = 0  # Of the last batch, in tokens.
         self.gap_seconds = 0.0  # Before the last step.
         speculates = settings.speculate == "lookup" and worker.capacity.checks_drafts
@@ -156,9 +156,9 @@ class Scheduler:
                 self.in_flight[request] = 1
         decoding = len(self.in_flight)
         work = Work(decoding, prefill_tokens=self._ready_tokens - decoding)
-        budget = min(self._budget.tokens(work, now), self._step_limit)
-        self.budget = budget
-        budget -= len(self.in_flight)
+        wanted = self._budget.tokens(work, now) if self._budget else self._step_limit
+        self.budget = min(wanted, self._step_limit)
+        budget = self.budget - decoding
 
         # After a preemption there is no room to spare, and a new request would be the next victim.
         admitting = not preempted or not self.running
@@ -473,7 +473,8 @@ class Scheduler:
         tokens = sum(ran.values())
         self._tokens_computed += tokens
         if result.seconds:  # Otherwise there was no forward pass.
-            self._budget.observe(result, self._demand)
+            if self._budget is not None:
+                self._budget.observe(result, self._demand)
             self.fetch_costs.observe_step(result)
             if self._drafts is not None:
                 self._drafts.observe(result, self._demand)

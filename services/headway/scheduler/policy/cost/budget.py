@@ -31,9 +31,7 @@ class Plan(NamedTuple):
     expires: float
 
 
-def make_budget(settings: Scheduling) -> "PinnedBudget | TimedBudget | FirstTokenBudget":
-    if settings.max_step_tokens:
-        return PinnedBudget(settings.max_step_tokens)
+def make_budget(settings: Scheduling) -> "TimedBudget | FirstTokenBudget":
     if settings.target_step_ms:
         return TimedBudget(settings.target_step_ms / 1000)
     return FirstTokenBudget(settings.max_step_ms / 1000)
@@ -56,17 +54,6 @@ class Peers:
         """With no prompt left anywhere, the next step may be far off, and this one no guide."""
         if not work.prefill_tokens and not self.tokens:
             self.sharers = 1
-
-
-class PinnedBudget:
-    def __init__(self, tokens: int) -> None:
-        self._tokens = tokens
-
-    def tokens(self, work: Work, now: float) -> int:
-        return self._tokens
-
-    def observe(self, result: ForwardComplete, own: Demand) -> None:
-        """It has nothing to learn."""
 
 
 class TimedBudget:
