@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from headway.common.steps.limits import BUDGET_CEILING
 from headway.scheduler.policy.cost.arrivals import Arrivals
-from headway.scheduler.policy.cost.budget import FLOOR, Work, make_budget
+from headway.scheduler.policy.cost.budget import FLOOR, make_budget
 from headway.scheduler.policy.cost.step_times import StepTimes
 from headway.scheduler.settings import Scheduling
 from headway.v1.batch_pb2 import Demand, ForwardComplete
@@ -14,7 +14,7 @@ from tests.figures.budget import Mix, outcome
 from tests.support.fake_worker import request, scheduler
 
 TIMED = Scheduling(target_step_ms=1000)
-LONG_PROMPT = Work(decoding=0, prefill_tokens=100_000)
+LONG_PROMPT = 100_000
 
 
 def observe(budget, counts, seconds, gap=0.0, **demand):
@@ -31,7 +31,7 @@ def observe(budget, counts, seconds, gap=0.0, **demand):
 def test_a_timed_budget_settles_where_the_groups_step_meets_the_target(ranks, fixed, each):
     budgets = [make_budget(TIMED) for _ in range(ranks)]
     for _ in range(40):
-        counts = [one.tokens(LONG_PROMPT, 0) for one in budgets]
+        counts = [one.tokens(0, LONG_PROMPT, 0) for one in budgets]
         seconds = fixed + each * sum(counts)
         assert seconds < 1.05
         for one in budgets:
@@ -40,7 +40,7 @@ def test_a_timed_budget_settles_where_the_groups_step_meets_the_target(ranks, fi
 
     for _ in range(100):  # Decoding teaches it nothing wrong, and leaves it the whole step.
         observe(budgets[0], [1] * ranks, fixed + each * ranks)
-    assert budgets[0].tokens(LONG_PROMPT, 0) == pytest.approx(sum(counts), rel=0.05)
+    assert budgets[0].tokens(0, LONG_PROMPT, 0) == pytest.approx(sum(counts), rel=0.05)
 
 
 @pytest.mark.parametrize("settings", [TIMED, Scheduling()])
@@ -48,10 +48,10 @@ def test_a_budget_has_a_floor_and_a_ceiling(settings):
     slow, fast = make_budget(settings), make_budget(settings)
     for tokens in [50, 2000] * 15:
         for budget, seconds in ((slow, 100 + tokens), (fast, 0.01 + 1e-8 * tokens)):
-            budget.tokens(LONG_PROMPT, 0)
+            budget.tokens(0, LONG_PROMPT, 0)
             observe(budget, [tokens], seconds, arrivals=1, arrival_tokens=[100_000])
-    assert slow.tokens(Work(200, 100_000), 1) == 200 + FLOOR
-    assert fast.tokens(LONG_PROMPT, 1) == BUDGET_CEILING
+    assert slow.tokens(200, 100_000, 1) == 200 + FLOOR
+    assert fast.tokens(0, LONG_PROMPT, 1) == BUDGET_CEILING
 
 
 def test_a_pinned_budget_outranks_the_target():
@@ -75,7 +75,7 @@ def taught(per_second, lengths, seconds_of=own_devices, ranks=16, **settings):
     budget, now = make_budget(Scheduling(**settings)), 0.0
     shapes = cycle(([100, 0], [100, 100], [1000, 0], [1000, 1000], [4000, 0]))
     for length, shape in zip(lengths * (300 // len(lengths)), shapes, strict=False):
-        budget.tokens(Work(0, 0), now)
+        budget.tokens(0, 0, now)
         counts = shape + [0] * (ranks - 2)
         observe(budget, counts, seconds_of(counts), arrivals=1, arrival_tokens=[length])
         now += 1 / per_second
@@ -84,7 +84,7 @@ def taught(per_second, lengths, seconds_of=own_devices, ranks=16, **settings):
 
 def chunk(per_second, lengths, waiting=4000, **more):
     budget, now = taught(per_second, lengths, **more)
-    return budget.tokens(Work(0, waiting), now)
+    return budget.tokens(0, waiting, now)
 
 
 def test_a_long_prompt_is_split_only_if_others_would_wait_behind_it():
@@ -107,7 +107,7 @@ def test_batches_grow_under_a_backlog_when_many_ranks_seem_to_share_their_cores(
     for counts in ([64] + [0] * (ranks - 1), [64] * ranks):
         observe(budget, counts, shared_cores(counts))
     for now in range(20):
-        counts = [budget.tokens(LONG_PROMPT, now)] * ranks
+        counts = [budget.tokens(0, LONG_PROMPT, now)] * ranks
         backlog = {"arrivals": 200, "arrival_tokens": [4000], "prefill_tokens": ranks * 100_000}
         observe(budget, counts, shared_cores(counts), **backlog)
     assert counts[0] > 2000
@@ -121,7 +121,7 @@ def test_a_burst_is_cleared_by_several_chunks_a_step():
 def test_no_step_is_planned_to_exceed_the_bound_on_the_token_gap():
     budget, now = taught(0.01, [100_000], max_step_ms=200)
     observe(budget, [1000] + [0] * 15, 0.16, decoding=160)
-    assert budget.tokens(Work(10, 100_000), now) == pytest.approx(1400, abs=1)
+    assert budget.tokens(10, 100_000, now) == pytest.approx(1400, abs=1)
 
 
 @pytest.mark.parametrize(("tokens_left", "chunk"), [(1, 1000), (0, 1400)])
@@ -129,15 +129,15 @@ def test_the_gap_between_steps_is_part_of_their_cost_unless_it_may_be_idle_time(
     budget, now = taught(0.01, [100_000], max_step_ms=200)
     for _ in range(80):
         observe(budget, [1000] + [0] * 15, 0.16, gap=0.04, prefill_tokens=tokens_left)
-    assert budget.tokens(LONG_PROMPT, now) == pytest.approx(chunk, abs=1)
+    assert budget.tokens(0, LONG_PROMPT, now) == pytest.approx(chunk, abs=1)
 
 
 def test_on_shared_cores_only_a_peer_with_a_prompt_shares_the_step():
     budget, now = taught(0.01, [100_000], shared_cores, ranks=2, max_step_ms=260)
     observe(budget, [1000, 30], 0.163, prefilling_ranks=1)
-    assert budget.tokens(LONG_PROMPT, now) == pytest.approx(2000, abs=1)
+    assert budget.tokens(0, LONG_PROMPT, now) == pytest.approx(2000, abs=1)
     observe(budget, [1000, 30], 0.163, prefilling_ranks=2)
-    assert budget.tokens(LONG_PROMPT, now) == pytest.approx(1000, abs=1)
+    assert budget.tokens(0, LONG_PROMPT, now) == pytest.approx(1000, abs=1)
 
 
 @pytest.mark.parametrize("settings", [{"max_step_ms": 260}, {"target_step_ms": 260}])
@@ -147,9 +147,9 @@ def test_a_peer_keeps_no_share_once_the_group_has_run_out_of_prompts(
 ):
     budget, now = taught(0.01, [100_000], shared_cores, ranks=2, **settings)
     observe(budget, [0, 1000], 0.16, prefill_tokens=tokens_left)
-    half = budget.tokens(LONG_PROMPT, now)
-    budget.tokens(Work(0, 0), now)
-    assert budget.tokens(LONG_PROMPT, now) == pytest.approx(2 * half / sharers, abs=2)
+    half = budget.tokens(0, LONG_PROMPT, now)
+    budget.tokens(0, 0, now)
+    assert budget.tokens(0, LONG_PROMPT, now) == pytest.approx(2 * half / sharers, abs=2)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ STEPS = st.tuples(
     st.just(0.0) | st.floats(1e-6, 1e4),
     st.integers(0, 10**6),
     st.lists(st.integers(1, 10**6), max_size=5),
-    st.builds(Work, st.integers(0, 256), st.integers(0, 10**7)),
+    st.tuples(st.integers(0, 256), st.integers(0, 10**7)),
 )
 
 
@@ -198,6 +198,6 @@ STEPS = st.tuples(
 def test_any_history_gives_a_budget_within_its_limits(steps):
     budget, now = make_budget(Scheduling()), 0.0
     for counts, seconds, arrivals, lengths, work in steps:
-        assert work.decoding + FLOOR <= budget.tokens(work, now) <= BUDGET_CEILING
+        assert work[0] + FLOOR <= budget.tokens(*work, now) <= BUDGET_CEILING
         observe(budget, counts, seconds, arrivals=arrivals, arrival_tokens=lengths)
         now += seconds

@@ -5,7 +5,7 @@ from itertools import islice
 
 from headway.common.steps.limits import MAX_STEP_TOKENS
 from headway.scheduler.policy.cache.block_manager import BlockManager
-from headway.scheduler.policy.cost.budget import Work, make_budget
+from headway.scheduler.policy.cost.budget import make_budget
 from headway.scheduler.policy.cost.drafts import Drafts
 from headway.scheduler.policy.cost.fetch_costs import FetchCosts
 from headway.scheduler.policy.prefixes.saves import Saves
@@ -155,8 +155,8 @@ class Scheduler:
             if request.remaining == 1 and not request.deferred:
                 self.in_flight[request] = 1
         decoding = len(self.in_flight)
-        work = Work(decoding, prefill_tokens=self._ready_tokens - decoding)
-        wanted = self._budget.tokens(work, now) if self._budget else self._step_limit
+        prompts = self._ready_tokens - decoding  # In tokens.
+        wanted = self._budget.tokens(decoding, prompts, now) if self._budget else self._step_limit
         self.budget = min(wanted, self._step_limit)
         budget = self.budget - decoding
 
@@ -176,7 +176,7 @@ class Scheduler:
 
         if not self.in_flight and not even_empty:
             return None
-        self._report_demand(batch, work)
+        self._report_demand(batch, decoding, prompts)
         if budget > 0 and not batch.demand.prefilling_ranks:
             self._add_drafts(batch, budget)
         batch.released.extend(self._released)
@@ -260,12 +260,12 @@ class Scheduler:
         request.draft = []
         return wrong
 
-    def _report_demand(self, batch: Batch, work: Work) -> None:
-        prefilled = sum(self.in_flight.values()) - work.decoding
+    def _report_demand(self, batch: Batch, decoding: int, prefill_tokens: int) -> None:
+        prefilled = sum(self.in_flight.values()) - decoding
         self._demand = self._next_demand
         self._next_demand = Demand()
-        self._demand.decoding = work.decoding
-        self._demand.prefill_tokens = max(0, work.prefill_tokens - prefilled)
+        self._demand.decoding = decoding
+        self._demand.prefill_tokens = max(0, prefill_tokens - prefilled)
         self._demand.prefilling_ranks = int(prefilled > 0)
         batch.demand.CopyFrom(self._demand)
 

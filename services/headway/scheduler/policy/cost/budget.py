@@ -17,13 +17,6 @@ NEWEST_GAP_WEIGHT = 0.125
 PLAN_SECONDS = 0.25  # How long a plan is kept. Making one takes about a millisecond.
 
 
-class Work(NamedTuple):
-    """What a rank has for its next batch."""
-
-    decoding: int  # Requests.
-    prefill_tokens: int
-
-
 class Plan(NamedTuple):
     costs: Costs  # The fixed cost includes the gap between steps, and the requests that decode.
     chunk: int  # Prompt tokens in a full batch, or in a full step if the ranks share their cores.
@@ -50,9 +43,9 @@ class Peers:
         self.tokens = max(0, group.prefill_tokens - own.prefill_tokens)
         self.sharers = 1 + max(0, group.prefilling_ranks - own.prefilling_ranks)
 
-    def forget_if_idle(self, work: Work) -> None:
+    def forget_if_idle(self, own_tokens: int) -> None:
         """With no prompt left anywhere, the next step may be far off, and this one no guide."""
-        if not work.prefill_tokens and not self.tokens:
+        if not own_tokens and not self.tokens:
             self.sharers = 1
 
 
@@ -69,10 +62,10 @@ class TimedBudget:
         self._group_tokens = float(START)
         self._peers = Peers()
 
-    def tokens(self, work: Work, now: float) -> int:
-        self._peers.forget_if_idle(work)
+    def tokens(self, decoding: int, prefill_tokens: int, now: float) -> int:
+        self._peers.forget_if_idle(prefill_tokens)
         share = round(self._group_tokens / self._peers.sharers)
-        return max(min(share, BUDGET_CEILING), work.decoding + FLOOR)
+        return max(min(share, BUDGET_CEILING), decoding + FLOOR)
 
     def observe(self, result: ForwardComplete, own: Demand) -> None:
         total, seconds = sum(result.group_token_counts), result.seconds
@@ -105,15 +98,15 @@ class FirstTokenBudget:
         self._gap = 0.0  # Seconds between two steps, as a running mean.
         self._work_left = False  # After the latest step. If so, the next gap holds no idle time.
 
-    def tokens(self, work: Work, now: float) -> int:
+    def tokens(self, decoding: int, prefill_tokens: int, now: float) -> int:
         self._previous_batch = min(self._latest_batch, now)
         self._latest_batch = now
-        self._peers.forget_if_idle(work)
+        self._peers.forget_if_idle(prefill_tokens)
         # A step that only decodes has no use for a new plan, which would lengthen the gap.
-        if work.prefill_tokens and (self._plan is None or now >= self._plan.expires):
+        if prefill_tokens and (self._plan is None or now >= self._plan.expires):
             self._plan = self._make_plan(now)
-        chunk = START if self._plan is None else self._chunk(self._plan, work.prefill_tokens)
-        return max(min(work.decoding + chunk, BUDGET_CEILING), work.decoding + FLOOR)
+        chunk = START if self._plan is None else self._chunk(self._plan, prefill_tokens)
+        return max(min(decoding + chunk, BUDGET_CEILING), decoding + FLOOR)
 
     def observe(self, result: ForwardComplete, own: Demand) -> None:
         group = result.group_demand
