@@ -51,12 +51,12 @@ def test_a_short_prompt_overtakes_a_long_one_that_has_begun_and_decoding_never_w
 def test_committed_tokens_are_those_a_new_request_cannot_join(dispatch, committed):
     dispatcher = Dispatcher(Rank(max_step_tokens=10, dispatch=dispatch).core, 1, lambda batch: None)
     dispatcher.submit(request(0, [0] * 8), 0.0)
-    seen = [dispatcher.committed]
+    seen = [dispatcher.load().committed_tokens]
     dispatcher.submit(request(1, [1] * 30), 0.0)
-    seen.append(dispatcher.committed)
+    seen.append(dispatcher.load().committed_tokens)
     dispatcher.cancel(0, 0.0)
-    assert [*seen, dispatcher.committed] == committed
-    assert dispatcher.backlog == 30
+    assert [*seen, dispatcher.load().committed_tokens] == committed
+    assert dispatcher.load().backlog_tokens == 30
 
 
 def test_a_cached_prefix_counts_as_done():

@@ -252,7 +252,11 @@ class Mesh:
         assert not self.live, "deadlock"
         self.check_pools()
         for rank in self.ranks.values():
-            assert rank.dispatcher.empty and not rank.dispatcher.backlog and not rank.inquiries
+            assert (
+                rank.dispatcher.empty
+                and not rank.dispatcher.load().backlog_tokens
+                and not rank.inquiries
+            )
             assert not rank.core.waits._leader_of
 
     def total(self, counter):

@@ -159,7 +159,10 @@ class HandOffs:
                 check_pools(side.core)
         self.time_passes(50_000)
         assert not self.live, "deadlock"
-        assert all(side.dispatcher.empty and not side.dispatcher.backlog for side in self.sides)
+        assert all(
+            side.dispatcher.empty and not side.dispatcher.load().backlog_tokens
+            for side in self.sides
+        )
         counters = self.decode.counters
         if not counters.kv_transfer_failures and not counters.preemptions:
             assert counters.prefill_tokens == 0

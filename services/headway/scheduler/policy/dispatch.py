@@ -36,31 +36,21 @@ class Dispatcher:
         return len(self.scheduler.waiting) + unqueued
 
     @property
-    def backlog(self) -> int:
-        return self.scheduler.backlog + sum(request.remaining for request in self._held.values())
-
-    @property
-    def committed(self) -> int:
-        """The part of the backlog in steps that a new request is too late for."""
-        scheduler, in_flight = self.scheduler, self.scheduler.in_flight_tokens
-        return (
-            min(scheduler.backlog, in_flight + scheduler.budget)
-            if self._next_is_fixed
-            else in_flight
-        )
-
-    @property
     def empty(self) -> bool:
         return not (self.waiting or self._in_flight or self.scheduler.pool.in_use)
 
     def load(self) -> Load:
         scheduler = self.scheduler
+        backlog, committed = scheduler.backlog, scheduler.in_flight_tokens
+        if self._next_is_fixed:  # A new request is too late for the next step too.
+            committed = min(backlog, committed + scheduler.budget)
+        held = sum(request.remaining for request in self._held.values())
         return Load(
             requests_waiting=self.waiting,
             requests_running=scheduler.holding,
             kv_blocks_in_use=scheduler.pool.in_use,
-            backlog_tokens=self.backlog + self.grammars.backlog,
-            committed_tokens=self.committed,
+            backlog_tokens=backlog + held + self.grammars.backlog,
+            committed_tokens=committed,
             step_token_budget=scheduler.budget,
             step_gap_seconds=scheduler.gap_seconds,
             fetch_cost=scheduler.fetch_costs.peer_ratio,
