@@ -80,7 +80,7 @@ class Rank:
         self._owes_drained = False
         self._membership = Membership()
         self._owners: dict[int, Owner] = {}
-        self.cache_feed = CacheFeed()
+        self.cache_feed = CacheFeed(BlockPool(0))
         self.watchers: set[Callable[[], None]] = set()  # Called when the status may have changed.
 
     @property
@@ -204,7 +204,7 @@ class Rank:
         self._owes_drained = False
         self._dispatcher = None
         self._cause = cause
-        self.cache_feed.follow(BlockPool(0))
+        self.cache_feed = CacheFeed(BlockPool(0))
         error = self._unavailable()
         for request_id, owner in list(self._owners.items()):
             owner.fail(request_id, error, in_flight=request_id in suspects, lost_worker=lost_worker)
@@ -290,7 +290,7 @@ class Rank:
         scheduler.limit_steps(self._membership.max_step_tokens)
         self._dispatcher = Dispatcher(scheduler, session, worker.send)
         self._cause = ""
-        self.cache_feed.follow(scheduler.pool)
+        self.cache_feed = CacheFeed(scheduler.pool)
         log.log(DETAIL, "ready")
 
     def _changed(self) -> None:

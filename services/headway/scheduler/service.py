@@ -79,7 +79,6 @@ class RouterStream:
         )
 
     def close(self) -> None:
-        self._rank.cache_feed.leave(self)
         for ours in reversed([*self._theirs]):  # Queued ones first, so that none is admitted.
             self._rank.cancel(ours)
 

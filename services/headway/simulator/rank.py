@@ -42,8 +42,7 @@ class SimulatedRank:
         self.scheduler = Scheduler(scheduling, worker, self.counters, self.transfers.on_command)
         self._dispatcher = Dispatcher(self.scheduler, 0, self._send)
         self._info = RankInfo(max_queue=scheduling.max_queue, lends_prefixes=True, worker=worker)
-        self._feed = CacheFeed()
-        self._feed.follow(self.scheduler.pool)
+        self._feed = CacheFeed(self.scheduler.pool)
         self._last_submission = 0
         self._membership = Membership()
 

@@ -1,5 +1,6 @@
 import pytest
 
+from headway.router.ranks.view import RankView
 from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.cache.feed import CacheFeed
 from headway.scheduler.policy.core import LOOK_AHEAD
@@ -384,12 +385,12 @@ def test_a_wake_for_a_step_that_has_had_its_batch_is_ignored():
 
 
 def test_a_router_that_is_more_than_a_pool_behind_gets_the_whole_cache():
-    rank, feed = Rank(blocks=4), CacheFeed()
-    feed.follow(rank.core.pool)
-    feed.take("slow")
+    rank, slow, quick = Rank(blocks=4), RankView(), RankView()
+    feed = CacheFeed(rank.core.pool)
+    feed.take(slow)
     for id in range(3):
         rank.add(id, [id] * 16)
         rank.step()
-        feed.take("quick")
-    changes = feed.take("slow")
+        feed.take(quick)
+    changes = feed.take(slow)
     assert (changes.cleared, len(changes.stored), len(changes.evicted)) == (True, 4, 0)

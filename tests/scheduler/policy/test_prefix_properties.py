@@ -57,8 +57,7 @@ class Rank:
         )
         self.dispatcher = Dispatcher(self.core, 1, self.batches.append)
         self.worker = FakeWorker(size, mesh.window, mesh.slots > 0)
-        self.open, self.inquiries, self.feed = {}, {}, CacheFeed()
-        self.feed.follow(self.core.pool)
+        self.open, self.inquiries, self.feed = {}, {}, CacheFeed(self.core.pool)
 
     def report_to(self, router, view):
         worker = {
@@ -68,7 +67,7 @@ class Rank:
         }
         info = {"max_queue": 1000, "lends_prefixes": True, "worker": worker}
         status = RankStatus(info=info, membership={"epoch": 1}, load=self.dispatcher.load())
-        view.update(ServeResponse(status=status, last_submission=1, cache=self.feed.take(router)))
+        view.update(ServeResponse(status=status, last_submission=1, cache=self.feed.take(view)))
 
     def hear_command(self):
         command = self.commands.popleft()

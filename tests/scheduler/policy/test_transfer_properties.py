@@ -40,8 +40,7 @@ class Side:
         )
         self.dispatcher = Dispatcher(self.core, 1, self.batches.append)
         self.worker, self.open = FakeWorker(block_size, window, state_slots > 0), {}
-        self.feed, self.view = CacheFeed(), RankView()
-        self.feed.follow(self.core.pool)
+        self.feed, self.view = CacheFeed(self.core.pool), RankView()
 
     def hear_command(self):
         command = self.commands.popleft()
@@ -146,7 +145,7 @@ class HandOffs:
 
     def a_router_that_catches_up_knows_the_cache(self):
         for side in self.sides:
-            side.view.update(ServeResponse(cache=side.feed.take("router")))
+            side.view.update(ServeResponse(cache=side.feed.take(side.view)))
             assert side.view.cached == set(map(short_name, side.core.pool.published))
 
     def run(self):

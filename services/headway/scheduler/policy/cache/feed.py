@@ -1,5 +1,7 @@
 """What each router has yet to hear of the prefix cache."""
 
+from weakref import WeakKeyDictionary
+
 from headway.common.steps.block_hash import short_name
 from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.v1.scheduler_pb2 import CacheChanges
@@ -8,13 +10,9 @@ from headway.v1.scheduler_pb2 import CacheChanges
 class CacheFeed:
     """A reader that is new, or more than a pool behind, gets the whole cache."""
 
-    def __init__(self) -> None:
-        self._pool = BlockPool(0)
-        self._unsent: dict[object, dict[bytes, bool]] = {}
-
-    def follow(self, pool: BlockPool) -> None:
+    def __init__(self, pool: BlockPool) -> None:
         self._pool = pool
-        self._unsent.clear()
+        self._unsent = WeakKeyDictionary[object, dict[bytes, bool]]()  # By reader, while it lives.
 
     def take(self, reader: object) -> CacheChanges | None:
         if self._pool.changes:
@@ -29,9 +27,6 @@ class CacheFeed:
             stored=[short_name(digest) for digest, there in changes.items() if there],
             evicted=[short_name(digest) for digest, there in changes.items() if not there],
         )
-
-    def leave(self, reader: object) -> None:
-        self._unsent.pop(reader, None)
 
     def _hand_out(self) -> None:
         for reader, unsent in list(self._unsent.items()):
