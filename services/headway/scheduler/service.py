@@ -18,17 +18,14 @@ MAX_OUTPUTS_A_MESSAGE = 4096
 
 
 class RouterStream:
-    """One router's requests, and the updates that it has not been sent yet.
-
-    They are only noted here, and become a message after the next batch has left for the worker.
-    """
+    """One router's requests, and the outputs that it has not been sent yet."""
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._ours: dict[int, int] = {}  # The router's id: the rank's.
         self._theirs: dict[int, int] = {}
         self._last_submission = 0
-        self._updates: list[tuple[int, Progress] | Output] = []
+        self._outputs: list[Output] = []
         self.changed = asyncio.Event()
 
     def on_request(self, request: ServeRequest) -> None:
@@ -50,7 +47,7 @@ class RouterStream:
         if progress.failed:
             self.fail(ours, _cause_of_failure(progress.outcome))
         else:
-            self._updates.append((self._theirs[ours], progress))
+            self._note(_output(self._theirs[ours], progress))
 
     def fail(
         self, request_id: int, error: RequestError, *, in_flight: bool = False, lost_worker: int = 0
@@ -64,11 +61,10 @@ class RouterStream:
         del self._ours[self._theirs.pop(request_id)]
 
     def take(self) -> ServeResponse:
-        updates = self._updates[:MAX_OUTPUTS_A_MESSAGE]
-        self._updates = self._updates[MAX_OUTPUTS_A_MESSAGE:]
-        if not self._updates:
+        outputs = self._outputs[:MAX_OUTPUTS_A_MESSAGE]
+        self._outputs = self._outputs[MAX_OUTPUTS_A_MESSAGE:]
+        if not self._outputs:
             self.changed.clear()
-        outputs = [item if isinstance(item, Output) else _output(*item) for item in updates]
         return ServeResponse(
             protocol_version=PROTOCOL_VERSION,
             outputs=outputs,
@@ -83,7 +79,7 @@ class RouterStream:
             self._rank.cancel(ours)
 
     def _note(self, output: Output) -> None:
-        self._updates.append(output)
+        self._outputs.append(output)
         self.changed.set()
 
 
