@@ -15,7 +15,7 @@ from headway.scheduler.policy.queue import order
 from headway.scheduler.policy.queue.overdue import Overdue
 from headway.scheduler.policy.request import Jump, Progress, Request
 from headway.scheduler.settings import Scheduling
-from headway.v1.batch_pb2 import Batch, Demand, ForwardComplete, Outcome
+from headway.v1.batch_pb2 import Admission, Batch, Demand, ForwardComplete, Outcome
 from headway.v1.common_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
@@ -66,7 +66,7 @@ class Scheduler:
         self._tokens_computed = 0
         self._lacked_room = False  # For some request, since the last batch was begun.
         self.in_flight: dict[Request, int] = {}  # The batch in flight, with token counts.
-        self._admitted: dict[int, Request] = {}  # Running, but as yet unknown to the worker.
+        self._admitted: dict[int, Admission] = {}  # Running, but as yet unknown to the worker.
         self._released: list[int] = []  # Sequences that the worker has yet to forget.
 
     @property
@@ -164,9 +164,8 @@ class Scheduler:
         admitting = not preempted or not self.running
         in_order = self._prefills_in_order(overdue, step, now, admitting=admitting)
         while budget > 0 and (prefill := next(in_order, None)) is not None:
-            self.in_flight[prefill] = self.blocks.make_room(
-                prefill, min(prefill.remaining, budget), self._changes(prefill, batch)
-            )
+            chunk = min(prefill.remaining, budget)
+            self.in_flight[prefill] = self.blocks.make_room(prefill, chunk, batch)
             budget -= self.in_flight[prefill]
             self._overdue.forget(prefill.id)
             if self.in_flight[prefill] < prefill.remaining - 1:  # A last token needs no budget.
@@ -180,7 +179,7 @@ class Scheduler:
         if budget > 0 and not batch.demand.prefilling_ranks:
             self._add_drafts(batch, budget)
         batch.released.extend(self._released)
-        batch.admitted.extend(request.admission() for request in self._admitted.values())
+        batch.admitted.extend(self._admitted.values())
         self._released.clear()
         self._admitted.clear()
         batch.sequence_ids.extend([request.id for request in self.in_flight])
@@ -245,7 +244,7 @@ class Scheduler:
             return
         most = int(min(budget, self.blocks.spare_drafts(len(self.in_flight))))
         for request, draft in self._drafts.choose([*self.in_flight], most).items():
-            room = self.blocks.make_draft_room(request, len(draft), self._changes(request, batch))
+            room = self.blocks.make_draft_room(request, len(draft), batch)
             request.draft = draft[:room]
             self.in_flight[request] += room
             batch.drafts.add(sequence_id=request.id, token_ids=request.draft)
@@ -401,10 +400,6 @@ class Scheduler:
             self.blocks.grow(request, batch)
         return preempted
 
-    def _changes(self, request: Request, batch: Batch) -> Batch | None:
-        """Where its new blocks are to be noted: nowhere, if its admission will list them all."""
-        return None if request.id in self._admitted else batch
-
     def _preempt(self, request: Request, now: float) -> None:
         self._counters.preemptions += 1
         self._retire(request)
@@ -448,7 +443,7 @@ class Scheduler:
 
     def _start(self, request: Request, now: float) -> None:
         self.running[request.id] = request
-        self._admitted[request.id] = request
+        self._admitted[request.id] = request.admission()
         if request.remaining > 1:
             self._overdue.waits(request.id, now)
 

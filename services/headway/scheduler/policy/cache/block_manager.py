@@ -109,21 +109,19 @@ class BlockManager:
             self._add_block(request, batch)
         self.make_room(request, 1, batch)
 
-    def make_room(self, request: Request, tokens: int, batch: Batch | None) -> int:
+    def make_room(self, request: Request, tokens: int, batch: Batch) -> int:
         """For a chunk of up to so many tokens; returns how many. The `batch` tells the worker."""
         if self.windows is None:
             return tokens
-        blocks = self.windows.extend(request, tokens)
-        if batch is not None:
-            for block in blocks:
-                batch.new_blocks.add(sequence_id=request.id, block_id=block, windowed=True)
+        for block in self.windows.extend(request, tokens):
+            batch.new_blocks.add(sequence_id=request.id, block_id=block, windowed=True)
         return min(tokens, self.windows.room(request))
 
     def spare_drafts(self, decoding: int) -> float:
         """How many drafts there is room for beside so many requests. Each needs a state slot."""
         return math.inf if self.states is None else self.states.pool.available - decoding
 
-    def make_draft_room(self, request: Request, tokens: int, batch: Batch | None) -> int:
+    def make_draft_room(self, request: Request, tokens: int, batch: Batch) -> int:
         """For up to so many after its last one, with the blocks that are free; returns how many."""
         size, length = self.block_size, len(request.tokens)
         while len(request.blocks) * size < length + tokens and self.pool.available:
@@ -155,10 +153,9 @@ class BlockManager:
         if self.states is not None:
             self.states.release(holder)
 
-    def _add_block(self, request: Request, batch: Batch | None) -> None:
+    def _add_block(self, request: Request, batch: Batch) -> None:
         request.blocks.append(self.pool.take_one())
-        if batch is not None:
-            batch.new_blocks.add(sequence_id=request.id, block_id=request.blocks[-1])
+        batch.new_blocks.add(sequence_id=request.id, block_id=request.blocks[-1])
 
     def _lacks_block(self, request: Request) -> bool:
         return len(request.tokens) > len(request.blocks) * self.block_size
