@@ -12,9 +12,8 @@ from headway.common.host.resources import cpu_quota
 from headway.models.spec import ModelSpec
 from headway.scheduler.settings import Scheduling
 from headway.simulator import mesh
-from headway.simulator.cost import capacity
 from headway.simulator.settings import Simulating
-from headway.simulator.traffic import offering
+from headway.simulator.traffic import capacity, offering
 from tests.figures.report import AtMost, Figure, Figures
 
 PINNED = (256, 384, 512, 768, 1100, 1536, 2100, 3072, 4200, 8192)

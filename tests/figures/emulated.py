@@ -12,9 +12,8 @@ from headway.common.options import to_arguments
 from headway.models.spec import ModelSpec
 from headway.scheduler.settings import Scheduling
 from headway.simulator import mesh
-from headway.simulator.cost import capacity
 from headway.simulator.settings import Simulating
-from headway.simulator.traffic import offering, replayed
+from headway.simulator.traffic import capacity, offering, replayed
 from tests.figures.loads import keep, measure
 from tests.figures.report import AtLeast, Figure, Figures
 from tests.figures.served import Served, served, statuses, wait_ready

@@ -7,9 +7,8 @@ from headway.models.spec import ModelSpec
 from headway.scheduler.settings import Scheduling
 from headway.simulator import mesh
 from headway.simulator.compare import policies
-from headway.simulator.cost import capacity
 from headway.simulator.settings import Simulating
-from headway.simulator.traffic import offering
+from headway.simulator.traffic import capacity, offering
 from tests.figures.report import AtLeast, Figure, Figures
 
 MIX = (256, 512, 512, 1024, 1024, 4096)

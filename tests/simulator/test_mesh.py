@@ -9,10 +9,9 @@ from headway.bench.settings import Traffic
 from headway.bench.workload import Request, plan
 from headway.common.errors import HeadwayError
 from headway.scheduler.settings import Scheduling
-from headway.simulator.cost import capacity
 from headway.simulator.mesh import SimulatedMesh, run
 from headway.simulator.settings import Simulating
-from headway.simulator.traffic import offering, replayed
+from headway.simulator.traffic import capacity, offering, replayed
 from tests.figures.simulated import mean_ttfts
 
 PINNED = Scheduling(max_step_tokens=1000)

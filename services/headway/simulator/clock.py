@@ -14,10 +14,10 @@ class Clock:
     def __init__(self) -> None:
         self.now = 0.0
         self._order = itertools.count()
-        self._events: list[tuple[float, int, Callable[..., None], tuple[object, ...]]] = []
+        self._events: list[tuple[float, int, Callable[..., object], tuple[object, ...]]] = []
 
     def after(
-        self, seconds: float, event: Callable[[*Arguments], None], *arguments: *Arguments
+        self, seconds: float, event: Callable[[*Arguments], object], *arguments: *Arguments
     ) -> None:
         heapq.heappush(self._events, (self.now + seconds, next(self._order), event, arguments))
 

@@ -15,9 +15,14 @@ from headway.common.errors import HeadwayError
 from headway.common.options import flag
 from headway.scheduler.settings import Scheduling
 from headway.simulator import compare, fit, mesh
-from headway.simulator.cost import COSTS, capacity
 from headway.simulator.settings import Simulating
-from headway.simulator.traffic import measured, offering, replayed
+from headway.simulator.traffic import capacity, measured, offering, replayed
+
+# The settings that make up the cost model.
+COSTS = (
+    *("step_ms", "token_us", "shared_token_us", "experts_ms", "expert_share"),
+    *("transfer_us", "message_ms"),
+)
 
 
 def simulate(

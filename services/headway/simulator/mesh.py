@@ -63,7 +63,7 @@ class SimulatedMesh:
         if simulating.lose_at is not None:
             self._clock.after(simulating.lose_at, self._lose_rank, group, index, view)
         if simulating.return_at is not None:
-            self._clock.after(simulating.return_at, self._return_rank, group, index)
+            self._clock.after(simulating.return_at, self._start_rank, group, index, role)
 
     def _start_rank(self, group: SimulatedGroup, index: int, role: Role) -> RankView:
         rank = SimulatedRank(self._clock, self._simulating, self._scheduling, self._around)
@@ -84,9 +84,6 @@ class SimulatedMesh:
             if choice.rank is view:
                 self._balancer.settle(choice)
                 self._clock.after(self._delay, self._submit, request)
-
-    def _return_rank(self, group: SimulatedGroup, index: int) -> None:
-        self._start_rank(group, index, "mixed")
 
     def serve(self, requests: Sequence[Request], on_end: Callable[[], None]) -> list[Sample]:
         self._requests = requests

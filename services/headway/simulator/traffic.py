@@ -1,6 +1,7 @@
 """Requests for a simulation: at a given load, or as a real run had them."""
 
 import random
+from bisect import bisect_right
 from dataclasses import replace
 
 from headway.bench.samples import Run, read_runs
@@ -8,6 +9,23 @@ from headway.bench.settings import MAX_RUN_TOKENS, MAX_TOKENS, Traffic
 from headway.bench.summary import MOST_CACHED, summarize
 from headway.bench.workload import Request, plan
 from headway.common.errors import HeadwayError
+from headway.common.steps.limits import BUDGET_CEILING
+from headway.scheduler.policy.cost.budget import FLOOR
+from headway.scheduler.settings import Scheduling
+from headway.simulator.settings import Simulating
+
+
+def capacity(simulating: Simulating, scheduling: Scheduling) -> float:
+    """Prompt tokens a second, if every step were full on every rank that takes prompts."""
+    ranks = simulating.shape[0][1]
+
+    def seconds(tokens: int) -> float:
+        return simulating.seconds([tokens] * ranks)
+
+    longest = (scheduling.target_step_ms or scheduling.max_step_ms) / 1e3
+    in_time = bisect_right(range(1, BUDGET_CEILING + 1), longest, key=seconds)
+    budget = scheduling.max_step_tokens or max(FLOOR, in_time)
+    return simulating.groups * ranks * budget / seconds(budget)
 
 
 def offering(traffic: Traffic, tokens_per_second: float) -> tuple[float, list[Request]]:
