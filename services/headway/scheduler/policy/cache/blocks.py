@@ -1,7 +1,7 @@
 """The books of one rank's KV blocks, and the prefix cache over them."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
@@ -17,13 +17,9 @@ class BlockPool:
         self._holders: dict[int, int] = {}
         self._free = list(range(size - 1, -1, -1))  # A stack, so that few pages are ever touched.
         self._cached: OrderedDict[int, None] = OrderedDict()
-        self._block_of: dict[bytes, int] = {}
+        self.published: dict[bytes, int] = {}  # Blocks, by their hashes.
         self._hash_of: dict[int, bytes] = {}
         self.changes: dict[bytes, bool] = {}  # Whether a hash came or went. The reader clears it.
-
-    @property
-    def published(self) -> Collection[bytes]:
-        return self._block_of.keys()
 
     @property
     def in_use(self) -> int:
@@ -37,7 +33,7 @@ class BlockPool:
         """The blocks of the longest published prefix."""
         blocks = []
         for digest in hashes:
-            if (block := self._block_of.get(digest)) is None:
+            if (block := self.published.get(digest)) is None:
                 break
             blocks.append(block)
         return blocks
@@ -62,7 +58,7 @@ class BlockPool:
         else:
             block, _ = self._cached.popitem(last=False)
             digest = self._hash_of.pop(block)
-            del self._block_of[digest]
+            del self.published[digest]
             if self._watched:
                 self.changes[digest] = False
         self._holders[block] = 1
@@ -83,14 +79,14 @@ class BlockPool:
 
     def evict_first(self, digest: bytes) -> None:
         """If the block with this hash is cached, it is the next to give way."""
-        block = self._block_of.get(digest)
+        block = self.published.get(digest)
         if block is not None and block in self._cached:
             self._cached.move_to_end(block, last=False)
 
     def publish(self, block: int, digest: bytes) -> None:
         """Offers a full block to later requests. Of two equal blocks, the first stays."""
-        if digest not in self._block_of and block not in self._hash_of:
-            self._block_of[digest] = block
+        if digest not in self.published and block not in self._hash_of:
+            self.published[digest] = block
             self._hash_of[block] = digest
             if self._watched:
                 self.changes[digest] = True
