@@ -173,13 +173,11 @@ class Rank:
             case "forward_complete" if dispatcher:
                 self._on_forward_complete(message.forward_complete, dispatcher, now)
                 return
-            case kind if dispatcher:
-                ended = message.transfer_ended.id
-                if (
-                    kind == "transfer_ended"
-                    and ended not in dispatcher.scheduler.transfers.arriving
-                ):
-                    self._forget(ended, "handed_off")  # If it was a lease.
+            case "transfer_ended" if dispatcher:
+                if message.transfer_ended.id not in dispatcher.scheduler.transfers.arriving:
+                    self._forget(message.transfer_ended.id, "handed_off")  # If it was a lease.
+                dispatcher.hear(message, now)
+            case _ if dispatcher:
                 dispatcher.hear(message, now)
         self._changed()
 

@@ -51,9 +51,7 @@ class Request(Holder):
     precedence: float = 0.0  # See order.py.
     computed: int = 0
     scored: int = 0  # Prompt log-probabilities delivered.
-    passed_blocks: int = (
-        0  # Leading blocks that its window no longer reaches, before `window_blocks`.
-    )
+    passed_blocks: int = 0  # Those before `window_blocks`, which its window no longer reaches.
     forks: set[int] = field(default_factory=set)  # Where other prompts part from it, in blocks.
     latest_saved: bytes = b""  # The hash of a saved state that its next one supersedes.
     hashes: list[bytes] = field(default_factory=list)  # Of its full blocks of tokens.
