@@ -57,8 +57,10 @@ class SchedulerLink:
         """For the member, which begins and ends the sessions."""
         if message.WhichOneof("kind") in ("session_began", "session_ended"):
             self._change_session(message.session_began)
-        if self.stream is not None:
-            self.stream.put(message)
+        with self._lock:  # So that nothing is told in a session before its beginning.
+            self.session = message.session_began or self.session
+            if self.stream is not None:
+                self.stream.put(message)
 
     def tell(self, session: int, message: AttachResponse) -> None:
         """For any thread. It never waits, and drops the message if that session has ended."""
@@ -71,8 +73,9 @@ class SchedulerLink:
         self.stream = None
 
     def _change_session(self, session: int) -> None:
+        """There is none while the watchers work."""
         if session != self.session:
             with self._lock:
-                self.session = session
+                self.session = 0
             for watcher in self.watchers:
                 watcher(session)

@@ -87,3 +87,18 @@ def test_a_message_of_a_session_that_has_ended_does_not_reach_the_scheduler():
     for session in (1, 2):
         link.tell(session, AttachResponse(mask_ready=session))
     assert told == [0, 0, 2]
+
+
+def test_no_message_of_a_session_overtakes_its_beginning():
+    """A peer's inquiry can come at any time, and the scheduler would drop an early one."""
+    link, told = SchedulerLink(), []
+    link.stream = SimpleNamespace(put=lambda message: told.append(message.WhichOneof("kind")))
+
+    def inquire(*_):
+        if session := link.session:
+            link.tell(session, AttachResponse(inquiry={}))
+
+    link.watchers.append(inquire)
+    link.put(AttachResponse(session_began=1))
+    inquire()
+    assert told == ["session_began", "inquiry"]
