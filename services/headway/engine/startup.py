@@ -105,7 +105,7 @@ class Startup:
         from headway.engine.exchange.collective import CollectiveExchange
         from headway.engine.exchange.communicator import for_device
         from headway.engine.exchange.grpc_exchange import GrpcExchange
-        from headway.engine.exchange.shared_memory import SharedMemoryTransport
+        from headway.engine.exchange.shared_memory import SharedExchange
         from headway.ops.cpu import CpuOps
 
         spec, ops, rank, choice = self._spec, self._ops, self._rank, self._compute.exchange
@@ -114,7 +114,7 @@ class Startup:
                 communicator = for_device(rank, self._addresses)
                 return CollectiveExchange(spec, rank, self._ranks, communicator, ops.copies)
             if choice != "grpc" and isinstance(ops, CpuOps):
-                return SharedMemoryTransport(spec, rank, ops, self._threads)
+                return SharedExchange(spec, rank, ops, self._threads)
             if choice == "auto":
                 log.info("the expert exchange uses grpc, because shm needs the native CPU kernels")
         return GrpcExchange(spec, rank, ops.copies)

@@ -33,7 +33,7 @@ def mappings(monkeypatch):
 
 def pair(model):
     spec = ModelConfig(model).spec
-    return [shared_memory.SharedMemoryTransport(spec, rank, CpuOps(1), 1) for rank in range(2)]
+    return [shared_memory.SharedExchange(spec, rank, CpuOps(1), 1) for rank in range(2)]
 
 
 def begin_epoch(transports, epoch):
@@ -48,7 +48,7 @@ def begin_epoch(transports, epoch):
     channels = [PeerChannels(epoch, {1 - rank: outboxes[rank]}) for rank in range(2)]
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(step, range(2)))
-    channels.clear()
+    return [channels.pop(), channels.pop()]
 
 
 def test_a_new_epoch_ends_the_mappings_of_the_last(tiny_model, mappings):
@@ -61,8 +61,16 @@ def test_a_new_epoch_ends_the_mappings_of_the_last(tiny_model, mappings):
 def test_a_mapping_does_not_end_with_its_tensors_inside_paddles_lock(tiny_model, mappings):
     transports = pair(tiny_model)
     begin_epoch(transports, 1)
-    exchanges = [weakref.ref(transport._shared) for transport in transports]
+    exchanges = [weakref.ref(transport) for transport in transports]
     transports.clear()
     gc.collect()
     assert [exchange() for exchange in exchanges] == [None, None]
     assert [memory().closed for memory in mappings] == [False, False]
+
+
+def test_whoever_keeps_the_channels_of_an_old_epoch_keeps_no_mapping(tiny_model, mappings):
+    """As the watchdog does between two checks."""
+    transports, kept = pair(tiny_model), []
+    for epoch in (1, 2):
+        kept += begin_epoch(transports, epoch)
+    assert [memory() is None for memory in mappings] == [True] * 2 + [False] * 2

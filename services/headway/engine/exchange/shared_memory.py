@@ -34,8 +34,11 @@ VIEWS_KEPT = 64
 _mappings: set[mmap.mmap] = set()
 
 
-class SharedMemoryTransport:
-    """Each epoch has a new segment, so a rank that wakes up in an old one can harm nobody."""
+class SharedExchange:
+    """Its turns are those through the segment, and then that of the peers on other hosts.
+
+    Each epoch has a new segment, so a rank that wakes up in an old one can harm nobody.
+    """
 
     def __init__(self, spec: ModelSpec, rank: int, ops: NativeOps, threads: int) -> None:
         self._spec = spec
@@ -43,89 +46,19 @@ class SharedMemoryTransport:
         self._ops = ops
         self._threads = threads
         self._epoch = 0
-        self._shared: SharedExchange | None = None
+        self._segment: Any = None  # Of that epoch, if a peer shares it.
+        self._rows: Any = None  # Gives a range of its rows as `Tokens`.
+        self._channels: PeerChannels | None = None  # Only in a step through the segment.
         self._remote = GrpcExchange(spec, rank)
         self._said = ""
-
-    def begin(self, step: Step, channels: PeerChannels) -> Exchange:
-        if is_new := channels.epoch != self._epoch:
-            self._meet(channels, list(step.token_counts))
-        exchange = (self._shared or self._remote).begin(step, channels)
-        if is_new:  # Only now does nothing refer to the last epoch.
-            _close_unused_mappings()
-        return exchange
-
-    def end(self) -> None:
-        if self._shared is not None:
-            self._shared.end()
-
-    def _meet(self, channels: PeerChannels, ranks: list[int]) -> None:
-        """Dropping a segment ends its waits, so the old one stays until all have left it."""
-        shared = None
-        spec, module = self._spec, self._ops.module
-        shape = module.SegmentShape(rows=SEGMENT_ROWS, width=spec.hidden_size, top_k=spec.top_k)
-        with meet(channels, self._rank, ranks, shape.bytes, self._threads) as meeting:
-            cause = meeting.cause or "they did not open this rank's segment"
-            if len(meeting.members) > module.MAX_MEMBERS:
-                cause = f"at most {module.MAX_MEMBERS} ranks can share a segment"
-                meeting = meeting._replace(members=[self._rank])
-            remote = [peer for peer in ranks if peer not in meeting.members]
-            if len(meeting.members) > 1:
-                segment = self._segment(meeting, shape)
-                tensors = _map_tensors(meeting.fd, shape)
-                shared = SharedExchange(segment, tensors, meeting.members, self._rank, self._remote)
-                channels.ended.add_done_callback(shared.abort_if_running)
-        self._shared = shared
-        self._epoch = channels.epoch
-        self._log_choice([peer for peer in meeting.members if peer != self._rank], remote, cause)
-
-    def _segment(self, meeting: Meeting, shape: Any) -> Any:
-        return self._ops.module.Segment(
-            fd=meeting.fd,
-            shape=shape,
-            member=meeting.members.index(self._rank),
-            members=len(meeting.members),
-            own_threads=self._threads,
-            total_threads=min(meeting.threads, cpu_quota()),
-            kernels=self._ops.kernels,
-        )
-
-    def _log_choice(self, local: list[int], remote: list[int], cause: str) -> None:
-        parts = [f"shm with ranks {local}, which are on this host"] if local else []
-        parts += [f"grpc with ranks {remote}, because {cause}"] if remote else []
-        choice = "; ".join(parts)
-        if choice and choice != self._said:
-            log.info("the expert exchange uses %s", choice)
-            self._said = choice
-
-
-class SharedExchange:
-    """Its turns are those through the segment, and then that of the peers on other hosts."""
-
-    def __init__(
-        self,
-        segment: Any,
-        tensors: Tokens,
-        members: list[int],
-        rank: int,
-        remote: GrpcExchange,
-    ) -> None:
-        self._segment = segment
-        self._members = members
-        self._member = members.index(rank)
-        self._remote = remote
-        self._rows = lru_cache(VIEWS_KEPT)(
-            lambda start, stop: Tokens(*(tensor[start:stop] for tensor in tensors))
-        )
-        self._channels: PeerChannels | None = None  # Only in a step: they would make a cycle.
         self.turns = range(0)
 
-    def abort_if_running(self, ended: object) -> None:
-        """Between steps it leaves the segment alone: the others may be finishing the last one."""
-        if self._channels is not None:
-            self._segment.abort()
-
     def begin(self, step: Step, channels: PeerChannels) -> Exchange:
+        if channels.epoch != self._epoch:
+            self._meet(channels, list(step.token_counts))
+            _close_unused_mappings()
+        if self._segment is None:
+            return self._remote.begin(step, channels)
         self._channels = channels
         channels.check()
         remote = [rank for rank in step.token_counts if rank not in self._members]
@@ -137,14 +70,15 @@ class SharedExchange:
         shares = [-(-count // max(self._local_turns, 1)) for count in counts]
         self._first_row = sum(shares[: self._member])
         self._share = shares[self._member]
-        self._batch = self._rows(0, sum(shares)) if self._local_turns else None
+        self._batch: Tokens | None = self._rows(0, sum(shares)) if self._local_turns else None
         senders = sum(1 << member for member, share in enumerate(shares) if share)
         self._segment.begin(first_row=self._first_row, rows=self._share, senders=senders)
         return self
 
     def end(self) -> None:
         self._channels = None
-        self._segment.end()
+        if self._segment is not None:
+            self._segment.end()
 
     def send(self, layer: int, own: Tokens) -> None:
         self._segment.send(x=own.x, ids=own.ids, turn=0)
@@ -181,6 +115,54 @@ class SharedExchange:
         self._channels.is_waiting = False
         if not has_arrived:
             raise GroupBrokenError("a rank of this host has left the step")
+
+    def _abort_if_running(self, ended: object) -> None:
+        """Between steps it leaves the segment alone: the others may be finishing the last one."""
+        if self._channels is not None:
+            self._segment.abort()
+
+    def _meet(self, channels: PeerChannels, ranks: list[int]) -> None:
+        spec, module = self._spec, self._ops.module
+        shape = module.SegmentShape(rows=SEGMENT_ROWS, width=spec.hidden_size, top_k=spec.top_k)
+        with meet(channels, self._rank, ranks, shape.bytes, self._threads) as meeting:
+            # Dropping a segment ends its waits, so the old one has stayed until all have left it.
+            self._segment = self._batch = self._rows = None
+            self._members = meeting.members
+            cause = meeting.cause or "they did not open this rank's segment"
+            if len(self._members) > module.MAX_MEMBERS:
+                cause = f"at most {module.MAX_MEMBERS} ranks can share a segment"
+                self._members = [self._rank]
+            if len(self._members) > 1:
+                self._open(meeting, shape)
+                channels.ended.add_done_callback(self._abort_if_running)
+        self._epoch = channels.epoch
+        self._log_choice(ranks, cause)
+
+    def _open(self, meeting: Meeting, shape: Any) -> None:
+        self._member = meeting.members.index(self._rank)
+        self._segment = self._ops.module.Segment(
+            fd=meeting.fd,
+            shape=shape,
+            member=self._member,
+            members=len(meeting.members),
+            own_threads=self._threads,
+            total_threads=min(meeting.threads, cpu_quota()),
+            kernels=self._ops.kernels,
+        )
+        tensors = _map_tensors(meeting.fd, shape)
+        self._rows = lru_cache(VIEWS_KEPT)(
+            lambda start, stop: Tokens(*(tensor[start:stop] for tensor in tensors))
+        )
+
+    def _log_choice(self, ranks: list[int], cause: str) -> None:
+        local = [peer for peer in self._members if peer != self._rank]
+        remote = [peer for peer in ranks if peer not in self._members]
+        parts = [f"shm with ranks {local}, which are on this host"] if local else []
+        parts += [f"grpc with ranks {remote}, because {cause}"] if remote else []
+        choice = "; ".join(parts)
+        if choice and choice != self._said:
+            log.info("the expert exchange uses %s", choice)
+            self._said = choice
 
 
 def _close_unused_mappings() -> None:
