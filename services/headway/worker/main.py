@@ -38,7 +38,7 @@ def run(
     worker.metrics.registry.register(tls.ExpiryCollector(mesh=network.identity))
     probes = Probes(place.host, place.http_port, worker.metrics.registry)
     worker.start(model, storing, cost, probes.port)
-    worker.watchdog.start()
+    worker.threads.start(worker.watchdog.watch)
     gc.freeze()  # A full collection over Paddle's modules would stall a step.
     signal.signal(signal.SIGTERM, lambda *_: worker.threads.ending.put(None))
 

@@ -54,13 +54,15 @@ class Steps:
             if step is None:
                 return None
             cause = ""
+            self._watchdog.note_progress()
+            self._watchdog.channels = channels
             try:
-                with self._watchdog.watching(channels):
-                    result = engine.run(step, channels, self._watchdog.note_progress)
+                result = engine.run(step, channels, self._watchdog.note_progress)
             except (GroupBrokenError, ProtocolError) as error:
                 cause = str(error)
                 _log_break("a step broke off", error)
             finally:
+                self._watchdog.channels = None
                 with shared:
                     member.end_step(result, cause)
         flush()

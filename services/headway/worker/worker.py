@@ -61,7 +61,7 @@ class Worker:
         self.shared = SharedMember(Member(place.rank, len(self._addresses), ends))
         self.shared.watchers += [self._traffic.follow_epoch, GroupLog().follow]
         self.threads = Threads()
-        self.watchdog = Watchdog(compute.stall_seconds, self.threads.ending.put)
+        self.watchdog = Watchdog(compute.stall_seconds)
         self.metrics = WorkerMetrics(place, self.shared.member)
 
     def start(self, model: str, storing: Storing, cost: StepCost, http_port: int) -> None:
