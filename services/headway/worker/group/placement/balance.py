@@ -5,8 +5,7 @@ Costs are in units of one token's pass through one expert.
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from headway.worker.group.placement.layer import Holder
 
@@ -17,12 +16,8 @@ ENOUGH_TOKENS = 2048  # For each expert, on average.
 START_ABOVE, STOP_BELOW = 1.05, 1.02  # The busiest rank's cost, over the mean.
 TAKERS = 4  # How many of the idlest ranks are tried for each move.
 
-
-class Move(NamedTuple):
-    giver: Holder
-    taker: Holder
-    given: int
-    returned: int | None  # The expert that goes the other way, in a swap.
+# Each part is an expert, its giver and its taker. A swap has two.
+Move = list[tuple[int, Holder, Holder]]
 
 
 def expert_costs(tokens: Sequence[int], steps: int) -> list[float]:
@@ -50,7 +45,7 @@ def balance(holders: Sequence[Holder], costs: Sequence[float]) -> None:
     while max(load.values()) > STOP_BELOW * mean and len(moves) < len(costs):
         if (move := _best_move(holders, shares, load)) is None:
             break
-        for expert, source, target in _transfers(move):
+        for expert, source, target in move:
             source.wanted.remove(expert)
             target.wanted.add(expert)
             load[source.rank] -= shares[expert]
@@ -60,15 +55,9 @@ def balance(holders: Sequence[Holder], costs: Sequence[float]) -> None:
         if (total := max(load.values()) + LOAD_COST * loads) < best_total:
             best_total, best_count = total, len(moves)
     for move in reversed(moves[best_count:]):
-        for expert, source, target in _transfers(move):
+        for expert, source, target in move:
             target.wanted.remove(expert)
             source.wanted.add(expert)
-
-
-def _transfers(move: Move) -> Iterator[tuple[int, Holder, Holder]]:
-    yield move.given, move.giver, move.taker
-    if move.returned is not None:
-        yield move.returned, move.taker, move.giver
 
 
 def _best_move(
@@ -89,5 +78,6 @@ def _best_move(
                 )
                 gain = min(moved, gap - moved) - LOAD_COST * loads
                 if gain > best_gain:
-                    best, best_gain = Move(giver, taker, given, returned), gain
+                    swap = [] if returned is None else [(returned, taker, giver)]
+                    best, best_gain = [(given, giver, taker), *swap], gain
     return best
