@@ -15,26 +15,20 @@ class Traffic:
         self.outboxes: dict[int, PeerOutbox] = {}
         self.channels = PeerChannels(0, {})  # Of the member's present epoch.
         self._invitation = PeerMessage()  # The latest store_port, which can come before its epoch.
-        self._inviting = threading.Lock()
+        self._lock = threading.RLock()
 
     def follow_epoch(self, member: Member) -> None:
         if (epoch := member.lockstep.epoch) == self.channels.epoch:
             return
         self.channels.close("the group has changed")
-        with self._inviting:
+        with self._lock:
             self.channels = PeerChannels(epoch, self.outboxes)
-            self._deliver(0, self._invitation)
+            self.receive(0, self._invitation)
 
     def receive(self, peer: int, message: PeerMessage) -> None:
         """Passes one of `ENGINE_KINDS` on, unless it is of another epoch."""
-        if not message.store_port:
-            self._deliver(peer, message)
-            return
-        with self._inviting:
-            self._invitation = message
-            self._deliver(peer, message)
-
-    def _deliver(self, peer: int, message: PeerMessage) -> None:
-        channels = self.channels
-        if channels.epoch and message.epoch == channels.epoch:
-            channels.deliver(peer, message)
+        with self._lock:
+            if message.epoch and message.epoch == self.channels.epoch:
+                self.channels.deliver(peer, message)
+            elif message.store_port:
+                self._invitation = message
