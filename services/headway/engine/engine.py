@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from headway.engine.exchange.channels import PeerChannels
 from headway.engine.exchange.collective import CollectiveExchange
+from headway.engine.exchange.grpc_exchange import GrpcExchange
 from headway.engine.exchange.meter import Meter
-from headway.engine.exchange.transport import Transport
+from headway.engine.exchange.shared_memory import SharedExchange
 from headway.engine.forward import Forward
 from headway.engine.kv_cache import KvCache
 from headway.engine.sampling.grammars import GrammarStates
@@ -14,6 +15,9 @@ from headway.engine.sampling.sequence import Sequence
 from headway.engine.step import ExpertRoom, Placement, Step
 from headway.models.decoder import Decoder
 from headway.v1.batch_pb2 import Batch, ForwardComplete
+
+# `begin` gives the exchange of a step. `end` follows it, even if the step fails.
+Transport = GrpcExchange | SharedExchange | CollectiveExchange
 
 
 class Engine:

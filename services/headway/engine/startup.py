@@ -22,8 +22,7 @@ from headway.v1.batch_pb2 import Capacity
 from headway.v1.fingerprint_pb2 import Fingerprint
 
 if TYPE_CHECKING:
-    from headway.engine.engine import Engine
-    from headway.engine.exchange.transport import Transport
+    from headway.engine.engine import Engine, Transport
 
 log = logging.getLogger(__name__)
 
