@@ -41,13 +41,8 @@ def run(
     worker.threads.start(worker.watchdog.watch)
     gc.freeze()  # A full collection over Paddle's modules would stall a step.
     signal.signal(signal.SIGTERM, lambda *_: worker.threads.ending.put(None))
-
-    def cause() -> str:
-        with worker.shared.lock:
-            return network.refusals.explain(worker.shared.member.own_cause)
-
     probes.started = True
-    probes.cause = cause
+    probes.cause = lambda: network.refusals.explain(worker.shared.member.own_cause)
     report("started")
     if (failure := _wait(worker.threads.ending)) is not None:
         raise failure
