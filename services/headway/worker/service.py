@@ -122,8 +122,8 @@ class WorkerService(WorkerServicer):
 
     def _report_masks(self, result: ForwardComplete) -> None:
         """Only after forward-complete, so that the scheduler hears of a deferral first."""
+        session = result.session
         for outcome in result.outcomes:
-            if outcome.deferred:
+            if outcome.deferred and (state := self._grammars.get(session, outcome.sequence_id)):
                 message = AttachResponse(mask_ready=outcome.sequence_id)
-                tell = partial(self._scheduler.tell, result.session, message)
-                self._grammars.when_ready(result.session, outcome.sequence_id, tell)
+                state.when_ready(partial(self._scheduler.tell, session, message))

@@ -118,11 +118,6 @@ class GrammarStates:
         with self._lock:
             self._states.pop((session, sequence_id), None)
 
-    def when_ready(self, session: int, sequence_id: int, callback: Callable[[], None]) -> None:
-        """Calls back when a sequence that was deferred has its mask."""
-        if (state := self.get(session, sequence_id)) is not None:
-            state.when_ready(callback)
-
     def _compile(
         self, session: int, order: CompileGrammar, done: Callable[[GrammarCompiled], None]
     ) -> None:

@@ -24,8 +24,7 @@ CONNECTING = "its collective group is forming"
 class Load(Protocol):
     """The experts that this rank's recent tokens chose."""
 
-    @property
-    def steps(self) -> int: ...
+    steps: int
 
     def tokens(self) -> Sequence[Sequence[int]]:
         """By layer, and then by expert. It may be empty."""

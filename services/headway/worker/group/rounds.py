@@ -33,8 +33,7 @@ class Rounds:
     def _start(self, number: int) -> None:
         self.number = number
         self._proposals: dict[int, Proposal] = {}
-        self._needed = 0  # Everyone that a proposal sees.
-        self._received = 0
+        self._needed = 0  # Everyone that a proposal sees, which includes its own rank.
         self.clique: list[Proposal] = []  # Once every proposal has come.
         self.plan: Plan | None = None
         self._planned = 0  # The ranks that have worked out their plan.
@@ -98,10 +97,9 @@ class Rounds:
     def _add(self, proposal: Proposal, pass_to: int) -> None:
         self._proposals[proposal.rank] = proposal
         self._needed |= _sees(proposal)
-        self._received |= 1 << proposal.rank
         if pass_to & ~(1 << self._rank):
             self._send(PeerMessage(proposal=proposal), pass_to)
-        if self.proposed and not self.clique and not self._needed & ~self._received:
+        if self.proposed and not self.clique and len(self._proposals) == self._needed.bit_count():
             self.clique = self._find_clique()
 
     def _send(self, message: PeerMessage, ranks: int) -> None:
