@@ -1,5 +1,7 @@
-// The options of `route` and `experts`, which headway/ops/interface.py defines.
+// The options of `route`, `locate` and `experts`, which headway/ops/interface.py defines.
 #pragma once
+
+#include <cstdint>
 
 namespace headway {
 
@@ -11,6 +13,14 @@ struct RoutingRule {
   bool sigmoid = false;   // In place of a softmax.
   int groups = 1, top_groups = 1;
   float scale = 1;
+};
+
+struct Places {
+  const int32_t* table;  // [ways, experts]
+  int ways, experts, ranks;
+  int way;
+  bool by_row;
+  int64_t *by_expert, *by_rank;  // [experts] and [ranks]
 };
 
 // With a limit of 0, the activation is plain SwiGLU.

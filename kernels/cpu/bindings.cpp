@@ -8,7 +8,6 @@
 #include "ceilings.h"
 #include "delta.h"
 #include "dots.h"
-#include "gate.h"
 #include "latent.h"
 #include "moe.h"
 #include "norm.h"

@@ -134,6 +134,14 @@ void gate(Pool& pool, const float* scores, int64_t tokens, int64_t width, float*
   });
 }
 
+void gate_elements(Pool& pool, const float* scores, int64_t rows, int64_t width, float* x) {
+  pool.for_each(rows, rows * width * 16, [&](int64_t row) {
+    for (int64_t i = row * width, end = i + width; i < end; i += kLanes) {
+      store(x + i, load(x + i, end - i) * sigmoid(load(scores + i, end - i)), end - i);
+    }
+  });
+}
+
 void combine(Pool& pool, const float* outputs, const float* shares, float scale, int64_t tokens,
              int64_t top_k, int64_t width, float* hidden) {
   pool.for_each(tokens, tokens * top_k * width, [&](int64_t token) {

@@ -1,7 +1,6 @@
 // The expert layer. A slot is one (token, choice) pair: slot = token * top_k + choice.
 #pragma once
 
-#include "../common/places.h"
 #include "matmul.h"
 
 namespace headway {
@@ -32,6 +31,9 @@ void run_experts(Pool& pool, const Experts& experts, const float* x, const int32
 
 // x[token] *= sigmoid(scores[token])
 void gate(Pool& pool, const float* scores, int64_t tokens, int64_t width, float* x);
+
+// The same with a score for each element, as gated attention has.
+void gate_elements(Pool& pool, const float* scores, int64_t rows, int64_t width, float* x);
 
 // hidden[token] += scale * sum of shares[slot] * outputs[slot], always in the order of choice.
 void combine(Pool& pool, const float* outputs, const float* shares, float scale, int64_t tokens,

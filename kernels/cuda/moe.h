@@ -1,7 +1,6 @@
 // The expert layer. A slot is one (token, choice) pair: slot = token * top_k + choice.
 #pragma once
 
-#include "../common/places.h"
 #include "matmul.h"
 
 namespace headway {

@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "driver.h"
-#include "gate.h"
+#include "moe.h"
 
 namespace headway {
 namespace {
