@@ -28,13 +28,10 @@ template <class T>
 void rotate_and_cache(Pool& pool, float* qkv, int64_t heads, const float* rotation,
                       int64_t rotary_size, const Sequences& sequences, KvCache<T> cache) {
   const int64_t size = cache.head_size, width = (heads + 2 * cache.kv_heads) * size;
-  const int32_t* ends = sequences.row_starts + 1;
   const int64_t rows = sequences.row_starts[sequences.count];
   pool.for_each(rows, rows * width * 8, [&](int64_t row) {
-    const int64_t sequence = std::upper_bound(ends, ends + sequences.count, row) - ends;
     const int64_t position = sequences.positions[row], offset = position % cache.block_size;
-    const int64_t block =
-        sequences.block_ids[sequences.block_starts[sequence] + position / cache.block_size];
+    const int64_t block = sequences.blocks_of(row)[position / cache.block_size];
     float* own = qkv + row * width;
     for (int64_t head = 0; head < heads + cache.kv_heads; ++head) {
       rotate(own + head * size, rotation + position * rotary_size, rotary_size / 2);

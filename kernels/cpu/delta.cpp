@@ -22,13 +22,6 @@ inline Vec softplus(Vec x) {
   return fma(series, z, x < 0.0f ? Vec{} : x);
 }
 
-inline float sum_of_squares(const float* x, int64_t size) {
-  return sum_in_order(size, [&](int64_t i) {
-    const Vec v = load(x + i, size - i);
-    return v * v;
-  });
-}
-
 // Scales x to the given length.
 void normalise(float* x, int64_t size, float length) {
   const float scale = length / std::sqrt(sum_of_squares(x, size) + kL2Epsilon);

@@ -13,12 +13,6 @@ constexpr int kStretch = 48;        // Positions between two updates of the runn
 constexpr int64_t kSliceRows = 64;  // Rows at a time, which limits the scratch memory.
 static_assert(kStretch % kTileRows == 0);
 
-const int32_t* blocks_of_row(const Sequences& sequences, int64_t row) {
-  const int32_t* ends = sequences.row_starts + 1;
-  const int64_t sequence = std::upper_bound(ends, ends + sequences.count, row) - ends;
-  return sequences.block_ids + sequences.block_starts[sequence];
-}
-
 int64_t slot_of(const int32_t* blocks, int64_t block_size, int64_t position) {
   return blocks[position / block_size] * block_size + position % block_size;
 }
@@ -38,7 +32,7 @@ void cache_latent(const LatentHeads& heads, const LatentBatch& batch, int64_t ro
   std::copy_n(batch.latents + row * width, width, latent);
   rotate(latent + heads.rank(), batch.rotation + position * heads.rotary_size,
          heads.rotary_size / 2);
-  T* to = cache + slot_of(blocks_of_row(batch.sequences, row), batch.block_size, position) * width;
+  T* to = cache + slot_of(batch.sequences.blocks_of(row), batch.block_size, position) * width;
   convert(latent, width, to);
 }
 
@@ -111,7 +105,7 @@ void attend_heads(const LatentHeads& heads, const LatentBatch& batch, const T* c
     for (int64_t d = 0; d < width; ++d) queries[d * kHeads + head] = query[d];
   }
 
-  const int32_t* blocks = blocks_of_row(batch.sequences, row);
+  const int32_t* blocks = batch.sequences.blocks_of(row);
   LaneSoftmax softmax[Vecs];
   for (int64_t start = 0; start <= position; start += kStretch) {
     const int64_t count = std::min<int64_t>(kStretch, position + 1 - start);

@@ -9,11 +9,7 @@ namespace {
 
 // `out` may be `in`.
 void norm_run(const float* in, const float* weight, float epsilon, int64_t width, float* out) {
-  const float squares = sum_in_order(width, [&](int64_t i) {
-    const Vec v = load(in + i, width - i);
-    return v * v;
-  });
-  const float scale = 1.0f / std::sqrt(squares / width + epsilon);
+  const float scale = 1.0f / std::sqrt(sum_of_squares(in, width) / width + epsilon);
   for (int64_t i = 0; i < width; i += kLanes) {
     const int64_t left = width - i;
     store(out + i, load(in + i, left) * scale * load(weight + i, left), left);

@@ -377,6 +377,13 @@ inline float sum_in_order(int64_t n, Term term) {
   return sum.total();
 }
 
+inline float sum_of_squares(const float* x, int64_t size) {
+  return sum_in_order(size, [&](int64_t i) {
+    const Vec v = load(x + i, size - i);
+    return v * v;
+  });
+}
+
 inline float largest_lane(Vec v) {
   float largest = v[0];
   UNROLL for (int i = 1; i < kLanes; ++i) largest = std::max(largest, v[i]);

@@ -84,13 +84,10 @@ struct Weights {
   const char* panel(int64_t index) const { return data + index * panel_bytes(); }
   // The matrix at `index` in a stack of matrices of this shape.
   Weights at(int64_t index) const {
-    return {panel(index * panels()),
-            columns,
-            depth,
-            gated,
-            format,
-            bias ? bias + index * rows() : nullptr,
-            rounds_inputs};
+    Weights matrix = *this;
+    matrix.data = panel(index * panels());
+    if (bias) matrix.bias += index * rows();
+    return matrix;
   }
 };
 
