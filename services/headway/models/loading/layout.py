@@ -74,8 +74,11 @@ class Layout:
     def layer_needs(self, layer: int) -> dict[str, Stored]:
         needs = _needs(self.layer(layer))
         if layer in self._spec.sparse_layers:
+            # Experts differ only in their names, and making all their recipes would be slow.
+            first = _needs(self.expert(layer, 0))
             for expert in range(1 if self._names.stacked else self._spec.experts):
-                needs |= _needs(self.expert(layer, expert))
+                own = f".experts.{expert}."
+                needs |= {name.replace(".experts.0.", own): one for name, one in first.items()}
         return needs
 
 
