@@ -159,6 +159,17 @@ def add_windows(config: Config, spec: ModelSpec, window: int, usual: Iterable[in
     return replace(spec, window=window, windowed_layers=layers)
 
 
+def add_experts(config: Config, spec: ModelSpec, count_name: str, size: int) -> ModelSpec:
+    """Gives every layer experts of this size. `count_name` is the field that says how many."""
+    return replace(
+        spec,
+        sparse_layers=frozenset(range(spec.layers)),
+        experts=read_experts(config, count_name),
+        top_k=config.count("num_experts_per_tok"),
+        expert_size=size,
+    )
+
+
 def read_experts(config: Config, name: str) -> int:
     """transformers also takes the count under other families' names."""
     return config.count(

@@ -4,7 +4,7 @@ and experts in MXFP4."""
 from dataclasses import replace
 
 from headway.models.families.config import Config
-from headway.models.families.family import STACKED, Family, add_windows, read_dense, read_experts
+from headway.models.families.family import STACKED, Family, add_experts, add_windows, read_dense
 from headway.models.spec import ModelSpec
 from headway.ops.interface import Clamp
 
@@ -23,20 +23,16 @@ def read_spec(config: Config) -> ModelSpec:
     own = ["attention_bias", "sliding_window", "layer_types"]
     dense = read_dense(config, epsilon=1e-5, theta=1.5e5, own=own)
     window = config.count("sliding_window")
-    top_k = config.count("num_experts_per_tok")
+    spec = add_experts(config, dense, "num_local_experts", dense.dense_size)
     # Two fields of OpenAI's own format, which repeat others.
-    config.expect("experts_per_token", top_k)
+    config.expect("experts_per_token", spec.top_k)
     config.ignore("initial_context_length")
     biased = config.switch("attention_bias", True)
     return replace(
-        add_windows(config, dense, window, range(0, dense.layers, 2)),
+        add_windows(config, spec, window, range(0, spec.layers, 2)),
         qkv_bias=biased,
         out_bias=biased,
         sinks=True,
-        sparse_layers=frozenset(range(dense.layers)),
-        experts=read_experts(config, "num_local_experts"),
-        top_k=top_k,
-        expert_size=dense.dense_size,
         expert_bias=True,
         expert_clamp=Clamp(
             config.number("swiglu_limit", 7.0), config.number("swiglu_alpha", 1.702)

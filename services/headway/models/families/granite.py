@@ -3,18 +3,14 @@
 from dataclasses import replace
 
 from headway.models.families.config import Config
-from headway.models.families.family import Family, TensorNames, read_dense, read_experts
+from headway.models.families.family import Family, TensorNames, add_experts, read_dense
 from headway.models.spec import ModelSpec
 
 
 def read_spec(config: Config) -> ModelSpec:
     dense = read_dense(config, epsilon=1e-6, theta=1e4)
     return replace(
-        dense,
-        sparse_layers=frozenset(range(dense.layers)),
-        experts=read_experts(config, "num_local_experts"),
-        top_k=config.count("num_experts_per_tok"),
-        expert_size=dense.dense_size,
+        add_experts(config, dense, "num_local_experts", dense.dense_size),
         attention_scale=config.number("attention_multiplier", 1.0),
         embedding_scale=config.number("embedding_multiplier", 1.0),
         residual_scale=config.number("residual_multiplier", 1.0),

@@ -1,22 +1,14 @@
 """Mixtral: experts in every layer, under names of its own."""
 
-from dataclasses import replace
-
 from headway.models.families.config import Config
-from headway.models.families.family import STACKED, Family, TensorNames, read_dense, read_experts
+from headway.models.families.family import STACKED, Family, TensorNames, add_experts, read_dense
 from headway.models.spec import ModelSpec
 
 
 def read_spec(config: Config) -> ModelSpec:
     config.ignore("router_jitter_noise")  # Training only.
     dense = read_dense(config, epsilon=1e-5, theta=1e6)
-    return replace(
-        dense,
-        sparse_layers=frozenset(range(dense.layers)),
-        experts=read_experts(config, "num_local_experts"),
-        top_k=config.count("num_experts_per_tok"),
-        expert_size=dense.dense_size,
-    )
+    return add_experts(config, dense, "num_local_experts", dense.dense_size)
 
 
 _PUBLISHED = TensorNames(

@@ -8,9 +8,9 @@ from headway.models.families.family import (
     STACKED,
     Family,
     Multimodal,
+    add_experts,
     layers_of_type,
     read_dense,
-    read_experts,
 )
 from headway.models.spec import ModelSpec
 from headway.ops.delta import DeltaShape
@@ -63,13 +63,8 @@ def read_qwen3_5_moe(config: Config) -> ModelSpec:
     config.expect("norm_topk_prob", True)
     expert_size = config.count("moe_intermediate_size")
     config.fill("intermediate_size", expert_size)  # No layer is dense.
-    spec = read_qwen3_5(config)
     return replace(
-        spec,
-        sparse_layers=frozenset(range(spec.layers)),
-        experts=read_experts(config, "num_experts"),
-        top_k=config.count("num_experts_per_tok"),
-        expert_size=expert_size,
+        add_experts(config, read_qwen3_5(config), "num_experts", expert_size),
         shared_size=config.count("shared_expert_intermediate_size"),
         shared_gate=True,
     )
