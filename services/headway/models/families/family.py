@@ -10,7 +10,6 @@ from headway.models.spec import ModelSpec
 
 MAX_LAYERS = 1024
 MAX_EXPERTS = 1 << 14
-HEAD = "lm_head.weight"
 
 
 class TensorNames(NamedTuple):
@@ -25,14 +24,6 @@ class TensorNames(NamedTuple):
     # The stacks are [experts, in, out] unless they are MXFP4, and gate and up alternate.
     interleaved: bool = False
     root: str = "model"  # All names but the head's begin with it.
-
-    @property
-    def embedding(self) -> str:
-        return f"{self.root}.embed_tokens.weight"
-
-    @property
-    def final_norm(self) -> str:
-        return f"{self.root}.norm.weight"
 
     def of_layer(self, layer: int, part: str = "") -> str:
         return f"{self.root}.layers.{layer}.{part}"

@@ -6,7 +6,7 @@ from collections.abc import Collection, Container
 
 import numpy as np
 
-from headway.models.families.family import HEAD, Family, TensorNames
+from headway.models.families.family import Family, TensorNames
 from headway.models.loading import mlps, stored
 from headway.models.loading.attention import attention, latent_attention
 from headway.models.loading.delta import gated_delta
@@ -23,7 +23,7 @@ class Layout:
         self._spec = spec
         self._family = family
         self._names = _find_names(spec, family, present)
-        self._tables = [self._names.embedding, HEAD]
+        self._tables = [f"{self._names.root}.embed_tokens.weight", "lm_head.weight"]
         if spec.tied_head:  # A tied table may be stored under either name, or under both.
             self._tables = [name for name in self._tables if name in present] or self._tables[:1]
 
@@ -32,7 +32,7 @@ class Layout:
         spec = self._spec
         tables = [plain.stack(name, (spec.vocab_size, spec.hidden_size)) for name in self._tables]
         recipes: Recipes = {
-            "final_norm": stored.norm(spec, self._names.final_norm, spec.hidden_size),
+            "final_norm": stored.norm(spec, f"{self._names.root}.norm.weight", spec.hidden_size),
             "embedding": Matrix(tables[0], "sensitive"),
         }
         if len(tables) == 2:
