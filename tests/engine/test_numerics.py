@@ -47,6 +47,10 @@ def test_auto(with_a_gpu, flags, activations, kv_dtype):
         ({"activations": "int8"}, "int8 needs --quantize"),
         ({"activations": "bfloat16", "kernels": "paddle"}, "cannot go with --kernels paddle"),
         ({"activations": "bfloat16", "quantize": "int4", "device": "cpu"}, "with int4 weights"),
+        (
+            {"activations": "bfloat16", "quantize": "int8", "device": "cpu"},
+            "bfloat16 cannot go with int8 weights",
+        ),
     ],
     ids=str,
 )

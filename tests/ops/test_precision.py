@@ -7,7 +7,6 @@ import paddle
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from headway.common.errors import HeadwayError
 from headway.models.loading.source import ModelSource
 from headway.ops import bfloat16, cpu_modules
 from headway.ops.checks.driver import Driver
@@ -141,15 +140,3 @@ def test_the_identity_keeps_the_words_that_stored_prefixes_are_filed_under():
 
 def test_each_precision_has_a_fingerprint_of_its_own():
     assert len({CpuOps(1, None, one).identity for one in PRECISIONS}) == len(PRECISIONS)
-
-
-@pytest.mark.parametrize(
-    ("precision", "cause"),
-    [
-        (Precision("int8", "bfloat16"), "bfloat16 cannot go with int8 weights"),
-        (Precision(None, "int8"), "int8 needs --quantize"),
-    ],
-)
-def test_what_cannot_run_is_refused(precision, cause):
-    with pytest.raises(HeadwayError, match=cause):
-        CpuOps(1, "auto", precision)

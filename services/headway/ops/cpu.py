@@ -21,7 +21,6 @@ class CpuOps(NativeOps):
         self, threads: int, isa: str | None = None, precision: Precision = UNROUNDED
     ) -> None:
         self.isa = cpu_modules.resolve(isa)
-        cpu_modules.check_precision(precision)
         module = cpu_modules.load(self.isa)
         super().__init__(module, module.Kernels(threads))
         self.precision = precision

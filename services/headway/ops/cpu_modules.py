@@ -5,7 +5,6 @@ import os
 from types import ModuleType
 
 from headway.common.errors import HeadwayError
-from headway.ops.precision import Precision
 
 
 def instruction_sets() -> list[str]:
@@ -24,14 +23,6 @@ def resolve(isa: str | None = None) -> str:
 
 def load(isa: str | None = None) -> ModuleType:
     return _module(resolve(isa))
-
-
-def check_precision(precision: Precision) -> None:
-    if precision.activations not in (None, precision.fitting_activations):
-        raise HeadwayError(
-            f"--activations {precision.activations} cannot go with {precision.expert_format} "
-            "weights: bfloat16 is for 16-bit weights, and int8 needs --quantize"
-        )
 
 
 def load_reference(*, fused: bool) -> ModuleType:

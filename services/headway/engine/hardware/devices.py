@@ -14,7 +14,6 @@ from headway.engine.hardware import compatibility
 from headway.engine.hardware.compatibility import OLDEST_CAPABILITY
 from headway.engine.settings import Compute
 from headway.models.spec import ModelSpec
-from headway.ops import cpu_modules
 
 EXTENSION = "headway.ops._cuda"
 
@@ -101,8 +100,12 @@ def resolve(compute: Compute) -> Compute:
 
 
 def _check_activations(compute: Compute) -> None:
-    cpu_modules.check_precision(compute.precision)
-    flag = f"--activations {compute.activations}"
+    flag, precision = f"--activations {compute.activations}", compute.precision
+    if precision.activations not in (None, precision.fitting_activations):
+        raise HeadwayError(
+            f"{flag} cannot go with {precision.expert_format} weights: "
+            "bfloat16 is for 16-bit weights, and int8 needs --quantize"
+        )
     if compute.kernels == "native":
         if compute.activations == "float32":
             _check_cpu_kernels(flag, "round the inputs of products to bfloat16", compute)
