@@ -48,7 +48,9 @@ def test_only_targets_are_written_and_a_copied_slot_goes_on_alike(ops, rng):
     rows, arrays = delta_rows(rng, SHAPE, 6), delta_weights(rng, SHAPE)
     size = 4 * SHAPE.state_size
     for backend in ops, PaddleOps():
-        states, elsewhere = (drive(backend).ops.new_states(5, SHAPE) for _ in range(2))
+        states, elsewhere = (
+            drive(backend).ops.allocate([5, SHAPE.state_size], "float32") for _ in range(2)
+        )
         whole = step(backend, arrays, states, rows, [0, 6], [-1], [-1, 3, -1, -1, -1, 1])
         saved = states.numpy()
         assert np.isfinite(saved[[1, 3]]).all() and np.isnan(saved[[0, 2, 4]]).all()
@@ -88,7 +90,8 @@ def test_a_row_that_is_not_finite_spoils_only_the_later_ones_of_its_sequence(ops
     ],
 )
 def test_arguments_that_do_not_fit(ops, rng, change, cause):
-    fixed = ops, delta_weights(rng, SHAPE), ops.new_states(3, SHAPE), delta_rows(rng, SHAPE, 2)
+    slots = ops.allocate([3, SHAPE.state_size], "float32")
+    fixed = ops, delta_weights(rng, SHAPE), slots, delta_rows(rng, SHAPE, 2)
     batch = {"row_starts": [0, 2], "sources": [0], "targets": [2, 1]}
     step(*fixed, **batch)
     with pytest.raises(ValueError, match=cause):

@@ -14,7 +14,7 @@ from headway.v1.batch_pb2 import Capacity
 
 def new_cache(ops: Ops, layer: LayerCache, blocks: int, block_size: int, dtype: str) -> Tensor:
     if isinstance(layer, RecurrentState):
-        return ops.new_states(blocks, layer.shape)
+        return ops.allocate([blocks, layer.shape.state_size], "float32")
     if isinstance(layer, Latents):
         return ops.new_latent_cache(blocks, block_size, layer.width, dtype)
     return ops.new_cache(blocks, block_size, layer.kv_heads, layer.head_size, dtype)
@@ -51,7 +51,7 @@ class StatePool:
     layers = 1
 
     def __init__(self, layers: list[RecurrentState], ops: Ops, slots: int) -> None:
-        self.caches = [ops.new_states(slots, layer.shape) for layer in layers]
+        self.caches = [ops.allocate([slots, one.shape.state_size], "float32") for one in layers]
         self.block_bytes = layers[0].state_bytes if layers else 0
         self.layer_bytes = [self.block_bytes]
         self._copies = ops.copies

@@ -166,6 +166,7 @@ class Kernels(Protocol):
 
         qkvz: [rows, shape.channels + shape.value_width], all the queries, keys, values, and then z.
         ba: [rows, 2 * value_heads], every b and then every a. out: [rows, shape.value_width].
+        states: [slots, shape.state_size]. The order of a slot's floats is the back end's own.
 
         Queries, keys and values go through the causal convolution, and SiLU. Each key k is scaled
         to length 1, and each query q to key_size^-0.5. Then each row, in turn, changes the

@@ -2,7 +2,6 @@
 
 from typing import Protocol, Self
 
-from headway.ops.delta import DeltaShape
 from headway.ops.draws import Floats
 from headway.ops.precision import UNROUNDED, Precision
 from headway.ops.tensor import Tensor
@@ -67,10 +66,3 @@ class Storage(Protocol):
     def new_latent_cache(self, blocks: int, block_size: int, width: int, dtype: str) -> Tensor:
         """As `new_cache`, with one latent for each token."""
         return self.allocate([blocks, block_size, width], dtype)
-
-    def new_states(self, slots: int, shape: DeltaShape) -> Tensor:
-        """One recurrent layer's states, float32 [slots, shape.state_size].
-
-        `Copies` takes a slot as a block. The order of its floats is the back end's own.
-        """
-        return self.allocate([slots, shape.state_size], "float32")

@@ -215,7 +215,7 @@ class Driver:
 
         A pass goes on for `ahead` rows after the one whose state the next pass starts from.
         """
-        states = self.ops.new_states(2 * len(sequences), shape)
+        states = self.ops.allocate([2 * len(sequences), shape.state_size], "float32")
         tensors = DeltaWeights(*(self.put(np.asarray(array)) for array in arrays))
 
         def run(rows: Floats, start: int, live: Ints, row_starts: Ints) -> Tensor:
