@@ -102,7 +102,7 @@ def best_memory():
 
 
 def cuda_driver(memory):
-    ops = CudaOps(builds.module(), memory)
+    ops = CudaOps(builds.module(), memory.gpu, memory.empty, memory.stream())
 
     def put(values):
         tensor = memory.empty(values.shape, values.dtype.name)

@@ -62,10 +62,9 @@ def run(gpu: int | None = None) -> None:
 
 def _check_gpu(gpu: int) -> list[str]:
     from headway.ops.checks.known_answers import check_gpu, driver_for
-    from headway.ops.cuda import CudaOps
-    from headway.ops.paddle_backend import PaddleMemory
+    from headway.ops.paddle_backend import cuda_ops
 
-    ops = CudaOps(devices.load_extension(), PaddleMemory(gpu))
+    ops = cuda_ops(devices.load_extension(), gpu)
     _show("kernels", ops.identity)
     check_gpu(ops)
     errors = _errors(driver_for(ops), {case: case.run(Driver(Oracle())) for case in CASES})

@@ -5,7 +5,7 @@ In a worker that library is Paddle. The tests also use others, on machines that 
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,32 +16,25 @@ from headway.ops.native import NativeOps, exportable
 from headway.ops.tensor import Tensor
 
 
-class Memory(Protocol):
-    """The library that owns a GPU's memory and streams. Its tensors take new attributes."""
-
-    gpu: int
-
-    def empty(self, shape: list[int], dtype: str) -> Tensor: ...
-
-    def stream(self) -> int:
-        """The cudaStream_t on which the library works, and reuses freed memory."""
-
-
 class CudaOps(NativeOps):
     """Products and attention round their inputs to bfloat16, and sum in float32."""
 
-    def __init__(self, module: ModuleType, memory: Memory) -> None:
-        kernels = module.Kernels(memory.gpu, lambda size: memory.empty([size], "uint8"))
-        kernels.use_stream(memory.stream())  # Asking at each call would cost a launch's time.
+    def __init__(
+        self, module: ModuleType, gpu: int, empty: Callable[[list[int], str], Tensor], stream: int
+    ) -> None:
+        """`empty` makes the library's tensors, which must take new attributes. `stream` is the
+        cudaStream_t on which it works, and reuses freed memory."""
+        kernels = module.Kernels(gpu, lambda size: empty([size], "uint8"))
+        kernels.use_stream(stream)  # Asking at each call would cost a launch's time.
         super().__init__(module, kernels)
         self.copies: Copies = CudaCopies(kernels.copies())
         # Tensor cores round differently from one architecture to the next.
-        capability = module.describe(memory.gpu).capability
+        capability = module.describe(gpu).capability
         self.identity = f"cuda/sm_{capability}/{module.RUNTIME_VERSION}"
-        self._memory = memory
+        self._empty = empty
 
     def allocate(self, shape: list[int], dtype: str) -> Tensor:
-        return self._memory.empty(shape, dtype)
+        return self._empty(shape, dtype)
 
     def _upload(self, values: NDArray[Any]) -> Tensor:
         dtype = "bfloat16" if values.itemsize == 2 else values.dtype.name

@@ -1,10 +1,13 @@
 """Paddle as the tensor library of the oracle, which is `--kernels paddle`, and of a GPU."""
 
+from types import ModuleType
+
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from headway.ops.bfloat16 import Bits
+from headway.ops.cuda import CudaOps
 from headway.ops.interface import Copies
 from headway.ops.oracle import Library, Oracle
 from headway.ops.workspace import HOST_COPIES
@@ -32,14 +35,7 @@ class PaddleOps(Oracle):
         self.identity = f"paddle/{paddle.__version__}/{paddle.get_device().partition(':')[0]}"
 
 
-class PaddleMemory:
-    """Memory on Paddle's current device, which must be this GPU."""
-
-    def __init__(self, gpu: int) -> None:
-        self.gpu = gpu
-
-    def empty(self, shape: list[int], dtype: str) -> Tensor:
-        return paddle.empty(shape, dtype)
-
-    def stream(self) -> int:
-        return int(paddle.device.current_stream().stream_base.cuda_stream)
+def cuda_ops(module: ModuleType, gpu: int) -> CudaOps:
+    """On Paddle's current device, which must be this GPU."""
+    stream = int(paddle.device.current_stream().stream_base.cuda_stream)
+    return CudaOps(module, gpu, paddle.empty, stream)

@@ -20,8 +20,7 @@ def start(compute: Compute, threads: int, gpu: int | None = None) -> "Ops":
     start_paddle(compute, threads, gpu)
     from headway.ops.checks import known_answers
     from headway.ops.cpu import CpuOps
-    from headway.ops.cuda import CudaOps
-    from headway.ops.paddle_backend import PaddleMemory, PaddleOps
+    from headway.ops.paddle_backend import PaddleOps, cuda_ops
 
     if gpu is None:
         if compute.kernels == "paddle":
@@ -29,7 +28,7 @@ def start(compute: Compute, threads: int, gpu: int | None = None) -> "Ops":
         cpu = CpuOps(threads, compute.cpu_isa, compute.precision)
         known_answers.check_cpu(cpu, compute.kv_dtype)
         return cpu
-    cuda = CudaOps(devices.load_extension(), PaddleMemory(gpu))
+    cuda = cuda_ops(devices.load_extension(), gpu)
     if compute.kernels == "paddle":
         return PaddleOps(cuda.copies)
     known_answers.check_gpu(cuda)
