@@ -24,7 +24,8 @@ def test_the_first_and_last_of_a_deep_model(tmp_path, layers, activations, wide)
     spec, compute = source.config.spec, Compute(quantize="int4", activations=activations)
     model, _ = lone_rank(source, CpuOps(1, precision=compute.precision), 8)
     held = 0
-    for layer, slots in model.expert_slots.items():
+    for layer in model.spec.sparse_layers:
+        slots = model.expert_slots(layer)
         for stack in slots.matrices.values():
             assert stack.format == ("int8" if layer in wide else "int4")
             assert stack.rounds_inputs == (activations == "auto")

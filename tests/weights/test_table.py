@@ -47,11 +47,12 @@ def test_an_expert_gives_the_same_bits_in_any_slot():
     ops, source = CpuOps(1), ModelSource(families.DATA / "gpt_oss")
     model, exchange = lone_rank(source, ops, 20)
     expected, experts = logits(model, exchange), range(source.config.spec.experts)
-    for slots in model.expert_slots.values():
+    for layer in model.spec.sparse_layers:
         for slot, expert in enumerate(reversed(experts)):
-            slots.release(ops, slot)
-            slots.load(ops, slot, expert)
-    model.expert_map.place([[[(0, slot)] for slot in reversed(experts)]] * len(model.expert_slots))
+            model.release_expert(ops, layer, slot)
+            model.load_expert(ops, layer, slot, expert)
+    copies = [[(0, slot)] for slot in reversed(experts)]
+    model.expert_map.place([copies] * len(model.spec.sparse_layers))
     assert_array_equal(logits(model, exchange), expected)
 
 
@@ -62,5 +63,5 @@ def test_a_released_expert_gives_its_memory_back(tmp_path):
     ops, process = CpuOps(1), psutil.Process()
     model, _ = lone_rank(ModelSource(tmp_path, "dummy"), ops, 8)
     before = process.memory_info().rss
-    model.expert_slots[0].release(ops, 1)
+    model.release_expert(ops, 0, 1)
     assert before - process.memory_info().rss > 0.75 * 3 * 1024 * 4096 * 2

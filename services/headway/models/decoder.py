@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,6 @@ from headway.models.attention import Attention, LatentAttention
 from headway.models.delta import GatedDelta
 from headway.models.exchange import Exchange
 from headway.models.experts import ExpertMap
-from headway.models.loading.layout import Layout
 from headway.models.loading.source import ModelSource
 from headway.models.mixture import Mixture, Mlp
 from headway.models.spec import RecurrentState
@@ -22,8 +20,7 @@ from headway.ops.delta import StateSlots
 from headway.ops.draws import Ints
 from headway.ops.interface import Ops, Sequences
 from headway.ops.workspace import Workspace
-from headway.weights.experts import ExpertSlots
-from headway.weights.table import WeightTable
+from headway.weights.table import Slots, WeightTable
 
 
 class Share(NamedTuple):
@@ -68,16 +65,29 @@ class Decoder:
         self._head = ends.matrices.get("head", self._embedding)
         self.rotation = paddle.to_tensor(spec.rope.table(spec.rotary_size, positions))
         self.expert_map = ExpertMap(spec, ops, share.rank, share.ranks)
-        self.expert_slots: dict[int, ExpertSlots] = {}  # By layer.
+        self._layout = source.layout
+        self._share = share
         self._windows = [cache.window for cache in spec.caches]
         self._layers: list[Layer] = []
         for layer in range(spec.layers):
-            self._layers.append(self._load_layer(source.layout, layer, share))
+            self._layers.append(self._load_layer(layer))
             on_layer(layer + 1)
 
-    def _load_layer(self, layout: Layout, layer: int, share: Share) -> Layer:
+    def expert_slots(self, layer: int) -> Slots:
+        """On a CPU, a slot takes memory only once it is filled."""
+        return self.weights.parts[f"layers.{layer}.experts"]
+
+    def load_expert(self, ops: Ops, layer: int, slot: int, expert: int) -> None:
+        recipes = self._layout.expert(layer, expert)
+        self.weights.fill(ops, f"layers.{layer}.experts", recipes, slot, self._share.slots)
+
+    def release_expert(self, ops: Ops, layer: int, slot: int) -> None:
+        for stack in self.expert_slots(layer).matrices.values():
+            ops.release(stack, slot)
+
+    def _load_layer(self, layer: int) -> Layer:
         spec, ops = self.spec, self.ops
-        slots = self.weights.fill(ops, f"layers.{layer}", layout.layer(layer))
+        slots = self.weights.fill(ops, f"layers.{layer}", self._layout.layer(layer))
         attention: Attention | LatentAttention | GatedDelta
         if isinstance(cache := spec.cache(layer), RecurrentState):
             attention = GatedDelta(spec, cache.shape, ops, slots)
@@ -85,12 +95,9 @@ class Decoder:
             attention = (LatentAttention if spec.latent else Attention)(spec, ops, slots)
         mlp: Mixture | Mlp
         if layer in spec.sparse_layers:
-            recipes_of = partial(layout.expert, layer)
-            experts = ExpertSlots(self.weights, f"layers.{layer}.experts", recipes_of, share.slots)
-            for slot, expert in enumerate(share.experts):
-                experts.load(ops, slot, expert)
-            self.expert_slots[layer] = experts
-            mlp = Mixture(spec, ops, slots, experts, self.expert_map)
+            for slot, expert in enumerate(self._share.experts):
+                self.load_expert(ops, layer, slot, expert)
+            mlp = Mixture(spec, ops, slots, self.expert_slots(layer), self.expert_map)
         else:
             mlp = Mlp(spec, ops, slots)
         return Layer(slots.floats["attention_norm"], attention, slots.floats["mlp_norm"], mlp)

@@ -5,7 +5,6 @@ from headway.models.exchange import Exchange, Tokens
 from headway.models.experts import ExpertMap
 from headway.models.spec import ModelSpec
 from headway.ops.interface import Ops
-from headway.weights.experts import ExpertSlots
 from headway.weights.table import Slots
 
 
@@ -34,7 +33,7 @@ class Mixture:
     """The router of one layer, and this rank's share of its experts."""
 
     def __init__(
-        self, spec: ModelSpec, ops: Ops, slots: Slots, experts: ExpertSlots, expert_map: ExpertMap
+        self, spec: ModelSpec, ops: Ops, slots: Slots, experts: Slots, expert_map: ExpertMap
     ) -> None:
         self.spec = spec
         self.ops = ops

@@ -24,8 +24,8 @@ class Loader:
         self, shared: SharedMember, model: "Decoder", loads: Counter, stall_seconds: float
     ) -> None:
         self._shared = shared
-        self._tensors = model.weights.tensors
-        self._layers = list(model.expert_slots.values())
+        self._model = model
+        self._layers = sorted(model.spec.sparse_layers)  # A job counts only these.
         self._ops = model.ops.beside()
         self._loads = loads
         self._stall_seconds = stall_seconds
@@ -60,7 +60,7 @@ class Loader:
 
     def _check_checkpoint(self) -> str:
         try:
-            self._tensors.verify()
+            self._model.weights.tensors.verify()
         except HeadwayError as error:
             return str(error)
         return ""
@@ -73,9 +73,9 @@ class Loader:
         timer.start()
         try:
             if job.expert == FREE:
-                self._layers[job.layer].release(self._ops, job.slot)
+                self._model.release_expert(self._ops, self._layers[job.layer], job.slot)
             else:
-                self._layers[job.layer].load(self._ops, job.slot, job.expert)
+                self._model.load_expert(self._ops, self._layers[job.layer], job.slot, job.expert)
                 self._loads.inc()
         except HeadwayError as error:
             log.error("cannot load an expert: %s", error)

@@ -267,7 +267,8 @@ def test_mxfp4_halves_must_be_bytes(tmp_path):
 def test_mxfp4_experts_stay_four_bits_in_memory(tmp_path, int8):
     source = ModelSource(families.write(tmp_path, "gpt_oss", hidden_size=64), "dummy")
     model, _ = lone_rank(source, CpuOps(1, precision=Precision("int8" if int8 else None)), 8)
-    stacks = [one for slots in model.expert_slots.values() for one in slots.matrices.values()]
+    layers = map(model.expert_slots, model.spec.sparse_layers)
+    stacks = [one for slots in layers for one in slots.matrices.values()]
     held = [one.tensor for one in stacks if one.format == "mxfp4"]
     weights = 3 * 5 * 3 * 64 * 64  # Layers, experts, matrices, and their shape.
     assert sum(math.prod(one.shape) * one.element_size() for one in held) == weights * 17 // 32
