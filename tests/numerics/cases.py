@@ -74,6 +74,12 @@ class Case(NamedTuple):
 WIDE = {"hidden_size": 1096, "head_dim": 128, "moe_intermediate_size": 136, "num_hidden_layers": 2}
 LONG = {"head_dim": 64, "max_position_embeddings": 1024, "num_hidden_layers": 2}
 DEEP = {"num_hidden_layers": 12, "decoder_sparse_step": 1, "mlp_only_layers": []}
+# The other kinds of attention, with heads as wide as published ones.
+OTHER_ATTENTION = {
+    "deepseek_v3-fp8": {"kv_lora_rank": 512},
+    "gpt_oss": {"head_dim": 64, "sliding_window": 128, "hidden_size": 160},
+    "qwen3_5_moe_text": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+}
 
 
 def cpu_cases():
@@ -91,11 +97,12 @@ def cpu_cases():
     for kv_dtype in KV_DTYPES:
         for precision in (Precision(), DEFAULTS[0]):
             cases[f"long, {precision}, {kv_dtype} cache"] = _long(precision, kv_dtype)
-    return cases
+    return cases | _other_attention(*DEFAULTS)
 
 
 def cuda_cases():
-    return _in_one_format(*ON_A_GPU) | {"long": _long(*ON_A_GPU), "wide": _dummy(WIDE, *ON_A_GPU)}
+    cases = _in_one_format(*ON_A_GPU) | _other_attention(*ON_A_GPU)
+    return cases | {"long": _long(*ON_A_GPU), "wide": _dummy(WIDE, *ON_A_GPU)}
 
 
 def _in_one_format(*formats):
@@ -119,6 +126,14 @@ def _dummy(changes, *formats):
 
 def _long(*formats):
     return _dummy(LONG, *formats)._replace(requests=(Request(prompt(600), {}),))
+
+
+def _other_attention(*formats):
+    requests = (Request(prompt(150), {}),)
+    return {
+        f"long, {family}": Case(family, changes, *formats, requests, load_format="dummy")
+        for family, changes in OTHER_ATTENTION.items()
+    }
 
 
 class PortableGenerator(np.random.Generator):
