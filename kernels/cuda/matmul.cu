@@ -3,7 +3,6 @@
 // instructions in the same order: a row's bits do not depend on its batch.
 #include "matmul.h"
 
-#include "narrow.h"
 #include "operands.h"
 
 namespace headway {

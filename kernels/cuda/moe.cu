@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "narrow.h"
+#include "operands.h"
 
 namespace headway {
 namespace {
