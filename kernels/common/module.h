@@ -8,7 +8,6 @@
 
 #include "arguments.h"
 #include "casters.h"
-#include "delta_arguments.h"
 
 namespace headway {
 inline namespace HEADWAY_MODULE {
