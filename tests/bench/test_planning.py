@@ -6,10 +6,12 @@ from itertools import pairwise
 from statistics import mean, stdev
 
 import pytest
+from typer.testing import CliRunner
 
 from headway.bench import workload
 from headway.bench.settings import Traffic
 from headway.bench.workload import plan, rates, warm_up
+from headway.cli import app
 from headway.common.errors import HeadwayError
 
 
@@ -65,7 +67,6 @@ def test_a_chat_turn_extends_the_one_before(text):
         ({"rate": "nan"}, "--rate: 'nan'"),
         ({"prompt_tokens": "1.5"}, "--prompt-tokens: '1.5' is not a whole number"),
         ({"token_ids": "9-5"}, "--token-ids"),
-        ({"think_seconds": float("nan")}, "--think-seconds"),
         ({"workload": "trace"}, "go together"),
         ({"trace": "missing.jsonl"}, "cannot read missing.jsonl"),
         ({"requests": 1000}, "exceed 10,000 tokens"),
@@ -77,6 +78,14 @@ def test_bad_settings_are_named(settings, message, monkeypatch):
     monkeypatch.setattr(workload, "MAX_TOKENS", 2_000)
     with pytest.raises(HeadwayError, match=message):
         plan(traffic := Traffic(**{"token_ids": "0-99"} | settings), rates(traffic)[0])
+
+
+@pytest.mark.parametrize("name", ["think-seconds", "ttft-objective", "ttft-percentile", "timeout"])
+def test_nan_is_in_no_flags_range(name, monkeypatch):
+    monkeypatch.setattr("headway.bench.main.bench", lambda *_: None)
+    result = CliRunner().invoke(app, ["bench", f"--{name}", "nan"])
+    assert result.exit_code == 2
+    assert f"--{name}" in result.stderr
 
 
 def test_a_pipe_is_refused(tmp_path):

@@ -1,10 +1,8 @@
-import math
 from dataclasses import dataclass
 from typing import Literal
 
 from headway.client import DEFAULT_ADDRESS
-from headway.common.errors import HeadwayError
-from headway.common.options import flag, option
+from headway.common.options import option
 
 MAX_REQUESTS = 1_000_000  # Of one run.
 MAX_TOKENS = 1 << 20  # Of one prompt or output.
@@ -13,15 +11,8 @@ MAX_TOKEN_ID = 2**31 - 1
 MAX_SECONDS = 86_400
 
 
-class _Checked:
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if isinstance(value, float) and math.isnan(value):  # It passes any test of range.
-                raise HeadwayError(f"{flag(name)} is not a number")
-
-
 @dataclass(frozen=True)
-class Traffic(_Checked):
+class Traffic:
     """Which requests arrive, and when. Equal settings give equal requests."""
 
     workload: Literal["poisson", "burst", "chat", "trace"] | None = option(
@@ -54,7 +45,7 @@ class Traffic(_Checked):
 
 
 @dataclass(frozen=True)
-class Reporting(_Checked):
+class Reporting:
     """What counts as fast enough, and where the results go."""
 
     ttft_objective: float = option(
@@ -68,7 +59,7 @@ class Reporting(_Checked):
 
 
 @dataclass(frozen=True)
-class Target(_Checked):
+class Target:
     """Which server to load."""
 
     address: str | None = option(
