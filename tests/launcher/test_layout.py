@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from headway.common.errors import HeadwayError
 from headway.engine.memory import plan_memory
 from headway.engine.settings import Compute
-from headway.launcher.host import Host
-from headway.launcher.layout import check_shape, plan_layout
+from headway.launcher.layout import Host, check_shape, plan_layout
 from headway.launcher.settings import Shape
 from headway.models.loading.source import ModelConfig
 from tests.support import families

@@ -5,11 +5,16 @@ from typing import NamedTuple
 from headway.common.errors import HeadwayError
 from headway.engine.memory import plan_memory
 from headway.engine.settings import Compute
-from headway.launcher.host import Host
 from headway.launcher.settings import Shape
 from headway.models.spec import ModelSpec
 
 USEFUL_POOL_TOKENS = 32_768  # A model fits on GPUs only beside this many, or its whole context.
+
+
+class Host(NamedTuple):
+    cpus: int  # Within the affinity mask and any cgroup's quota. A hyperthread counts as one.
+    nodes: list[int]  # The CPUs of each NUMA node that are in the affinity mask.
+    gpus: list[int]  # The bytes of each GPU that workers would take.
 
 
 class GroupPlan(NamedTuple):

@@ -11,10 +11,9 @@ from headway.common.network import rpc
 from headway.engine.memory import plan_memory
 from headway.launcher.child import Child
 from headway.launcher.display import Display, how_to_call
-from headway.launcher.host import survey
 from headway.launcher.layout import check_shape, plan_layout
 from headway.launcher.picks import explain
-from headway.launcher.plan import Ports, Service, Settings, plan_services, share_host
+from headway.launcher.plan import Ports, Service, Settings, plan_services, share_host, survey
 from headway.launcher.served_model import ServedModel
 from headway.launcher.settings import Shape
 from headway.launcher.supervisor import Supervisor

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from headway.common.options import flag
 from headway.engine.hardware import devices
 from headway.engine.settings import Compute
-from headway.launcher.host import Host
-from headway.launcher.layout import Layout
+from headway.launcher.layout import Host, Layout
 from headway.models.spec import ModelSpec
 from headway.ops import cpu_modules
 from headway.scheduler.settings import Scheduling

@@ -15,7 +15,7 @@ from headway.common.steps.cost import StepCost
 from headway.engine.hardware import devices
 from headway.engine.memory import plan_memory
 from headway.engine.settings import Compute
-from headway.launcher.layout import GroupPlan
+from headway.launcher.layout import GroupPlan, Host
 from headway.models.spec import ModelSpec
 from headway.router.settings import Discovery, Listening, Presenting, Routing
 from headway.scheduler.settings import Scheduling
@@ -37,8 +37,7 @@ class Settings(NamedTuple):
     tokenizer: Path | None = None
 
 
-@dataclass(frozen=True)
-class Service:
+class Service(NamedTuple):
     name: str  # As messages call it: "worker of rank 1".
     arguments: list[str]  # After `headway`.
 
@@ -52,6 +51,12 @@ class Ports:
     def take(self, host: str = LOOPBACK, port: int = 0) -> int:
         self._held.append(reserve(host, port))
         return int(self._held[-1].getsockname()[1])
+
+
+def survey(compute: Compute) -> Host:
+    """What this machine offers. It refuses flags that the device cannot follow."""
+    gpus = [devices.gpu_memories()[gpu] for gpu in devices.usable_gpus(compute)]
+    return Host(cpu_quota(), [len(node) for node in numa.nodes()], gpus)
 
 
 def share_host(spec: ModelSpec, sizes: list[int], compute: Compute) -> Compute:
