@@ -5,9 +5,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from headway.bench.samples import Sample, printable
+from headway.bench.samples import Sample
 from headway.bench.servers import Failure, Server
 from headway.bench.workload import Request
+from headway.common.errors import printable
 from headway.common.service.process import until_first
 
 MAX_IN_FLIGHT = 10_000

@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from headway.bench.samples import Run, printable
+from headway.bench.samples import Run
 from headway.bench.settings import Reporting
 from headway.bench.summary import percentile, series, summarize, token_gaps
-from headway.common.errors import HeadwayError
+from headway.common.errors import HeadwayError, printable
 
 
 def plot(runs: Sequence[Run], reporting: Reporting, path: str) -> None:

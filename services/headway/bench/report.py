@@ -9,10 +9,10 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from headway.bench.samples import Run, printable, write_runs
+from headway.bench.samples import Run, write_runs
 from headway.bench.settings import Reporting
 from headway.bench.summary import Spread, Summary, series, summarize, sustained_rate, within
-from headway.common.errors import HeadwayError
+from headway.common.errors import HeadwayError, printable
 
 MAX_CAUSES = 5  # Shown for one run. The JSON has them all.
 NOTABLE_LAG = 0.05  # Seconds.

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from headway.common.errors import HeadwayError
+from headway.common.errors import HeadwayError, printable
 
 MAX_FILE_BYTES = 1 << 30
 
@@ -92,8 +92,3 @@ def explain(error: ValidationError) -> str:
     place = printable(".".join(map(str, first["loc"])))
     found = f" (got {first['input']!r:.40})" if place and first["type"] != "missing" else ""
     return f"{place}: {first['msg']}{found}".removeprefix(": ")
-
-
-def printable(text: str) -> str:
-    """Somebody else's text, on one line and without what a terminal would obey."""
-    return "".join(each if each.isprintable() else "?" for each in " ".join(text.split()))

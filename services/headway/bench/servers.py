@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import httpx
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
-from headway.bench.samples import Sample, explain, printable
+from headway.bench.samples import Sample, explain
 from headway.bench.settings import Target
 from headway.bench.workload import Request
 from headway.client import DEFAULT_ADDRESS, AsyncClient
-from headway.common.errors import HeadwayError, RequestError, first_line
+from headway.common.errors import HeadwayError, RequestError, first_line, printable
 from headway.common.network import tls
 from headway.common.network.addresses import check_address
 from headway.terminal.addresses import http_hint, refuse_url

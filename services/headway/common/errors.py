@@ -28,3 +28,8 @@ def first_line(error: BaseException) -> str:
     """Another library's error, cut down to fit in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def printable(text: str) -> str:
+    """Somebody else's text, on one line and without what a terminal would obey."""
+    return "".join(each if each.isprintable() else "?" for each in " ".join(text.split()))

@@ -4,13 +4,14 @@ import sys
 import time
 from collections import deque
 from contextlib import suppress
+from functools import lru_cache
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from headway.common.errors import HeadwayError
+from headway.common.errors import HeadwayError, printable
 from headway.router.metrics import TTFT_PARTS
 from headway.terminal.scrape import Change, Page, Scraper
 from headway.terminal.settings import Watching
@@ -25,7 +26,12 @@ def top(watching: Watching) -> None:
     if watching.once or not sys.stdout.isatty():
         console.print(render(watching.url, Change(Page(0, {}), first), "since the start"))
         return
-    routers: dict[float, deque[Page]] = {}
+
+    @lru_cache(MAX_ROUTERS)
+    def pages_of(router_start: float) -> deque[Page]:
+        """One address may lead to several routers, and a page compares only with its own's."""
+        return deque()
+
     view: RenderableType = Text("")
     with (
         Live(console=console, screen=True, auto_refresh=False) as live,
@@ -33,7 +39,9 @@ def top(watching: Watching) -> None:
     ):
         while True:
             try:
-                pages = _remember(routers, scraper.scrape())
+                page = scraper.scrape()
+                pages = pages_of(page.value("router_start_time_seconds"))
+                pages.append(page)
                 while len(pages) > 2 and pages[-1].at - pages[1].at >= watching.window:
                     pages.popleft()
                 span = f"last {pages[-1].at - pages[0].at:.0f} s"
@@ -42,17 +50,6 @@ def top(watching: Watching) -> None:
                 live.update(Group(Text(f"{error}; trying again", "bold red"), view))
             live.refresh()
             time.sleep(watching.interval)
-
-
-def _remember(routers: dict[float, deque[Page]], page: Page) -> deque[Page]:
-    """One address may lead to several routers, and a page compares only with its own router's."""
-    router = page.value("router_start_time_seconds")
-    pages = routers.pop(router, deque())
-    routers[router] = pages
-    pages.append(page)
-    if len(routers) > MAX_ROUTERS:
-        del routers[next(iter(routers))]
-    return pages
 
 
 def render(url: str, change: Change, span: str) -> RenderableType:
@@ -91,9 +88,7 @@ def _groups(now: Page) -> str:
     for labels in sorted(now.labels("group_ranks")):
         ranks, whole = now.value("group_ranks", labels), now.value("group_configured_ranks", labels)
         state = "" if ranks >= whole else " (SHRUNKEN)" if ranks else " (STOPPED)"
-        sizes.append(
-            f"{_printable(dict(labels)['group'])}: {ranks:.0f} of {whole:.0f} ranks{state}"
-        )
+        sizes.append(f"{printable(dict(labels)['group'])}: {ranks:.0f} of {whole:.0f} ranks{state}")
     return ", ".join(sizes) or "-"
 
 
@@ -119,7 +114,7 @@ def _ranks(change: Change) -> Table:
         )
         used = now.value("kv_blocks_in_use", own) / max(1, now.value("kv_blocks", own))
         table.add_row(
-            *(Text(_printable(rank[name])) for name in ("group", "rank", "role")),
+            *(Text(printable(rank[name])) for name in ("group", "rank", "role")),
             Text("ready", "green") if now.value("rank_ready", own) else Text("down", "bold red"),
             f"{now.value('rank_requests_waiting', own):.0f}",
             f"{now.value('rank_requests_running', own):.0f}",
@@ -139,7 +134,3 @@ def _percentiles(change: Change, name: str) -> str:
 
 def _seconds(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.{int(seconds < 0.01)}f} ms"
-
-
-def _printable(label: str) -> str:
-    return "".join(character if character.isprintable() else "?" for character in label)
