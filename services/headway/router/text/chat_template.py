@@ -18,7 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from headway.common.errors import HeadwayError, RequestError, first_line, invalid
 from headway.common.model.model_files import named_tokens
 from headway.router.text.json_text import Json
-from headway.router.text.template_files import read_templates
+from headway.router.text.template_files import given_templates, model_templates
 
 _OWN_VARIABLES = {"messages", "tools", "documents", "add_generation_prompt"}
 _NO_TEXT = (dict, list, int, float, type(None))
@@ -52,7 +52,7 @@ class ChatTemplate:
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         self._reserved = _OWN_VARIABLES | self.tokens.keys() | environment.globals.keys()
         try:
-            named = read_templates(folder, override)
+            named = model_templates(folder) if override is None else given_templates(override)
             self.source = named.get("default", "")
             self.tool_source = named.get("tool_use") or self.source  # For chats that have tools.
             sources = {self.source, self.tool_source}

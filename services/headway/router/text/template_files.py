@@ -12,12 +12,7 @@ from headway.common.model.model_files import read_json
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*\{\s*"|"\{[{%#])')
 
 
-def read_templates(folder: Path, override: str | None) -> dict[str, str]:
-    """By name. `override` is a file's path, or a template itself."""
-    return _sources(folder) if override is None else _given(override)
-
-
-def _sources(folder: Path) -> dict[str, str]:
+def model_templates(folder: Path) -> dict[str, str]:
     """By name. Files take the place of all that tokenizer_config.json has."""
     files = {
         "default": folder / "chat_template.jinja",
@@ -42,7 +37,8 @@ def _named(config: dict[str, Any]) -> dict[str, str]:
     return {name: source for name, source in named.items() if isinstance(source, str) and source}
 
 
-def _given(override: str) -> dict[str, str]:
+def given_templates(override: str) -> dict[str, str]:
+    """By name. `override` is a file's path, or a template itself."""
     source = override
     if not _is_jinja(override):
         source = Path(override).read_text("utf-8-sig")
