@@ -52,8 +52,7 @@ async def run(
     return_large_buffers()
     router = Router(vocabulary, served, listening, routing, network, tracer, security.tenants)
     router.metrics.registry.register(RankCollector(router.mesh))
-    expiries = tls.ExpiryCollector(public=security.identity, mesh=network.identity)
-    router.metrics.registry.register(expiries)
+    tls.show_expiries(router.metrics.registry, public=security.identity, mesh=network.identity)
 
     server = grpc.aio.server(
         interceptors=[Gate(router)],

@@ -37,7 +37,7 @@ async def run(place: SchedulerPlace, settings: Scheduling, links: Links, tracer:
     network, telemetry = rpc.Network(links), Telemetry(place, tracer)
     network.check_host(place.host)
     check_address(place.worker, "--worker")
-    telemetry.registry.register(tls.ExpiryCollector(mesh=network.identity))
+    tls.show_expiries(telemetry.registry, mesh=network.identity)
     probes = Probes(place.host, place.http_port, telemetry.registry)
     rank = Rank(dataclasses.replace(place, http_port=probes.port), settings, telemetry)
     server = network.async_server(MAX_CALLS)

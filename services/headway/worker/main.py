@@ -35,7 +35,7 @@ def run(
         log.warning(
             "the collective exchange is covered by neither %s nor --mesh-cert", mesh_secret.VARIABLE
         )
-    worker.metrics.registry.register(tls.ExpiryCollector(mesh=network.identity))
+    tls.show_expiries(worker.metrics.registry, mesh=network.identity)
     probes = Probes(place.host, place.http_port, worker.metrics.registry)
     worker.start(model, storing, cost, probes.port)
     worker.threads.start(worker.watchdog.watch)

@@ -2,17 +2,17 @@
 
 import ssl
 import time
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import grpc
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
+from prometheus_client import CollectorRegistry, Gauge
 
 from headway.common.errors import HeadwayError, first_line
 from headway.common.network.reloading import Reloading
+
+EXPIRY_METRIC = "headway_certificate_expiry_time_seconds"
 
 
 class Identity(NamedTuple):
@@ -61,21 +61,13 @@ def server_credentials(identity: Reloading[Identity]) -> grpc.ServerCredentials:
     return grpc.dynamic_ssl_server_credentials(configuration(), if_changed, is_mutual)
 
 
-class ExpiryCollector(Collector):
-    def __init__(self, **identities: Reloading[Identity] | None) -> None:
-        """Each name becomes the label `certificate`."""
-        self._identities = identities
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        family = GaugeMetricFamily(
-            "headway_certificate_expiry_time_seconds",
-            "When the certificate that new connections get expires.",
-            labels=["certificate"],
-        )
-        for name, one in self._identities.items():
-            if one is not None:
-                family.add_metric([name], one.current().expiry)
-        yield family
+def show_expiries(registry: CollectorRegistry, **identities: Reloading[Identity] | None) -> None:
+    """Each name becomes the label `certificate`."""
+    meaning = "When the certificate that new connections get expires."
+    gauge = Gauge(EXPIRY_METRIC, meaning, ["certificate"], registry=registry)
+    for name, one in identities.items():
+        if one is not None:
+            gauge.labels(name).set_function(partial(lambda one: one.current().expiry, one))
 
 
 def _read_identity(prefix: str, certificate: str, key: str, authorities: str | None) -> Identity:
