@@ -6,10 +6,11 @@ import os
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import httpx
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import AliasPath, BaseModel, Field, NonNegativeInt, ValidationError
 
 from headway.bench.samples import Sample, explain
 from headway.bench.settings import Target
@@ -23,6 +24,8 @@ from headway.terminal.addresses import http_hint, refuse_url
 MAX_EVENT_BYTES = 1 << 20  # Also of a list of models, or of an error's body.
 MAX_SPARE_CHUNKS = 1024  # Beyond one for each token that was asked for.
 LIST_SECONDS = 10
+
+_CACHED_TOKENS = AliasPath("prompt_tokens_details", "cached_tokens")
 
 Clock = Callable[[], float]
 
@@ -48,7 +51,7 @@ async def connect(target: Target) -> AsyncIterator[Server]:
     if target.url is None:
         address = check_address(refuse_url(target.address or DEFAULT_ADDRESS), "--address")
         async with AsyncClient(address, api_key=key, tls=target.tls, ca_file=target.ca_file) as c:
-            yield Server(target.label or address, target.timeout, _Grpc(c).stream)
+            yield Server(target.label or address, target.timeout, partial(_stream_by_grpc, c))
     elif target.address or target.tls:
         raise HeadwayError("--url goes with neither --address nor --tls")
     else:
@@ -57,26 +60,25 @@ async def connect(target: Target) -> AsyncIterator[Server]:
         yield Server(target.label or target.url, target.timeout, peer.stream)
 
 
-class _Grpc(NamedTuple):
-    client: AsyncClient
-
-    async def stream(self, request: Request, sample: Sample, now: Clock) -> None:
-        responses = self.client.generate(
-            request.prompt, max_tokens=request.max_tokens, temperature=0, ignore_eos=True
-        )
-        try:
-            async with aclosing(responses):
-                async for response in responses:
-                    if response.token_ids:
-                        sample.chunks.append((now(), len(response.token_ids)))
-                    if response.finish_reason:
-                        sample.prompt_tokens = response.usage.prompt_tokens
-                        sample.cached_tokens = response.usage.cached_tokens
-                        sample.usage_tokens = response.usage.completion_tokens
-        except RequestError as error:
-            raise Failure(error) from None
-        if sample.usage_tokens is None:
-            raise Failure("the stream ended without a finish reason")
+async def _stream_by_grpc(
+    client: AsyncClient, request: Request, sample: Sample, now: Clock
+) -> None:
+    responses = client.generate(
+        request.prompt, max_tokens=request.max_tokens, temperature=0, ignore_eos=True
+    )
+    try:
+        async with aclosing(responses):
+            async for response in responses:
+                if response.token_ids:
+                    sample.chunks.append((now(), len(response.token_ids)))
+                if response.finish_reason:
+                    sample.prompt_tokens = response.usage.prompt_tokens
+                    sample.cached_tokens = response.usage.cached_tokens
+                    sample.usage_tokens = response.usage.completion_tokens
+    except RequestError as error:
+        raise Failure(error) from None
+    if sample.usage_tokens is None:
+        raise Failure("the stream ended without a finish reason")
 
 
 class _Choice(BaseModel):
@@ -84,14 +86,10 @@ class _Choice(BaseModel):
     finish_reason: str | None = None
 
 
-class _Details(BaseModel):
-    cached_tokens: NonNegativeInt | None = None
-
-
 class _Usage(BaseModel):
     prompt_tokens: NonNegativeInt
     completion_tokens: NonNegativeInt
-    prompt_tokens_details: _Details | None = None
+    cached_tokens: NonNegativeInt | None = Field(None, validation_alias=_CACHED_TOKENS)
 
 
 class _Event(BaseModel):
@@ -100,12 +98,8 @@ class _Event(BaseModel):
     error: Any = None
 
 
-class _Model(BaseModel):
-    id: str
-
-
 class _Models(BaseModel):
-    data: list[_Model]
+    first: str = Field(validation_alias=AliasPath("data", 0, "id"))
 
 
 class _OpenAI:
@@ -134,12 +128,12 @@ class _OpenAI:
     async def first_model(self) -> str:
         try:
             async with asyncio.timeout(LIST_SECONDS), self._call("GET", "models") as response:
-                return _Models.model_validate_json(await _body(response)).data[0].id
+                return _Models.model_validate_json(await _body(response)).first
         except Failure as error:
             cause = http_hint(str(error)) or printable(str(error))[:200]
         except TimeoutError:
             cause = f"no answer within {LIST_SECONDS} s"
-        except (ValidationError, IndexError):
+        except ValidationError:
             cause = "it lists no model; name one with --served-model"
         raise HeadwayError(f"cannot read {self._base}/v1/models: {cause}")
 
@@ -159,7 +153,7 @@ class _OpenAI:
                 if usage := event.usage:
                     sample.prompt_tokens = usage.prompt_tokens
                     sample.usage_tokens = usage.completion_tokens
-                    sample.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens
+                    sample.cached_tokens = usage.cached_tokens
                 for choice in event.choices or ():
                     at = now()
                     if choice.text or not choice.finish_reason:
