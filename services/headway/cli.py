@@ -1,13 +1,13 @@
 """The `headway` command. Each subcommand imports only what it runs."""
 
 import dataclasses
-import inspect
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
@@ -24,7 +24,7 @@ from headway.common.service.tracing import Tracer
 from headway.common.steps.cost import StepCost
 from headway.engine.settings import Compute
 from headway.flags import Command, context_length
-from headway.launcher.settings import Shape
+from headway.launcher.settings import Settings, Shape
 from headway.router.settings import Discovery, Listening, Presenting, Routing
 from headway.scheduler.settings import SchedulerPlace, Scheduling
 from headway.simulator.settings import Simulating
@@ -47,21 +47,14 @@ _variables = {variable("model")}  # Of the environment, which set flags.
 
 def command(function: Callable[..., None]) -> None:
     """Adds a subcommand. A settings dataclass among its parameters becomes a flag a field."""
-    parameters = []
+    parameters: list[Parameter] = []
     settings: dict[str, Any] = {}
-    for parameter in inspect.signature(function).parameters.values():
-        if not dataclasses.is_dataclass(parameter.annotation):
+    for parameter in signature(function).parameters.values():
+        if dataclasses.is_dataclass(parameter.annotation):
+            settings[parameter.name] = parameter.annotation
+            parameters += _flags(parameter.annotation)
+        else:
             parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
-            continue
-        settings[parameter.name] = parameter.annotation
-        for field in dataclasses.fields(parameter.annotation):
-            option = _option(parameter.annotation, field)
-            annotation = Annotated[field.type, option]  # type: ignore[name-defined]
-            parameters.append(
-                inspect.Parameter(
-                    field.name, parameter.KEYWORD_ONLY, default=field.default, annotation=annotation
-                )
-            )
 
     def run(**values: Any) -> None:
         if "model" in values:
@@ -69,9 +62,19 @@ def command(function: Callable[..., None]) -> None:
         gathered = {name: _gather(kind, values) for name, kind in settings.items()}
         function(**gathered, **values)
 
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     app.command(function.__name__, cls=Command, help=function.__doc__)(run)
+
+
+def _flags(kind: Any) -> Iterator[Parameter]:
+    """One for each field of a settings dataclass, which may hold others."""
+    for field in dataclasses.fields(kind):
+        if dataclasses.is_dataclass(field.type):
+            yield from _flags(field.type)
+            continue
+        typed = Annotated[field.type, _option(kind, field)]  # type: ignore[name-defined]
+        yield Parameter(field.name, Parameter.KEYWORD_ONLY, default=field.default, annotation=typed)
 
 
 def _option(kind: Any, field: dataclasses.Field[Any]) -> Any:
@@ -89,7 +92,8 @@ def _gather(kind: Any, values: dict[str, Any]) -> Any:
     """Takes the fields of a settings dataclass out of `values`."""
     fields = {}
     for field in dataclasses.fields(kind):
-        value = values.pop(field.name)
+        is_nested = dataclasses.is_dataclass(field.type)
+        value = _gather(field.type, values) if is_nested else values.pop(field.name)
         if isinstance(value, str):
             value = one_line(value, flag(field.name), field.metadata.get("metavar", ""))
         fields[field.name] = value
@@ -125,38 +129,15 @@ def headway(
 
 @command
 def serve(
-    fetching: Fetching,
-    shape: Shape,
-    listening: Listening,
-    presenting: Presenting,
-    routing: Routing,
-    scheduling: Scheduling,
-    compute: Compute,
-    storing: Storing,
-    cost: StepCost,
-    links: Links,
-    observing: Observing,
-    model: Model = DEFAULT_MODEL,
+    fetching: Fetching, shape: Shape, settings: Settings, model: Model = DEFAULT_MODEL
 ) -> None:
     """Start a router, and a scheduler and a worker for each rank."""
-    from headway.launcher import main, plan
+    from headway.launcher import main
 
     for name in _variables:  # The children get their settings as flags, and each its own port.
         os.environ.pop(name, None)
     tokenizer = choose_files(model, fetching.revision, fetching.tokenizer)
-    settings = plan.Settings(
-        listening,
-        presenting,
-        routing,
-        scheduling,
-        compute,
-        storing,
-        cost,
-        links,
-        observing,
-        tokenizer,
-    )
-    main.serve(model, shape, settings)
+    main.serve(model, tokenizer, shape, settings)
 
 
 @command

@@ -1,13 +1,14 @@
 """What `serve` picks with no flag, and its first lines, which say so."""
 
+from dataclasses import replace
+
 import pytest
 
 from headway.common.host.resources import cpu_quota
 from headway.engine.hardware import devices
 from headway.engine.settings import Compute
 from headway.launcher import main
-from headway.launcher.plan import Settings
-from headway.launcher.settings import Shape
+from headway.launcher.settings import Settings, Shape
 from headway.ops import cpu_modules
 from headway.router.settings import Listening
 from headway.scheduler.settings import Scheduling
@@ -26,13 +27,14 @@ def planned(monkeypatch, capsys, tiny_model):
 
         monkeypatch.setattr(main.Supervisor, "run", run)
         kinds = Settings.__annotations__.items()
-        settings = Settings(**{name: kind() for name, kind in kinds if name != "tokenizer"})
-        settings = settings._replace(
+        settings = Settings(**{name: kind() for name, kind in kinds})
+        settings = replace(
+            settings,
             listening=Listening(grpc_port=0, http_port=0),
             compute=Compute(**compute),
             scheduling=Scheduling(speculate=speculate),
         )
-        main.serve(str(tiny_model), shape or Shape(), settings)
+        main.serve(str(tiny_model), None, shape or Shape(), settings)
         lines = dict(line.split(": ", 1) for line in capsys.readouterr().err.splitlines())
         return lines, [words for words in services if words[0] == "worker"]
 

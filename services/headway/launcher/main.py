@@ -1,7 +1,7 @@
 """`headway serve`: checks what it can up front, then starts the services and watches them."""
 
 import asyncio
-import dataclasses
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,15 @@ from headway.launcher.child import Child
 from headway.launcher.display import Display, how_to_call
 from headway.launcher.layout import check_shape, plan_layout
 from headway.launcher.picks import explain
-from headway.launcher.plan import Ports, Service, Settings, plan_services, share_host, survey
+from headway.launcher.plan import Ports, Service, plan_services, share_host, survey
 from headway.launcher.served_model import ServedModel
-from headway.launcher.settings import Shape
+from headway.launcher.settings import Settings, Shape
 from headway.launcher.supervisor import Supervisor
 from headway.models.loading.source import ModelConfig, ModelSource
 from headway.router.api.security import Security
 
 
-def serve(model: str, shape: Shape, settings: Settings) -> None:
+def serve(model: str, tokenizer: Path | None, shape: Shape, settings: Settings) -> None:
     listening = settings.listening
     if listening.grpc_port == listening.http_port != 0:
         raise HeadwayError(f"--grpc-port and --http-port are both {listening.grpc_port}")
@@ -32,7 +32,7 @@ def serve(model: str, shape: Shape, settings: Settings) -> None:
     ports = Ports()
     check_shape(shape)
     host = survey(settings.compute)
-    listening = dataclasses.replace(
+    listening = replace(
         listening,
         grpc_port=ports.take(listening.host, listening.grpc_port),
         http_port=ports.take(listening.host, listening.http_port),
@@ -53,9 +53,9 @@ def serve(model: str, shape: Shape, settings: Settings) -> None:
         _fetch_weights(model, folder.name, display)
 
     names = settings.presenting.served_model_name or model
-    presenting = dataclasses.replace(settings.presenting, served_model_name=names)
-    settings = settings._replace(listening=listening, presenting=presenting, compute=compute)
-    services = plan_services(folder, layout.groups, settings, ports)
+    presenting = replace(settings.presenting, served_model_name=names)
+    settings = replace(settings, listening=listening, presenting=presenting, compute=compute)
+    services = plan_services(folder, tokenizer, layout.groups, settings, ports)
     supervisor = Supervisor(shape.max_restarts, display.say, ServedModel(folder, compute))
 
     def on_event(service: Service, event: dict[str, Any]) -> None:

@@ -9,32 +9,14 @@ from typing import NamedTuple
 from headway.common.host import numa
 from headway.common.host.resources import available_memory, cpu_quota
 from headway.common.network.addresses import LOOPBACK, join_address, reserve
-from headway.common.network.settings import Links, Observing
 from headway.common.options import to_arguments
-from headway.common.steps.cost import StepCost
 from headway.engine.hardware import devices
 from headway.engine.memory import plan_memory
 from headway.engine.settings import Compute
 from headway.launcher.layout import GroupPlan, Host
+from headway.launcher.settings import Settings
 from headway.models.spec import ModelSpec
-from headway.router.settings import Discovery, Listening, Presenting, Routing
-from headway.scheduler.settings import Scheduling
-from headway.worker.settings import Storing
-
-
-class Settings(NamedTuple):
-    """What `serve` passes on to its children."""
-
-    listening: Listening
-    presenting: Presenting
-    routing: Routing
-    scheduling: Scheduling
-    compute: Compute
-    storing: Storing
-    cost: StepCost
-    links: Links
-    observing: Observing
-    tokenizer: Path | None = None
+from headway.router.settings import Discovery
 
 
 class Service(NamedTuple):
@@ -75,14 +57,14 @@ def share_host(spec: ModelSpec, sizes: list[int], compute: Compute) -> Compute:
 
 
 def plan_services(
-    folder: Path, groups: list[GroupPlan], settings: Settings, ports: Ports
+    folder: Path, tokenizer: Path | None, groups: list[GroupPlan], settings: Settings, ports: Ports
 ) -> list[Service]:
     """The router comes last."""
     shared = to_arguments(settings.links, settings.observing)
     services = []
     schedulers = []
     model = [str(folder.absolute())]
-    model += ["--tokenizer", str(settings.tokenizer)] if settings.tokenizer else []
+    model += ["--tokenizer", str(tokenizer)] if tokenizer else []
     count = sum(group.size for group in groups)
     on_cpus = not devices.usable_gpus(settings.compute) and settings.compute.device != "emulated"
     placements = numa.place(count, numa.nodes()) if on_cpus else [None] * count

@@ -1,7 +1,28 @@
 from dataclasses import dataclass
 
+from headway.common.network.settings import Links, Observing
 from headway.common.options import option
+from headway.common.steps.cost import StepCost
 from headway.common.steps.limits import MAX_RANKS
+from headway.engine.settings import Compute
+from headway.router.settings import Listening, Presenting, Routing
+from headway.scheduler.settings import Scheduling
+from headway.worker.settings import Storing
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `serve` passes on to its children."""
+
+    listening: Listening
+    presenting: Presenting
+    routing: Routing
+    scheduling: Scheduling
+    compute: Compute
+    storing: Storing
+    cost: StepCost
+    links: Links
+    observing: Observing
 
 
 @dataclass(frozen=True)
