@@ -107,7 +107,7 @@ def test_a_fault_of_the_store_counts_between_sessions_too():
 
 
 def test_a_worker_of_another_protocol_version_is_refused_by_name():
-    with pytest.raises(
-        HeadwayError, match=f"its worker has protocol version {PROTOCOL_VERSION + 1},"
-    ):
-        Scripted().hear(info=INFO | {"protocol_version": PROTOCOL_VERSION + 1})
+    scheduler, cause = Scripted(), f"its worker has protocol version {PROTOCOL_VERSION + 1},"
+    with pytest.raises(HeadwayError, match=cause):
+        scheduler.hear(info=INFO | {"protocol_version": PROTOCOL_VERSION + 1})
+    assert cause in scheduler.rank.cause  # For the routers.

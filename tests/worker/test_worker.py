@@ -77,5 +77,5 @@ def test_a_peer_of_another_protocol_version_is_refused_by_name(tiny_model):
             next(ExchangeStub(channel).Link(iter([hello])))
         assert ranks.client.complete("hello", max_tokens=1).finish_reason
     assert refusal.value.code() == grpc.StatusCode.FAILED_PRECONDITION
-    versions = f"protocol version {PROTOCOL_VERSION + 1}, and this service {PROTOCOL_VERSION}"
+    versions = f"protocol version {PROTOCOL_VERSION + 1}, not {PROTOCOL_VERSION}"
     assert f"rank 1 has {versions}" in refusal.value.details()

@@ -144,7 +144,8 @@ class Rank:
         try:
             self._on_worker_message(message, worker)
         except Exception as error:  # It ends the process, and any request may be the cause.
-            self._give_back(f"its scheduler failed with {type(error).__name__}", {*self._owners})
+            cause = error if isinstance(error, HeadwayError) else type(error).__name__
+            self._give_back(f"its scheduler failed: {cause}", {*self._owners})
             raise
 
     def _on_worker_message(self, message: AttachResponse, worker: WorkerLink) -> None:

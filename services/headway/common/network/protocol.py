@@ -10,7 +10,4 @@ def mismatch(theirs: int, speaker: str) -> str:
     """Why this service cannot work with one that has stated that version; empty if it can."""
     if theirs == PROTOCOL_VERSION:
         return ""
-    return (
-        f"{speaker} has protocol version {theirs}, and this service {PROTOCOL_VERSION}: "
-        "upgrade the older one"
-    )
+    return f"{speaker} has protocol version {theirs}, not {PROTOCOL_VERSION}: upgrade the older one"
