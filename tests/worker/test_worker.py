@@ -7,12 +7,20 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+from headway.common.errors import HeadwayError
+from headway.common.network import rpc
 from headway.common.network.protocol import PROTOCOL_VERSION
+from headway.common.network.settings import Links
 from headway.v1.exchange_pb2 import Hello, PeerMessage
-from headway.v1.exchange_pb2_grpc import ExchangeStub
+from headway.v1.exchange_pb2_grpc import (
+    ExchangeServicer,
+    ExchangeStub,
+    add_ExchangeServicer_to_server,
+)
 from headway.v1.worker_pb2 import CommandRequest
 from headway.v1.worker_pb2_grpc import WorkerStub
 from headway.worker.group import planner
+from headway.worker.group.peers import Peers
 from tests.support.in_process import PATIENCE, Ranks, wait_until
 
 
@@ -79,3 +87,22 @@ def test_a_peer_of_another_protocol_version_is_refused_by_name(tiny_model):
     assert refusal.value.code() == grpc.StatusCode.FAILED_PRECONDITION
     versions = f"protocol version {PROTOCOL_VERSION + 1}, not {PROTOCOL_VERSION}"
     assert f"rank 1 has {versions}" in refusal.value.details()
+
+
+def test_a_refusal_by_a_peer_that_states_no_version_is_put_down_to_that():
+    class Unversioned(ExchangeServicer):
+        def Link(self, requests, context):
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "group size 2 against 0")
+
+    network = rpc.Network(Links())
+    server = network.server(1)
+    add_ExchangeServicer_to_server(Unversioned(), server)
+    address = network.listen(server, "127.0.0.1", 0)
+    server.start()
+    shared = SimpleNamespace(member=SimpleNamespace(last_epoch=0))
+    once = SimpleNamespace(repeat=lambda dial: dial())
+    try:
+        with pytest.raises(HeadwayError, match="rank 0 has protocol version 0,"):
+            Peers(shared, None, Hello(rank=1), network, [address], once).dial_lower_ranks()
+    finally:
+        server.stop(None).wait()

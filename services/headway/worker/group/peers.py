@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 HELLO_SECONDS = 10.0
 REFUSED_REDIAL_SECONDS = 2.0
+VERSION_KEY = "headway-protocol-version"  # Of a refusal, which comes in place of a hello.
 
 
 class Peers(ExchangeServicer):
@@ -65,6 +66,7 @@ class Peers(ExchangeServicer):
             silence.cancel()
         if refusal := self._refusal(theirs):
             log.error("refused a peer: %s", refusal)
+            context.set_trailing_metadata(((VERSION_KEY, str(protocol.PROTOCOL_VERSION)),))
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
         outbox = self._new_outbox()
         if not self._link(theirs, outbox):
@@ -94,7 +96,9 @@ class Peers(ExchangeServicer):
         except grpc.RpcError as error:
             self._network.refusals.as_dialler(self._addresses[peer], error)
             if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
-                return error.details() or "no reason given"
+                trailers = {one.key: one.value for one in error.trailing_metadata() or ()}
+                different = protocol.mismatch(int(trailers.get(VERSION_KEY, 0)), f"rank {peer}")
+                return different or error.details() or "no reason given"
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
                 return "it is not a Headway worker"
         finally:
