@@ -4,14 +4,7 @@ import shlex
 import sys
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TaskID,
-    TextColumn,
-    TimeElapsedColumn,
-)
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
 
 from headway.client import DEFAULT_ADDRESS
 from headway.common.network.addresses import LOOPBACK, join_address
@@ -28,10 +21,10 @@ class Display:
             stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
         self._bars = Progress(
-            TextColumn("{task.description}"),
+            "{task.description}",
             BarColumn(),
             MofNCompleteColumn(),
-            TextColumn("layers"),
+            "layers",
             TimeElapsedColumn(),
             console=self._console,
             disable=not self._console.is_terminal,

@@ -49,19 +49,14 @@ class Supervisor:
         reload_on_sighup(reload)
         loop.add_signal_handler(signal.SIGINT, self._stop.set)
         loop.add_signal_handler(signal.SIGTERM, drain)
+        loop.run_in_executor(None, self._model.remember)  # The children take longer to start.
         await until_first(
             self._dismiss_on_stop(router),
             self._keep(router, is_router=True),
             *(self._keep(child, is_router=False) for child in ranks),
-            self._remember_model(),
         )
         if self._failure:
             raise HeadwayError(self._failure)
-
-    async def _remember_model(self) -> None:
-        """While the children start, which takes longer."""
-        await asyncio.to_thread(self._model.remember)
-        await asyncio.Future()
 
     async def _dismiss_on_stop(self, router: Child) -> None:
         """The router's exit ends the run sooner than this does."""
