@@ -44,12 +44,9 @@ def plot(runs: Sequence[Run], reporting: Reporting, path: str) -> None:
 def _sweep(axes: list[Axes], runs: list[Run], reporting: Reporting, colour: str) -> None:
     rates = [run.rate for run in runs]
     tail = reporting.ttft_percentile
-    for each, values, title, unit in zip(
-        axes,
-        (_ttfts, _gaps),
-        ("Time to first token", "Inter-token latency"),
-        ("s", "ms"),
-        strict=False,
+    for each, values, title, unit in (
+        (axes[0], _ttfts, "Time to first token", "s"),
+        (axes[1], _gaps, "Inter-token latency", "ms"),
     ):
         ordered = [sorted(values(run)) for run in runs]
         for percent, style in ((tail, "o-"), (50, ".--")):

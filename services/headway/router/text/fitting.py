@@ -6,7 +6,7 @@ numbered mark in place of each part. A chat whose marks all come through is left
 
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -99,10 +99,7 @@ class Fitter:
         """By the kind of part that is lost, with the least change first."""
         source = self._template.source_for(chat)
         spell = partial(with_calls_spelt, format=self._format, template=source)
-
-        def spelt(messages: list[Json]) -> Iterator[Json]:
-            return map(spell, messages)
-
+        spelt: Rewrite = partial(map, spell)
         calls: list[list[Rewrite]] = [[one_call_each], [rewrites.text_before_calls], [spelt]]
         steps = rewrites.INSTRUCTION_STEPS
         return {
