@@ -1,7 +1,6 @@
 """The small files of a model's folder, read as transformers reads them."""
 
 import json
-import re
 import sys
 import threading
 from pathlib import Path
@@ -73,13 +72,6 @@ def test_an_end_token_that_only_a_config_has_ends_a_turn(tmp_path, name):
 def test_malformed_tokens_are_refused_with_their_file(tmp_path, files):
     with pytest.raises(HeadwayError, match=f"{next(iter(files))}.*malformed"):
         Vocabulary(cases.write(tmp_path, files))
-
-
-def test_more_tokens_than_rows_get_a_warning(tmp_path, caplog):
-    Vocabulary(cases.write(tmp_path, {"vocab_size": 320}))
-    assert not caplog.text
-    Vocabulary(cases.write(tmp_path, cases.with_tokens(special=["<|x|>"]) | {"vocab_size": X}))
-    assert re.search(r"260 tokens.* 259 rows.*'<\|x\|>'", caplog.text)
 
 
 def test_messages_may_hold_the_special_tokens_that_the_flag_names(tmp_path):

@@ -1,7 +1,6 @@
 """What the router knows of the model: how text becomes token ids, and which ids exist."""
 
 import json
-import logging
 import os
 import re
 import secrets
@@ -31,8 +30,6 @@ from headway.router.text.defaults import read_defaults
 from headway.router.text.dialect import Dialect
 from headway.router.text.encoding import encode, too_long
 from headway.router.text.tools import ToolUse
-
-log = logging.getLogger(__name__)
 
 MAX_PLAIN_ADDED = 64
 DEFAULT_PRESENTING = Presenting()
@@ -65,17 +62,6 @@ class Vocabulary:
         self.defaults = {} if presenting.no_generation_config else read_defaults(folder)
 
         added = self.tokenizer.get_added_tokens_decoder()
-        if beyond := range(
-            self.size, max(self.tokenizer.get_vocab_size(), max(added, default=0) + 1)
-        ):
-            log.warning(
-                "the tokenizer has %d tokens, but the model's embedding has %d rows (vocab_size): "
-                "a prompt with any of the last %d, such as %r, is refused",
-                beyond.stop,
-                self.size,
-                len(beyond),
-                self.tokenizer.id_to_token(beyond[-1]),
-            )
         self.added = {token.content: id for id, token in added.items()}
         self._added_texts = {id: token.content for id, token in added.items()}
         self.specials = {token.content: id for id, token in added.items() if token.special}
