@@ -199,8 +199,6 @@ async def _events(response: httpx.Response) -> AsyncIterator[_Event]:
             raise Failure(f"an event is larger than {MAX_EVENT_BYTES} bytes")
         for line in lines:
             field, _, data = line.partition(b":")
-            if field == b"error":  # As older llama.cpp has it.
-                raise Failure(_cause(data))
             if field != b"data" or not data.strip():
                 continue
             if data.strip() == b"[DONE]":
