@@ -10,6 +10,8 @@ import sys
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import grpc
@@ -86,6 +88,24 @@ def test_a_connection_that_is_to_close_does_so_after_an_early_refusal_too(front)
                 link.recv(1, socket.MSG_PEEK)
             link.sendall(b"}")
             assert link.makefile("rb").read().startswith(b"HTTP/1.1 40")
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_offer_to_upgrade_is_declined_and_the_body_is_read(front, chunked):
+    """As `curl --http2` makes it."""
+    offer = {
+        "connection": "Upgrade, HTTP2-Settings",
+        "upgrade": "h2c",
+        "http2-settings": "AAMAAABk",
+    }
+    data = json.dumps(BODIES[TEXT]).encode()
+    with closing(HTTPConnection(front.url.removeprefix("http://"), timeout=PATIENCE)) as link:
+        for _ in range(2):
+            link.request("POST", TEXT, iter([data]) if chunked else data, offer)
+            response = link.getresponse()
+            assert (response.status, len(json.load(response)["choices"])) == (200, 1)
+        link.request("CONNECT", "127.0.0.1:1")
+        assert link.getresponse().status == 400
 
 
 def test_a_client_that_waits_to_send_its_body_is_told_to_go_on_or_is_refused(front):

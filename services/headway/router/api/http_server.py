@@ -35,7 +35,7 @@ MAX_UNSENT_BYTES = 128 << 10
 
 _LARGE_HEAD = f"the headers are larger than {MAX_HEAD_BYTES} bytes"
 _NOT_HTTP = "the request is not valid HTTP"
-_FRAMING = (b"connection:", b"content-length:", b"transfer-encoding:")
+_FRAMING = (b"connection", b"content-length", b"transfer-encoding")
 _BAD_REQUEST = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%s"
 
 
@@ -125,8 +125,7 @@ class Connection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         protocol: Any = server.config.http_protocol_class
         self._uvicorn = protocol(server.config, server.server_state, {"connection": self})
-        self._parser = httptools.HttpRequestParser(self)
-        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)
+        self._start_parser()
         self._unanswered: deque[tuple[bytes, Upload]] = deque()  # Each request's head and body.
         self._is_last = False  # Whether a whole request has come that ends the connection.
         self._stall_timer: asyncio.TimerHandle | None = None
@@ -151,8 +150,12 @@ class Connection(asyncio.Protocol):
         self._progressed = False
         try:
             self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade:
-            return  # It gets its answer in HTTP/1.1.
+        except httptools.HttpParserUpgrade as upgrade:
+            # The parser would skip the body, so the request is read again without its offer.
+            head = self._head(self._parser.get_http_version(), without=(b"upgrade",))
+            self._start_parser()
+            self.data_received(head + data[upgrade.args[0] :])
+            return
         except httptools.HttpParserError as error:
             ours = error.__context__
             self._refuse(ours if isinstance(ours, RequestError) else invalid(_NOT_HTTP))
@@ -190,14 +193,15 @@ class Connection(asyncio.Protocol):
         """To uvicorn, a head announces no body and does not end the connection. It would close one
         in the middle of a body, and the reset would lose an early refusal."""
         self._progressed = True
-        lines = [b"%s: %s\r\n" % pair for pair in self._headers]
-        if len(self._target) + sum(map(len, lines)) > MAX_HEAD_BYTES:
+        if len(self._head("1.1")) > MAX_HEAD_BYTES:
             raise invalid(_LARGE_HEAD)
-        head = b"%s %s HTTP/1.1\r\n" % (self._parser.get_method(), self._target)
-        head += b"".join(line for line in lines if not line.startswith(_FRAMING))
+        if self._parser.get_method() == b"CONNECT":
+            raise invalid("the router is no proxy")
+        if self._parser.should_upgrade():
+            return
         length = int(dict(self._headers).get(b"content-length", 0))
         self._upload = Upload(self._server.router.budget, length)
-        self._unanswered.append((head + b"\r\n", self._upload))
+        self._unanswered.append((self._head("1.1", without=_FRAMING), self._upload))
         if len(self._unanswered) == 1:
             self._idle_timer.cancel()
             self._server.connections.set_busy(self._link)
@@ -208,6 +212,8 @@ class Connection(asyncio.Protocol):
         self._upload.add(body)
 
     def on_message_complete(self) -> None:
+        if self._parser.should_upgrade():
+            return
         self._progressed = True
         self._upload.ended.set()
         parser = self._parser
@@ -225,6 +231,16 @@ class Connection(asyncio.Protocol):
             self._unanswered.popleft()
             if not self._transport.is_closing():
                 self._go_on()
+
+    def _start_parser(self) -> None:
+        self._parser = httptools.HttpRequestParser(self)
+        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)
+
+    def _head(self, version: str, without: tuple[bytes, ...] = ()) -> bytes:
+        """Of the request that is being read."""
+        first = b"%s %s HTTP/%s\r\n" % (self._parser.get_method(), self._target, version.encode())
+        lines = (b"%s: %s\r\n" % pair for pair in self._headers if pair[0] not in without)
+        return first + b"".join(lines) + b"\r\n"
 
     def _go_on(self) -> None:
         if self._unanswered:
