@@ -34,7 +34,7 @@ NONE_FITS = "None"
 
 parser = argparse.ArgumentParser(prog="python -m tests.docs.sizes", description=__doc__)
 parser.add_argument("--tokens", type=int, default=32_768, help="of each rank's KV pool")
-parser.add_argument("--cpu-gib", type=int, default=64, help="of each rank on CPUs")
+parser.add_argument("--cpu-gib", type=int, default=60, help="that are free for each rank on CPUs")
 parser.add_argument("--gpu-gib", type=int, default=78, help="that are free on each card")
 
 
@@ -91,7 +91,7 @@ def tables(asked):
     with tempfile.TemporaryDirectory() as folder:
         specs = {name: ModelConfig(write_full_size(Path(folder), name)).spec for name in MODELS}
     on_cpus = ["Published as", "Weights, GiB", "One rank, GiB", "With `--quantize int8`"]
-    on_cpus += ["With `int4`", f"Ranks of {asked.cpu_gib} GiB"]
+    on_cpus += ["With `int4`", f"Ranks with {asked.cpu_gib} GiB free"]
     on_gpus = ["KV, KiB a token", "Fewest ranks", "Tokens in each pool"]
     on_gpus += ["Tokens with twice the ranks", "Fewest ranks with `collective`"]
     for titles, row in (on_cpus, cpu_row), (on_gpus, gpu_row):

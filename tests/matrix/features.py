@@ -58,7 +58,8 @@ def seed(mesh):
 
 def _filtered(mesh, keeps, **options):
     """`keeps(scores)` tells whether the filter lets the drawn token through."""
-    assert not all(map(keeps, mesh.ask(PROMPT, logprobs=20, **FREE).response.logprobs))
+    unfiltered = mesh.ask(PROMPT, logprobs=20, **FREE).response.logprobs
+    assert not all(map(keeps, unfiltered)), "it would drop none of these: tighten it, or draw more"
     answer = mesh.ask(PROMPT, logprobs=20, **FREE, **options)
     assert all(map(keeps, answer.response.logprobs))
     assert any(scores.token_id != scores.top_token_ids[0] for scores in answer.response.logprobs)

@@ -30,7 +30,7 @@ class Mlp:
 
 
 class Mixture:
-    """The router of one layer, and this rank's share of its experts."""
+    """A layer's gate, which checkpoints call a router, and this rank's share of its experts."""
 
     def __init__(
         self, spec: ModelSpec, ops: Ops, slots: Slots, experts: Slots, expert_map: ExpertMap
