@@ -75,7 +75,7 @@ class Request(Holder):
         prompt, routing = submission.prompt_token_ids, submission.routing
         request = Request(
             id=id,
-            tokens=[*prompt, *submission.resumed.output_token_ids],
+            tokens=prompt[:] + submission.resumed.output_token_ids[:],
             prompt_length=len(prompt),
             max_length=len(prompt) + submission.max_tokens,
             stop_ids=frozenset(submission.stop_token_ids),
@@ -121,7 +121,8 @@ class Request(Holder):
         )
 
 
-class Progress(NamedTuple):
+@dataclass(slots=True)
+class Progress:
     """One outcome of a step, and what it means for the request."""
 
     request: Request

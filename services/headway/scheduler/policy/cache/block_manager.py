@@ -181,7 +181,7 @@ class BlockManager:
         """The most blocks, up to `cached`, after which the other pools have what a token needs."""
         others = [one for one in (self.windows, self.states) if one is not None]
         hit = cached
-        while (shorter := min((one.longest_hit(hashes, hit) for one in others), default=hit)) < hit:
+        while others and (shorter := min(one.longest_hit(hashes, hit) for one in others)) < hit:
             hit = shorter
         return hit
 
