@@ -64,11 +64,13 @@ def _step_seconds(waiting: int) -> float:
             scheduler.add(next(arrivals))
         batch = scheduler.form_batch(step, 0)
         assert batch is not None
+        paused = time.perf_counter()
         in_flight = zip(batch.sequence_ids, batch.token_counts, strict=True)
         done = [id for id, count in in_flight if scheduler.running[id].remaining == count]
         result = ForwardComplete()
         for id in done:
             result.outcomes.add(sequence_id=id, token_id=1)
+        started += time.perf_counter() - paused  # That was the worker's part.
         scheduler.complete(result)
         samples.append(time.perf_counter() - started)
     return median(samples)
