@@ -4,6 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
 from typer.testing import CliRunner
 
 from headway.cli import app
@@ -17,6 +18,7 @@ def test_the_tables_are_those_of_the_memory_plan():
         assert f"\n\n{table}\n\n" in PAGE, f"put this into docs/sizing.md:\n{table}"
 
 
+@pytest.mark.thorough
 def test_the_example_needs_the_groups_that_it_names():
     command = re.search(r"^headway (simulate .*?)\n```", PAGE, re.MULTILINE | re.DOTALL)[1]
     arguments = shlex.split(command.replace("\\\n", ""))

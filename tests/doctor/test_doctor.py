@@ -28,6 +28,7 @@ def short_doctor(monkeypatch, on_cpu):
     monkeypatch.setattr(doctor, "CASES", cases)
 
 
+@pytest.mark.thorough
 def test_the_doctor_tries_every_set_and_format(on_cpu, capsys):
     doctor.run()
     report = capsys.readouterr().out
@@ -37,6 +38,7 @@ def test_the_doctor_tries_every_set_and_format(on_cpu, capsys):
     assert report.endswith("All is well.\n")
 
 
+@pytest.mark.thorough
 def test_the_doctor_holds_cpu_experts_to_float32(monkeypatch, short_doctor):
     """The reference build is as wrong, as it would be after a slip in the source."""
     spoil(monkeypatch, "experts", lambda number: number + 0.002, lambda ops, out: True)
@@ -44,6 +46,7 @@ def test_the_doctor_holds_cpu_experts_to_float32(monkeypatch, short_doctor):
         doctor.run()
 
 
+@pytest.mark.thorough
 def test_the_doctor_finds_a_kernel_that_depends_on_its_batch(monkeypatch, short_doctor):
     spoil(
         monkeypatch,

@@ -22,6 +22,7 @@ def test_every_case_has_its_recorded_bits(isa, tmp_path):
     record.check(record_of(isa), NUMERICS_VERSION, found)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dots", [False, True])
 @pytest.mark.parametrize("isa", [isa for isa in SETS if isa != "portable"])
 def test_other_processors_and_threads_give_them_too(isa, dots, tmp_path):

@@ -53,6 +53,7 @@ def test_a_split_counts_the_wait_for_a_decode_rank():
     assert best_split(runs, Reporting()).endswith("steady")
 
 
+@pytest.mark.thorough
 def test_a_fit_recovers_the_costs_and_predicts_another_run():
     costs = {"--step-ms": 40, "--token-us": 9000, "--shared-token-us": 6000, "--experts-ms": 100}
     truth = "--ranks 2 --output-tokens 8 " + " ".join(f"{k} {v}" for k, v in costs.items())

@@ -149,6 +149,7 @@ def test_outputs_are_limited():
         run([Request(0, (1,), 10**6)] * 11, Simulating(), PINNED)
 
 
+@pytest.mark.thorough
 def test_the_defaults_beat_either_baseline():
     baseline, routed, dispatched, both = mean_ttfts(8, 12, seed=0)
     assert both < 0.6 * baseline

@@ -1,6 +1,7 @@
-"""A pytest plugin for `make test-quick`: it runs only the tests that start no process."""
+"""A pytest plugin for `make test-quick`: it runs the tests that start no process, but for a few
+thorough ones."""
 
-import sys
+import subprocess
 
 import pytest
 
@@ -14,17 +15,16 @@ def pytest_ignore_collect(collection_path):
 
 
 def pytest_collection_modifyitems(items):
-    items[:] = [
-        item
-        for item in items
-        if FIXTURES.isdisjoint(item.fixturenames) and not item.get_closest_marker("processes")
-    ]
+    def is_quick(item):
+        marked = item.get_closest_marker("processes") or item.get_closest_marker("thorough")
+        return not marked and FIXTURES.isdisjoint(item.fixturenames)
+
+    items[:] = filter(is_quick, items)
 
 
 def pytest_collection_finish():
-    sys.addaudithook(_refuse_processes)
+    subprocess.Popen.__init__ = _refuse_process
 
 
-def _refuse_processes(event, arguments):
-    if event in ("subprocess.Popen", "os.fork", "os.posix_spawn", "os.system"):
-        pytest.fail("this test starts a process: mark it with pytest.mark.processes")
+def _refuse_process(*arguments, **options):
+    pytest.fail("this test starts a process: mark it with pytest.mark.processes")

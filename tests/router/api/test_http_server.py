@@ -110,6 +110,7 @@ def test_a_request_that_cannot_be_read_ends_its_connection_with_the_cause(data, 
     run(test)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("before", [b"", post(b"/a", b"1")], ids=["first", "after a reply"])
 def test_a_head_that_trickles_in_is_charged_and_then_cut_off(monkeypatch, before):
     async def test(port):

@@ -8,7 +8,7 @@ import pytest
 from headway import RequestError
 from headway.router.ranks.admission import check_room
 from headway.v1.scheduler_pb2 import ServeResponse, Submission
-from tests.router.requests.test_attempts import Ranks, run, settle
+from tests.router.requests.test_attempts import Ranks, run, run_impatiently, settle
 
 
 def check(ranks, n, length=1):
@@ -48,7 +48,7 @@ def test_calls_are_accepted_while_they_fit_and_no_queue_overflows(routing):
         assert all(link.requests <= 99 for link in ranks.mesh.ready)
 
     for seed in range(5):
-        asyncio.run(flood(random.Random(seed)))
+        run_impatiently(flood(random.Random(seed)))
 
 
 @run

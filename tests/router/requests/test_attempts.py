@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import selectors
 
 import pytest
 
@@ -102,8 +103,27 @@ async def settle():
         await asyncio.sleep(0)
 
 
+class Impatient(selectors.DefaultSelector):
+    """Moves the loop's clock on, where it would wait for a timer."""
+
+    now = 0.0
+
+    def select(self, timeout):
+        assert timeout is not None, "nothing is left to happen"
+        self.now += timeout
+        return super().select(0)
+
+
+def run_impatiently(work):
+    selector = Impatient()
+    loop = asyncio.SelectorEventLoop(selector)
+    loop.time = lambda: selector.now
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        return runner.run(work)
+
+
 def run(test):
-    return lambda: asyncio.run(test())
+    return lambda: run_impatiently(test())
 
 
 @run
@@ -241,7 +261,7 @@ def test_a_ban_stays_within_its_scope(scope):
         other = await ranks.start(0, **{scope: "bob"})
         assert len(ranks.sent[0]) == 1 and not other.done()
 
-    asyncio.run(earn_a_ban())
+    run_impatiently(earn_a_ban())
 
 
 @pytest.mark.parametrize(
@@ -272,7 +292,7 @@ def test_a_lost_stream_blames_only_a_request_that_a_dead_process_was_at_work_on(
             await ranks.run()
             assert task.result()
 
-    asyncio.run(lose_streams())
+    run_impatiently(lose_streams())
 
 
 @run

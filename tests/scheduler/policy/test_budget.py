@@ -152,6 +152,7 @@ def test_a_peer_keeps_no_share_once_the_group_has_run_out_of_prompts(
     assert budget.tokens(0, LONG_PROMPT, now) == pytest.approx(2 * half / sharers, abs=2)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("mix", "best", "poor"),
     [

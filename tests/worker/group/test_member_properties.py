@@ -5,6 +5,7 @@ import itertools
 from collections import Counter, defaultdict, deque
 from functools import partial
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -386,6 +387,7 @@ class Group(RuleBasedStateMachine):
             assert [sum(map(len, layer)) for layer in placement.layers] == [due] * LAYERS
 
 
+@pytest.mark.thorough
 def test_group():
     Group.TestCase.settings = settings(max_examples=250, stateful_step_count=30)
     Group.TestCase().runTest()

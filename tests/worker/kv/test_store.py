@@ -43,6 +43,7 @@ def test_values_come_back_up_to_the_first_that_is_missing_and_only_to_their_user
     assert store.path.parent.stat().st_mode & 0o777 == 0o700
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("value", [100, 9_000, VALUE, 700_000])
 def test_ten_times_more_than_fits_stays_within_the_limit(tmp_path, value):
     store, count = Store(tmp_path, LIMIT), min(10 * LIMIT // value, 3000)
@@ -80,6 +81,7 @@ def test_a_lower_limit_shrinks_the_file_and_keeps_the_latest(tmp_path):
     assert [*store.read([key(249)])] == [entry(249).value]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(60))
 def test_damage_never_gives_a_wrong_value_and_the_store_recovers(tmp_path, seed):
     rng, store = random.Random(seed), Store(tmp_path, LIMIT)
