@@ -1,6 +1,7 @@
 """Writes a tiny random Granite MoE checkpoint, with a byte-level tokenizer and a chat template."""
 
 import json
+import re
 
 import numpy as np
 
@@ -54,6 +55,25 @@ def skewed_tensors():
     return weights
 
 
+# A layer's tensors are drawn in this order, so that a model's weights, on which the tests' limits
+# of error rest, do not follow the order in which the loader happens to list them.
+DRAWING_ORDER = (
+    "input_layernorm",
+    r"self_attn\.[qkv]_proj\.weight",
+    r"kv_a_proj|kv_b_proj|o_proj\.weight|in_proj_qkv|in_proj_z|out_proj",
+    "q_a_proj",
+    "q_b_proj",
+    r"self_attn\.._proj\.bias",
+    "self_attn|linear_attn",
+    "^(?!.*shared_expert)",
+    "shared_expert",
+)
+
+
+def _place(name):
+    return next(at for at, pattern in enumerate(DRAWING_ORDER) if re.search(pattern, name))
+
+
 def draw(spec, family, seed=0, *, head):
     """Float32 values that bfloat16 holds exactly."""
     shapes = {
@@ -61,7 +81,8 @@ def draw(spec, family, seed=0, *, head):
         "model.norm.weight": (spec.hidden_size,),
     }
     for layer in range(spec.layers):
-        shapes |= {name: one.shape for name, one in Layout(spec, family).layer_needs(layer).items()}
+        needs = Layout(spec, family).layer_needs(layer)
+        shapes |= {name: needs[name].shape for name in sorted(needs, key=_place)}
     if head:
         shapes["lm_head.weight"] = (spec.vocab_size, spec.hidden_size)
     rng, values = np.random.default_rng(seed), {}
