@@ -85,9 +85,6 @@ def test_steps_of_every_size_take_no_more_than_is_planned(start_gpu, monkeypatch
     """Nothing is taken to be freed. The kernels' scratch comes from `paddle.empty` too."""
     import paddle
 
-    ops, source = start_gpu(), ModelSource(families.DATA / family)
-    model = Decoder(source, ops, Share(0, 1, range(source.config.spec.experts), 64), 64)
-    kv = KvCache(model.spec, ops, SMALL, Compute(kv_dtype="bfloat16"))
     taken, empty = [], paddle.empty
 
     def noting(*arguments):
@@ -95,8 +92,12 @@ def test_steps_of_every_size_take_no_more_than_is_planned(start_gpu, monkeypatch
         taken.append(tensor.size * tensor.element_size())
         return tensor
 
+    monkeypatch.setattr(paddle, "empty", noting)  # Before the back end takes it.
+    ops, source = start_gpu(), ModelSource(families.DATA / family)
+    model = Decoder(source, ops, Share(0, 1, range(source.config.spec.experts), 64), 64)
+    kv = KvCache(model.spec, ops, SMALL, Compute(kv_dtype="bfloat16"))
     warm_up.warm_up(model, kv, 1, ranks=1)  # A table of block ids has a fixed size of a few MiB.
-    monkeypatch.setattr(paddle, "empty", noting)
+    taken.clear()
     for tokens in (2, 4, 8, 16, 32, 64, 128):
         warm_up.warm_up(model, kv, tokens, ranks=1)
     planned = buffers.Buffers(model.spec, 1, Compute(), on_gpu=True)
