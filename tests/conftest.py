@@ -6,7 +6,7 @@ from headway.engine.settings import Compute
 from headway.ops import cpu_modules
 from tests.support import tiny
 from tests.support.cluster import Cluster
-from tests.support.workload import alone, random_requests
+from tests.support.workload import REFERENCE, alone, random_requests
 
 runtime.start_paddle(Compute(), threads=1)  # Paddle, set up as a worker has it.
 
@@ -38,11 +38,9 @@ def shared_cluster(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def reference(tmp_path_factory, tiny_model):
-    """One rank with no cache. A request sent to it alone gives the result to equal."""
+    """One rank with no cache or slices. A request sent to it alone gives the result to equal."""
     with Cluster(tmp_path_factory.mktemp("reference")) as cluster:
-        flags = ("--ranks", 1, "--threads", 1, "--no-prefix-cache", "--max-step-tokens", 8192)
-        flags += ("--kv-blocks", 1024, "--speculate", "off")
-        yield cluster.serve(tiny_model, *flags).wait_ready()
+        yield cluster.serve(tiny_model, *REFERENCE).wait_ready()
 
 
 @pytest.fixture(scope="session")

@@ -58,14 +58,15 @@ Weights weights_of(const Packed& packed) {
   return weights;
 }
 
-// For large tensors, before they are first written: streaming them would otherwise miss the TLB.
-void ask_for_huge_pages([[maybe_unused]] In tensor) {
+// Before a tensor is first written. Huge pages spare the TLB, but each is filled at its first use.
+void advise_pages([[maybe_unused]] In tensor, [[maybe_unused]] bool huge) {
 #ifdef MADV_HUGEPAGE
   constexpr int64_t kHugePage = 2 << 20;
   const auto address = reinterpret_cast<int64_t>(tensor.host_memory("the tensor"));
   const int64_t begin = round_up(address, kHugePage),
                 end = (address + tensor.bytes()) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  if (begin < end)
+    madvise(reinterpret_cast<void*>(begin), end - begin, huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 #endif
 }
 
@@ -366,7 +367,7 @@ void define(nb::module_& m) {
       .def("read_memory", &Kernels::read_memory, nb::arg("data"), nb::arg("streams"), kNoGil);
   define_segment(m);
   m.def("instruction_sets", &instruction_sets);
-  m.def("ask_for_huge_pages", &ask_for_huge_pages);
+  m.def("advise_pages", &advise_pages);
   m.def("release_matrix", &release_matrix, nb::arg("stack"), nb::arg("index"), kNoGil);
   m.def("has_integer_dots", [] { return dots.integer; });
   m.def("has_bfloat16_dots", [] { return dots.bfloat16; });

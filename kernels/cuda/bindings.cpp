@@ -490,6 +490,8 @@ void define(nb::module_& m) {
       .def("write", &Copies::write, tensor, host, kNoGil)
       .def("read_rows", &Copies::read_rows, tensor, rows, host, kNoGil)
       .def("write_rows", &Copies::write_rows, tensor, rows, host, kNoGil)
+      .def("copy_rows", &Copies::copy_rows, nb::arg("source"), nb::arg("first"), nb::arg("target"),
+           nb::arg("at"), nb::arg("count"), kNoGil)
       .def("read_blocks", &Copies::read_blocks, cache, blocks, host, kNoGil)
       .def("write_blocks", &Copies::write_blocks, cache, blocks, host, kNoGil);
 }

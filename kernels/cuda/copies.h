@@ -1,4 +1,5 @@
-// Copies between tensors and the host, for the expert exchange and KV transfer.
+// Copies between tensors and the host, for the expert exchange and KV transfer, and between
+// tensors.
 #pragma once
 
 #include "context.h"
@@ -43,6 +44,22 @@ class Copies {
     context_.upload(rows.packed, rows.host, host.bytes());
     scatter_rows(context_.stream, rows.packed, rows.indices, host.size(0), host.size(1),
                  rows.matrix);
+  }
+
+  // `count` rows of one float32 matrix, from row `first` on, into another from row `at` on.
+  void copy_rows(In source, int first, In target, int at, int count) {
+    const size_t width = source.size(1);
+    require(std::min({first, at, count}) >= 0 && count <= source.size(0) - first &&
+                count <= target.size(0) - at,
+            "the rows lie beyond a tensor");
+    require(source.bytes() == source.size(0) * width * 4 &&
+                target.bytes() == target.size(0) * width * 4,
+            "the tensors must be float32 matrices of one width");
+    context_.select();
+    check(cudaMemcpyAsync(static_cast<float*>(device(target)) + at * width,
+                          static_cast<float*>(device(source)) + first * width, count * width * 4,
+                          cudaMemcpyDeviceToDevice, context_.stream),
+          "a copy of rows");
   }
 
   // These blocks of a cache, as the rows of `host`. Any thread may call the two, during a forward

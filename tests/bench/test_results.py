@@ -42,6 +42,7 @@ def test_the_sustained_rate():
     assert sustained_rate([run_of(0.5, 8), good], goal) is None
 
 
+@pytest.mark.processes  # On a new machine, matplotlib runs fc-list to find the fonts.
 @pytest.mark.parametrize("rate", [1, 2], ids=["one rate", "a sweep"])
 def test_a_report_of_several_series(tmp_path, capsys, rate):
     runs = [run_of(1, 0.25, 0.75), run_of(rate, None, name="$^$ [b]"), run_of(rate, name="empty")]

@@ -19,6 +19,19 @@ def test_rows_of_a_tensor(cuda, rng):
         copies.read_rows(tensor, np.array([12]))
 
 
+def test_rows_from_one_tensor_to_another(cuda, rng):
+    values, room, copies = floats(rng, 5, 300), floats(rng, 7, 300), cuda.ops.copies
+    source, target = cuda.put(values), cuda.put(room)
+    copies.copy_rows(source, 1, target, 4, 3)
+    room[4:] = values[1:4]
+    assert_array_equal(cuda.get(target), room)
+    for first, at, count in [(3, 0, 3), (0, 5, 3), (-1, 0, 1), (0, -1, 1), (0, 0, -1)]:
+        with pytest.raises(ValueError, match="the rows lie beyond a tensor"):
+            copies.copy_rows(source, first, target, at, count)
+    with pytest.raises(ValueError, match="matrices of one width"):
+        copies.copy_rows(source, 0, cuda.put(floats(rng, 5, 200)), 0, 1)
+
+
 def test_blocks_of_a_cache(cuda, rng):
     cache, copies = cuda.ops.new_cache(9, 5, 2, 6, "bfloat16"), cuda.ops.copies
     cuda.ops.copies.wait()

@@ -9,6 +9,7 @@ from headway.engine.settings import Compute
 from headway.engine.startup import Startup
 from headway.engine.step import Placement, Step
 from headway.v1.batch_pb2 import Admission, Batch
+from headway.v1.exchange_pb2 import StepHeader
 from headway.v1.worker_pb2 import CompileGrammar
 from tests.support import tiny
 
@@ -96,7 +97,11 @@ def test_a_step_that_broke_off_gives_the_same_when_it_is_run_again(engine):
     batch = prefill(admission(0, **SAMPLED))
     batch.released.append(1)
     layer = tuple(((0, expert),) for expert in engine.room.share)
-    step = Step(batch, {0: BLOCK}, placement=Placement((0,), (layer,) * engine.room.layers))
+    step = Step(
+        batch,
+        {0: StepHeader(tokens=BLOCK)},
+        placement=Placement((0,), (layer,) * engine.room.layers),
+    )
 
     with pytest.raises(GroupBrokenError):
         engine.run(step, PeerChannels(1, {}), break_off)

@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -13,17 +13,17 @@ from headway.common.options import variable
 from headway.models.loading.source import ModelConfig
 from headway.models.spec import ModelSpec
 from tests.figures import (
-    budget,
+    behind,
     defaults,
-    dispatch,
     divergence,
-    emulated,
+    fairness,
     families,
     footprint,
     formats,
     instruction_sets,
     long_prompts,
     mesh,
+    prediction,
     prefixes,
     ranks,
     relay,
@@ -32,7 +32,6 @@ from tests.figures import (
     speculation,
     survival,
     targets,
-    timed_budget,
 )
 from tests.figures.peer import BITS, SLOTS, Peer, find_peer
 from tests.figures.report import Figures, report
@@ -48,7 +47,10 @@ PEER_FLAGS = {
 
 
 def benchmarks(
-    peers: Mapping[str, Peer], logits: Mapping[str, Path], rounds: int | None = None
+    peers: Mapping[str, Peer],
+    logits: Mapping[str, Path],
+    rounds: int | None = None,
+    only: Collection[str] = (),
 ) -> dict[str, Callable[[str, ModelSpec], Figures]]:
     """`peers` are by their flags, and `logits` by the peer's weights."""
     by_weights = {PEER_FLAGS[flag][0]: peer for flag, peer in peers.items() if flag != "long-peer"}
@@ -67,11 +69,12 @@ def benchmarks(
         "layer": instruction_sets.layer,
         "families": families.families,
         "ranks": ranks.ranks,
-        "dispatch": dispatch.dispatch,
-        "emulated": emulated.emulated,
-        "budget": budget.budget,
-        "timed-budget": timed_budget.timed_budget,
-        "simulated": simulated.simulated,
+        "behind": partial(behind.behind, only=only, rounds=rounds),
+        "fairness": fairness.fairness,
+        "grid": partial(simulated.grid, rounds=rounds),
+        "parts": partial(simulated.parts, rounds=rounds),
+        "budget": simulated.budget,
+        "prediction": prediction.prediction,
         "footprint": footprint.footprint,
         "gap": scheduling.gap,
         "queue": scheduling.queue,
@@ -106,7 +109,14 @@ def main() -> None:
         type=int,
         choices=range(1, 100),
         metavar="N",
-        help="of each figure of defaults, ceilings, 16-bit, int8 and int4",
+        help="of defaults, ceilings, 16-bit, int8, int4 and behind; the seeds of grid and parts",
+    )
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        default=[],
+        choices=[word for words in behind.CHOICES for word in words],
+        help="these weights, sizes or parts of behind",
     )
     for flag, (weights, slots) in PEER_FLAGS.items():
         purpose = f"a llama-server with the model in {weights}, and --parallel {slots}"
@@ -132,7 +142,7 @@ def main() -> None:
             if url := getattr(arguments, flag):
                 peers[flag] = find_peer(url, *needs)
                 print(f"--{flag}: {peers[flag]}")
-        known = benchmarks(peers, dict(arguments.peer_logits), arguments.rounds)
+        known = benchmarks(peers, dict(arguments.peer_logits), arguments.rounds, arguments.only)
         spec = ModelConfig(model_files.fetch(arguments.model, weights=False)).spec
         report((name, known[name](arguments.model, spec)) for name in arguments.names or known)
     except HeadwayError as error:

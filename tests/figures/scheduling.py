@@ -52,7 +52,7 @@ def queue(model: str, spec: ModelSpec) -> Figures:
 def _step_seconds(waiting: int) -> float:
     """A step's batch and completion, and the arrivals that keep the queue at its length."""
     rng, samples = random.Random(0), []
-    scheduler = fake_worker.scheduler(Scheduling(max_step_tokens=512), 4096, 16)
+    scheduler = fake_worker.scheduler(Scheduling(max_step_tokens=512, slice_ms=0), 4096, 16)
     submissions = [
         Submission(prompt_token_ids=random_prompt(rng, 64, 50_000), max_tokens=8)
         for _ in range(waiting + 2_000)
@@ -67,7 +67,7 @@ def _step_seconds(waiting: int) -> float:
         paused = time.perf_counter()
         in_flight = zip(batch.sequence_ids, batch.token_counts, strict=True)
         done = [id for id, count in in_flight if scheduler.running[id].remaining == count]
-        result = ForwardComplete()
+        result = ForwardComplete(ranks=1)
         for id in done:
             result.outcomes.add(sequence_id=id, token_id=1)
         started += time.perf_counter() - paused  # That was the worker's part.

@@ -1,52 +1,112 @@
-"""Dispatch and routing at 8, 32 and 256 prefill ranks. Simulated: no model is run."""
+"""What the scheduling buys, from 1 to 256 ranks. Simulated: no model is run."""
 
-from statistics import fmean
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
 
-from headway.bench.settings import Traffic
 from headway.models.spec import ModelSpec
-from headway.scheduler.settings import Scheduling
-from headway.simulator import mesh
-from headway.simulator.compare import policies
+from headway.simulator.compare import LEFT_OUT, without
 from headway.simulator.settings import Simulating
-from headway.simulator.traffic import capacity, offering
-from tests.figures.report import AtLeast, Figure, Figures
+from tests.figures.mixes import DEFAULTS, Case, Mix, Outcome, mixes, outcomes, pooled
+from tests.figures.report import AtMost, Figure, Figures
 
-MIX = (256, 512, 512, 1024, 1024, 4096)
-SECONDS = {8: 120, 32: 45, 256: 16}  # Of arrivals, by ranks.
-POLICIES = {"balanced routing": None, "forward-complete": None, "both": AtLeast(40)}
-WARM_UP_SECONDS = 5  # Not counted: steps take several rounds to reach their length.
-DRAIN_SECONDS = 3  # Nor are the last arrivals, whose steps nobody else would join.
+ROUTINGS = ("balanced", "round-robin")
+RIVALS = {"eager": replace(DEFAULTS, dispatch="eager"), "no slices": replace(DEFAULTS, slice_ms=0)}
+NO_WORSE = AtMost(1.03)
+HALVED = AtMost(0.5)
+UNEQUAL = ("unequal", "short and long")
+SECTIONS = {"Plain mixes": lambda mix: mix.is_plain, "Other mixes": lambda mix: not mix.is_plain}
+FURTHER_SEEDS = 2  # For a mix that seems to be worse. One seed can be several percent off.
 
+PARTS_SIZES = (1, 8, 32, 256)
+PARTS_TRAFFIC = ((0.7, "unequal", 64, "costly"), (0.3, "short and long", 64, "experts"))
 
-def simulated(model: str, spec: ModelSpec) -> Figures:
-    """At 70% load, with the default costs."""
-    for ranks, seconds in SECONDS.items():
-        rounds = [mean_ttfts(ranks, seconds, seed) for seed in range(3)]
-        yield Figure(
-            f"Simulated TTFT, {ranks} ranks, eager, round robin", [r[0] for r in rounds], "s", 2
-        )
-        for index, (name, target) in enumerate(POLICIES.items(), 1):
-            cuts = [100 * (1 - r[index] / r[0]) for r in rounds]
-            yield Figure(f"  cut by {name}", cuts, "%", target=target)
+PINNED = (256, 384, 512, 768, 1100, 1536, 2100, 3072, 4200, 8192)
+
+Cell = tuple[Mix, str]  # With a routing.
+Ratios = dict[str, Outcome]  # The defaults' figures over those of each of the `RIVALS`.
 
 
-def mean_ttfts(
-    ranks: int, seconds: float, seed: int, load: float = 0.7, mix: tuple[int, ...] = MIX
-) -> list[float]:
-    """One for each of `policies`."""
-    # Random prompts share no prefix, so the cache would only slow the simulation down.
-    simulating, scheduling = Simulating(ranks=ranks), Scheduling(no_prefix_cache=True)
-    offered = load * capacity(simulating, scheduling)
-    traffic = Traffic(
-        requests=round(offered * seconds / fmean(mix)),
-        prompt_tokens=",".join(map(str, mix)),
-        output_tokens="1",
-        seed=seed,
-    )
-    _, requests = offering(traffic, offered)
-    runs = (mesh.run(requests, *policy) for policy in policies(simulating, scheduling))
-    first, last = WARM_UP_SECONDS, requests[-1].arrival - DRAIN_SECONDS
-    return [
-        fmean(s.chunks[0][0] - s.planned for s in samples if first <= s.planned <= last)
-        for samples in runs
+def grid(model: str, spec: ModelSpec, rounds: int | None = None) -> Figures:
+    """Of each set of ratios, the worst is held to the target."""
+    cells = against_rivals([*product(mixes(), ROUTINGS)], rounds or 1)
+    for (title, belongs), routing, rival in product(SECTIONS.items(), ROUTINGS, RIVALS):
+        own = {mix: cells[mix, routing][rival] for mix in mixes() if belongs(mix)}
+        means = {mix: ratio.mean for mix, ratio in own.items()}
+        medians = {mix: ratio.median for mix, ratio in own.items()}
+        yield from _summary(f"{title}, {routing}: mean over {rival}", means, NO_WORSE)
+        yield Figure("  the median TTFT", [*medians.values()], "x", 2)
+        if suited := [mix for mix in own if mix.steps == "experts" and mix.prompts in UNEQUAL]:
+            name = "  with unequal prompts and costly experts"
+            yield from _summary(name, {mix: medians[mix] for mix in suited}, HALVED)
+
+
+def against_rivals(cells: Sequence[Cell], seeds: int) -> dict[Cell, Ratios]:
+    """A ratio is of means over all of its cell's seeds."""
+    known: dict[Case, Outcome] = {}
+
+    def measure(cells: Sequence[Cell], seeds: range) -> dict[Cell, Ratios]:
+        every = product(cells, (DEFAULTS, *RIVALS.values()), seeds)
+        cases = {(*cell, scheduling, seed) for cell, scheduling, seed in every}
+        known.update(outcomes([*cases - known.keys()]))
+        return {cell: _ratios(known, cell, seeds) for cell in cells}
+
+    found = measure(cells, range(seeds))
+    worse = [
+        cell for cell in cells if not all(NO_WORSE.met_by(r.mean) for r in found[cell].values())
     ]
+    return found | measure(worse, range(seeds + FURTHER_SEEDS))
+
+
+def _ratios(known: dict[Case, Outcome], cell: Cell, seeds: range) -> Ratios:
+    ours, *theirs = (
+        pooled(known[*cell, scheduling, seed] for seed in seeds)
+        for scheduling in (DEFAULTS, *RIVALS.values())
+    )
+    return {
+        rival: Outcome(*(one / other for one, other in zip(ours, base, strict=True)))
+        for rival, base in zip(RIVALS, theirs, strict=True)
+    }
+
+
+def _summary(name: str, ratios: dict[Mix, float], target: AtMost) -> Figures:
+    """Then each mix that misses the target, or else the nearest to doing so."""
+    yield Figure(name, [*ratios.values()], "x", 2)
+    worst, *others = sorted(ratios, key=ratios.__getitem__, reverse=True)
+    for mix in (worst, *(mix for mix in others if not target.met_by(ratios[mix]))):
+        yield Figure(f"    {mix}", [ratios[mix]], "x", 3, target)
+
+
+def parts(model: str, spec: ModelSpec, rounds: int | None = None) -> Figures:
+    """The defaults against themselves with one part off, seed by seed."""
+    seeds = range(rounds or 3)
+
+    def cases(mix: Mix, off: Sequence[str]) -> list[Case]:
+        simulating, scheduling = without(off, Simulating(), DEFAULTS)
+        return [(mix, simulating.routing, scheduling, seed) for seed in seeds]
+
+    for traffic, ranks in product(PARTS_TRAFFIC, PARTS_SIZES):
+        mix = Mix(ranks, *traffic)
+        rivals = {name: off for name, off in LEFT_OUT.items() if ranks > 1 or name != "routing"}
+        known = outcomes([case for off in ((), *rivals.values()) for case in cases(mix, off)])
+        for figure in ("mean", "median"):
+            ours = [getattr(known[case], figure) for case in cases(mix, ())]
+            yield Figure(f"Simulated {figure} TTFT: {mix}", [1000 * t for t in ours], "ms", 0)
+            for name, off in rivals.items():
+                theirs = [getattr(known[case], figure) for case in cases(mix, off)]
+                cuts = [100 * (1 - one / other) for one, other in zip(ours, theirs, strict=True)]
+                yield Figure(f"  cut by {name}", cuts, "%", 0)
+
+
+def budget(model: str, spec: ModelSpec) -> Figures:
+    """The default token budget against the best pinned one."""
+    pinned = {tokens: replace(DEFAULTS, max_step_tokens=tokens) for tokens in PINNED}
+    ttfts, gaps = {}, []
+    for mix in (mix for mix in mixes() if mix.is_plain and mix.ranks <= 64):
+        known = outcomes([(mix, "balanced", one, 0) for one in (DEFAULTS, *pinned.values())])
+        ours = known.pop((mix, "balanced", DEFAULTS, 0))
+        best = min(known.values())
+        ttfts[mix] = ours.mean / best.mean
+        gaps.append(ours.gap / best.gap)
+    yield from _summary("Simulated mean TTFT over the best pinned budget's", ttfts, AtMost(1.05))
+    yield Figure("  the p99 token gap", gaps, "x", 2)

@@ -7,8 +7,10 @@ import pytest
 
 from headway.common.errors import HeadwayError
 from tests.figures import __main__ as command
-from tests.figures import mesh, scheduling
+from tests.figures import fairness, mesh, scheduling, simulated
+from tests.figures.behind import Round
 from tests.figures.defaults import against_rivals
+from tests.figures.mixes import DEFAULTS, Outcome, mixes
 from tests.figures.report import AtLeast, AtMost, Figure
 from tests.figures.served import served, wait_ready
 from tests.figures.targets import prefill_target
@@ -61,6 +63,34 @@ def test_a_rival_that_seems_to_lead_is_judged_by_fresh_rounds():
 def test_no_prefill_target_lies_beyond_the_machines_reach():
     assert prefill_target(2.0, ceiling=1000, peers_rate=100) == 2.0
     assert prefill_target(2.0, ceiling=200, peers_rate=100) == 1.7
+
+
+def test_only_what_happens_during_the_long_prompt_counts_behind_it():
+    shorts, tokens = [(1, 0.2), (9.9, 0.4)], [-9, -1, 2, 3, 11, 30]
+    behind = Round(10, shorts, tokens, idle_ttft=0.1, idle_gap=0.02)
+    assert behind.ttfts == pytest.approx([2, 4])
+    assert behind.gaps == pytest.approx([30, 10, 80])
+    assert behind.own_seconds == pytest.approx(10 - 0.1 - 2 * 0.02)
+
+
+def test_a_floods_rate_does_not_depend_on_where_its_bursts_are_cut():
+    receipts = [(-1, 1000), *((second, 1) for second in range(10) for _ in range(8))]
+    assert fairness.rate(receipts, since=0) == pytest.approx(8)
+
+
+def test_one_mix_that_stays_worse_over_further_seeds_fails_the_grid(monkeypatch):
+    unlucky, worse, *_ = mixes()
+
+    def ttft(mix, routing, scheduling, seed):
+        is_slow = mix == worse or (mix, seed) == (unlucky, 0)
+        return 1.06 if is_slow and (routing, scheduling) == ("round-robin", DEFAULTS) else 1
+
+    def outcomes(cases):
+        return {case: Outcome(ttft(*case), 1 if case[2] == DEFAULTS else 2, 1) for case in cases}
+
+    monkeypatch.setattr(simulated, "outcomes", outcomes)
+    misses = [figure.name.strip() for figure in simulated.grid("", None) if figure.missed]
+    assert misses == [str(worse)] * len(simulated.RIVALS)
 
 
 @pytest.mark.chaos

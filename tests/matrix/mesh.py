@@ -1,4 +1,4 @@
-"""The real processes of one cell: a prefill rank, a decode rank and two routers."""
+"""The real processes of one cell: a prefill rank, a decode rank and three routers."""
 
 import dataclasses
 from typing import NamedTuple
@@ -8,6 +8,7 @@ import pytest
 from headway.common.options import to_arguments
 from headway.v1.inference_pb2 import GenerateResponse
 from tests.matrix.features import FEATURES
+from tests.support.chunks import SLICED
 from tests.support.cluster import PATIENCE, bits, wait_until
 
 BLOCK_SIZE, KV_BLOCKS = 4, 64  # Enough for every feature to hold a lease at once.
@@ -23,7 +24,8 @@ class Answer(NamedTuple):
 
 
 class Mesh:
-    """`single` knows only the prefill rank, which then does whole requests. `pair` knows both."""
+    """`single` knows only the prefill rank, which then does whole requests. It takes every chunk
+    through one layer a step. `unsliced` knows only the decode rank, and `pair` both."""
 
     def __init__(self, cluster, checkpoint, cell, worker_env=None):
         self.checkpoint, self.cell = checkpoint, cell
@@ -37,15 +39,17 @@ class Mesh:
             state_slots=STATE_SLOTS,
         )
         self.workers, self.schedulers = {}, {}
-        for role in ("prefill", "decode"):
+        for role, slicing in (("prefill", SLICED), ("decode", ("--slice-ms", 0))):
             place = ("--rank", 0, "--peers", cluster.address(), "--group", role, *LIVENESS)
+            place += ("--http-port", cluster.address().rpartition(":")[2])
             self.workers[role] = cluster.start(
                 "worker", checkpoint.folder, *place, *to_arguments(compute), env=worker_env
             )
             flags = ("--role", role, "--group", role, "--max-step-tokens", 512, *LIVENESS)
-            self.schedulers[role] = cluster.scheduler(self.workers[role], *flags)
+            self.schedulers[role] = cluster.scheduler(self.workers[role], *flags, *slicing)
         self.single = cluster.router(checkpoint.folder, [self.schedulers["prefill"]], *LIVENESS)
         self._pair = cluster.router(checkpoint.folder, self.schedulers.values(), *LIVENESS)
+        self._unsliced = cluster.router(checkpoint.folder, [self.schedulers["decode"]], *LIVENESS)
         wait_until(self._is_ready, "the prefill rank")
 
     def _is_ready(self):
@@ -58,6 +62,10 @@ class Mesh:
         self.check_workers()
         self._pair.wait_ready(2).wait_idle()
         return self._pair
+
+    def unsliced(self):
+        self.pair()
+        return self._unsliced.wait_ready()
 
     def check_workers(self):
         for worker in self.workers.values():

@@ -8,6 +8,7 @@ from headway.common.responses import join_responses
 from headway.v1.inference_pb2 import GenerateRequest
 from tests.matrix.features import CHAT, FEATURES, FREE
 from tests.matrix.mesh import BLOCK_SIZE, KV_BLOCKS
+from tests.support.chunks import slices_run
 from tests.support.cluster import PATIENCE, wait_until
 
 
@@ -25,11 +26,12 @@ def together(front, answers, salt):
         return dict(zip(answers, pool.map(send, answers), strict=True))
 
 
-def crowd_out(mesh, answer):
-    """Sends the request again, just ahead of one that fills the pool."""
-    front = mesh.single
+def crowd_out(mesh, front, answer):
+    """Sends the request again, just ahead of one that fills the pool. That overtakes it at a rank
+    that slices, and otherwise lets it draw two tokens."""
+    role, drawn = ("prefill", 0) if front is mesh.single else ("decode", 2)
     front.wait_idle()
-    held = -(-(answer.response.usage.prompt_tokens + 2) // BLOCK_SIZE)
+    held = -(-(answer.response.usage.prompt_tokens + drawn) // BLOCK_SIZE)
     filler = [mesh.checkpoint.ids["x"]] * (KV_BLOCKS - held) * BLOCK_SIZE
     urgent = {"max_tokens": 2, "priority": -1, "timeout": PATIENCE}
 
@@ -37,7 +39,7 @@ def crowd_out(mesh, answer):
         gauges = ("requests_running", "requests_waiting")
         wait_until(lambda: sum(map(front.total, gauges)) == count, "the requests", pause=0.005)
 
-    with ThreadPoolExecutor(2) as pool, mesh.workers["prefill"].frozen():
+    with ThreadPoolExecutor(2) as pool, mesh.workers[role].frozen():
         sent = pool.submit(join_responses, stream(front, answer, cache_salt="preempted"))
         wait_for_requests(1)
         compiling = front.total("requests_waiting")
@@ -59,6 +61,13 @@ class Suite:
         tried |= {"prompt_token_ids", "priority", "cache_salt"}  # In test_preempted.
         assert set(GenerateRequest.DESCRIPTOR.fields_by_name) - tried == {"request_id"}
 
+    def test_without_slices(self, mesh):
+        answers, front = mesh.every_feature(), mesh.unsliced()
+        for name, response in together(front, answers, "unsliced").items():
+            mesh.assert_same(name, response)
+        assert slices_run(mesh.workers["prefill"]) >= 2 * len(answers)
+        assert slices_run(mesh.workers["decode"]) == 0
+
     def test_from_the_prefix_cache(self, mesh):
         for name, answer in mesh.every_feature().items():
             mesh.single.client.complete(
@@ -77,14 +86,21 @@ class Suite:
     def test_preempted(self, mesh):
         """An urgent request takes the rest of the pool, and in its second step needs a block more.
         Grammars compile beside the steps, so the two requests may take a few tries to meet."""
-        front = mesh.single
+        front = mesh.unsliced()
         for name in mesh.every_feature():
             before = front.total("preemptions_total")
             for _ in range(20):
-                mesh.assert_same(name, crowd_out(mesh, mesh.alone(name)))
+                mesh.assert_same(name, crowd_out(mesh, front, mesh.alone(name)))
                 if front.total("preemptions_total") > before:
                     break
             assert front.total("preemptions_total") > before, name
+
+    def test_preempted_in_the_middle_of_a_chunk(self, mesh):
+        """No token has been drawn by then, so only the scores of a prompt can be at stake."""
+        answers, before = mesh.every_feature(), mesh.single.total("preemptions_total")
+        name = next(name for name, one in answers.items() if "prompt_logprobs" in one.options)
+        mesh.assert_same(name, crowd_out(mesh, mesh.single, answers[name]))
+        assert mesh.single.total("preemptions_total") == before + 1
 
     def test_n_over_http(self, mesh):
         body = FREE | {"messages": CHAT, "n": 3, "seed": 7, "logprobs": True}

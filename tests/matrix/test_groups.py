@@ -1,9 +1,10 @@
-"""Each fixture on a group of three: the very bits of one rank, through chunks, cache hits,
-preemptions, drafts, hand-offs and the loss of a rank."""
+"""Each fixture on a group of three: the very bits of one rank, through chunks, slices, cache
+hits, preemptions, drafts, hand-offs and the loss of a rank."""
 
 import pytest
 
 from tests.support import families
+from tests.support.chunks import SLICED
 from tests.support.cluster import bits
 from tests.support.drafts import assert_drafts_change_nothing
 from tests.support.families import EXPECTED
@@ -23,11 +24,12 @@ def test_three_ranks_give_the_bits_of_one(cluster, tmp_path, monkeypatch, family
     folder = families.write(tmp_path / family, family)
     [worker] = cluster.workers(folder, 1, "--group", "lone", *FLAGS)
     roomy = ("--no-prefix-cache", "--max-step-tokens", 512, "--speculate", "off")
+    roomy += ("--slice-ms", 0)
     scheduler = cluster.scheduler(worker, "--group", "lone", "--role", "prefill", *roomy)
     lone = cluster.router(folder, [scheduler])
     monkeypatch.setenv("HEADWAY_MAX_STEP_TOKENS", "19")
     monkeypatch.setenv("HEADWAY_ROLE", "decode")
-    group = Group(cluster, folder, 3, *FLAGS)
+    group = Group(cluster, folder, 3, *FLAGS, scheduler_flags=SLICED)
     monkeypatch.delenv("HEADWAY_ROLE")
     front, both = group.front, cluster.router(folder, [scheduler, *group.schedulers])
 
@@ -40,6 +42,8 @@ def test_three_ranks_give_the_bits_of_one(cluster, tmp_path, monkeypatch, family
             break
     else:
         pytest.fail("no preemption, or no cache hit")
+
+    assert all(group.total("slices_total", [rank]) for rank in range(3))
 
     assert_drafts_change_nothing(front, lone)
 

@@ -12,9 +12,10 @@ import pytest
 
 from headway.common.responses import join_responses
 from headway.worker.kv.store import FILE_NAME
+from tests.support.chunks import SLICED, ChunkLog, deep_model, give_up_early
 from tests.support.cluster import PATIENCE, bits, wait_until
 from tests.support.prefixes import ALWAYS, fetched
-from tests.support.workload import alone, random_requests
+from tests.support.workload import random_requests
 
 REQUESTS_A_FAULT = 20
 LIVENESS = 2
@@ -54,17 +55,17 @@ def damage(file, rng):
 
 @pytest.mark.chaos
 @pytest.mark.timeout(3600)
-def test_every_stream_equals_its_reference(cluster, tiny_model, reference, pytestconfig):
+def test_every_stream_equals_its_reference(cluster, pytestconfig):
     faults, rng = pytestconfig.getoption("faults"), random.Random(1)
     requests = random_requests(min(5 * faults, 200), seed=1, longest=250, most_tokens=60)
-    expected = alone(reference.client, requests)
+    model, expected = deep_model(cluster, requests)
+    chunks = ChunkLog(cluster)
     shape = ("--groups", 2, "--prefill-ranks", 1, "--decode-ranks", 2, "--kv-blocks", 48)
     flags = ("--liveness-seconds", LIVENESS, "--max-restarts", 1000, "--hold-seconds", PATIENCE)
     store = cluster.folder / "store"
     flags += ("--kv-cache-dir", store, *ALWAYS)
-    front = cluster.serve(
-        tiny_model, *shape, *flags, "--max-step-tokens", 40, "--lease-seconds", 3600
-    ).wait_ready(6)
+    flags += ("--max-step-tokens", 40, "--lease-seconds", 3600, *SLICED)
+    front = cluster.serve(model, *shape, *flags, env=chunks.env).wait_ready(6)
     wait_until(lambda: "Headway is ready" in front.service.output)
     permits, ended, seen = threading.Semaphore(0), [], Counter()
 
@@ -73,6 +74,8 @@ def test_every_stream_equals_its_reference(cluster, tiny_model, reference, pytes
         prompt, options = requests[index]
         permits.acquire()
         try:
+            if number % 2:
+                give_up_early(front.client, prompt, own, cache_salt=str(number), **options)
             stream = front.client.generate(prompt, cache_salt=own.choice("abc"), **options)
             if own.random() < 0.15:
                 for _ in zip(range(own.randint(1, 10)), stream, strict=False):
@@ -107,6 +110,7 @@ def test_every_stream_equals_its_reference(cluster, tiny_model, reference, pytes
     seen.update({source: fetched(front, source) for source in ("peer", "disk")})
     seen.update(errors=front.total("kv_store_errors_total"))
     counts = {name: front.total(f"{name}_total") for name in names}
-    print(f"faults: {dict(done)}; requests: {dict(outcomes)}; {counts}")
+    print(f"faults: {dict(done)}; requests: {dict(outcomes)}; {counts}; {chunks.events()}")
+    assert chunks.events().keys() >= {"slice", "left"}
     assert counts["replays"] and counts["kv_transfers"] and outcomes["cancelled"]
     assert all(seen.values()), seen  # A scheduler's counters start again with it.

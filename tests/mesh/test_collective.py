@@ -6,16 +6,18 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from tests.support.chunks import SLICED, ChunkLog
 from tests.support.cluster import wait_until
 from tests.support.workload import alone, together
 
 
 @pytest.fixture(scope="module")
 def group(shared_cluster, tiny_model):
-    workers = shared_cluster.workers(tiny_model, 3, "--exchange", "collective")
-    schedulers = [shared_cluster.scheduler(w, "--max-step-tokens", 33) for w in workers]
+    chunks = ChunkLog(shared_cluster)
+    workers = shared_cluster.workers(tiny_model, 3, "--exchange", "collective", env=chunks.env)
+    schedulers = [shared_cluster.scheduler(w, "--max-step-tokens", 33, *SLICED) for w in workers]
     front = shared_cluster.router(tiny_model, schedulers).wait_ready(3)
-    return SimpleNamespace(workers=workers, front=front)
+    return SimpleNamespace(workers=workers, front=front, chunks=chunks)
 
 
 def collective_links(worker):
@@ -39,6 +41,7 @@ def test_it_gives_the_bits_that_grpc_gives(group, workload):
     assert group.front.total("empty_steps_total") > 0
     assert together([group.front.client], requests) == expected
     assert all(group.front.series("prefill_tokens_total"))
+    assert group.chunks.events()["slice"] > 10
 
 
 def test_a_formed_group_uses_gloo_on_loopback_and_leaves_no_store_open(group):

@@ -4,35 +4,40 @@ import pytest
 
 from headway import RequestError
 from tests.support import tiny
+from tests.support.chunks import SLICED, ChunkLog
 from tests.support.cluster import bits
 from tests.support.workload import alone, random_requests, together
 
 SMALL = ("--max-step-tokens", 11)
 EAGER = ("--max-step-tokens", 33, "--dispatch", "eager")
 FITTED = ()
+SLICES = ("--max-step-tokens", 33, *SLICED)
 
 
 @pytest.mark.parametrize(
     ("ranks", "threads", "block_size", "schedules"),
     [
-        (1, 2, 1, [SMALL, EAGER, FITTED]),
-        (2, 1, 16, [SMALL, FITTED]),
-        pytest.param(3, 2, 5, [SMALL, EAGER], marks=pytest.mark.slow),
-        pytest.param(4, 1, 32, [EAGER], marks=pytest.mark.slow),
+        (1, 2, 1, [SMALL, EAGER, FITTED, SLICES]),
+        (2, 1, 16, [SMALL, FITTED, SLICES]),
+        pytest.param(3, 2, 5, [SMALL, EAGER, SLICES], marks=pytest.mark.slow),
+        pytest.param(4, 1, 32, [EAGER, (*EAGER, *SLICED)], marks=pytest.mark.slow),
     ],
     ids=["1", "2", "3", "4"],
 )
 def test_in_random_company(cluster, tiny_model, workload, ranks, threads, block_size, schedules):
     requests, expected = workload
     pool = ("--block-size", block_size, "--kv-blocks", 160 // block_size)
-    workers = cluster.workers(tiny_model, ranks, "--threads", threads, *pool)
+    chunks = ChunkLog(cluster)
+    workers = cluster.workers(tiny_model, ranks, "--threads", threads, *pool, env=chunks.env)
     for seed, flags in enumerate(schedules):
+        slices_before = chunks.events()["slice"]
         schedulers = [cluster.scheduler(worker, *flags) for worker in workers]
         front = cluster.router(tiny_model, schedulers).wait_ready(ranks)
         assert together([front.client], requests * 2, seed) == expected * 2
         assert front.total("preemptions_total") > 0
         assert front.total("prefix_cache_hit_tokens_total") > 0
         assert all(front.series("prefill_tokens_total"))
+        assert SLICED[0] not in flags or chunks.events()["slice"] > slices_before + 10
         front.wait_idle()
         for service in (*schedulers, front.service):
             service.kill()

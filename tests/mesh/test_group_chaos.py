@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from headway.common.responses import join_responses
+from tests.support.chunks import SLICED, ChunkLog, deep_model, give_up_early
 from tests.support.cluster import PATIENCE, bits, wait_until
 from tests.support.group import Group
 from tests.support.relay import Relay
-from tests.support.workload import alone, random_requests
+from tests.support.workload import random_requests
 
 LIVENESS = 2
 CLIENTS = 5
@@ -60,10 +61,11 @@ class Faults:
 
 @pytest.mark.chaos
 @pytest.mark.timeout(7200)
-def test_no_stream_is_altered_or_fails(cluster, tiny_model, reference, pytestconfig):
+def test_no_stream_is_altered_or_fails(cluster, pytestconfig):
     faults = max(pytestconfig.getoption("faults"), FAULTS_A_PHASE)
     requests = random_requests(min(2 * faults, 200), seed=2, most_tokens=60)
-    expected = alone(reference.client, requests)
+    model, expected = deep_model(cluster, requests)
+    chunks = ChunkLog(cluster)
     numbers, quiet = itertools.count(), threading.Event()
 
     def send_until_quiet(front):
@@ -72,6 +74,8 @@ def test_no_stream_is_altered_or_fails(cluster, tiny_model, reference, pytestcon
             number = next(numbers)
             rng, index = random.Random(number), number % len(requests)
             prompt, options = requests[index]
+            if number % 4 == 0:
+                give_up_early(front.client, prompt, rng, cache_salt=str(number), **options)
             salt = rng.choice("abc")
             stream = front.client.generate(prompt, cache_salt=salt, timeout=PATIENCE, **options)
             if rng.random() < 0.15:
@@ -89,14 +93,17 @@ def test_no_stream_is_altered_or_fails(cluster, tiny_model, reference, pytestcon
         relays = [stack.enter_context(Relay(addresses[lower])) for lower in (0, 0, 1)]
         via = [relay.address for relay in relays]
         peers = [addresses, [via[0], *addresses[1:]], [via[1], via[2], addresses[2]]]
-        flags = ("--kv-blocks", 24, "--redundant-experts", 8, "--rebalance-seconds", 1)
+        flags = ("--block-size", 4, "--kv-blocks", 40)  # Two requests often outgrow it.
+        flags += ("--redundant-experts", 8, "--rebalance-seconds", 1)
         group = Group(
             cluster,
-            tiny_model,
+            model,
             3,
             *flags,
             peers=[",".join(own) for own in peers],
             link_flags=("--liveness-seconds", LIVENESS),
+            scheduler_flags=("--max-step-tokens", 24, *SLICED),
+            env=chunks.added_env,
         )
         strike = Faults(group, relays).strike
         for first in range(0, faults, FAULTS_A_PHASE):
@@ -105,10 +112,14 @@ def test_no_stream_is_altered_or_fails(cluster, tiny_model, reference, pytestcon
                 sending = [clients.submit(send_until_quiet, group.front) for _ in range(CLIENTS)]
                 try:
                     done.update(strikers.map(strike, range(first, first + FAULTS_A_PHASE)))
+                    wait_until(lambda: chunks.events()["returned"], "a preemption within a chunk")
                 finally:
                     quiet.set()
             outcomes += sum((future.result() for future in sending), Counter())
             group.wait_whole()
             group.front.wait_idle()
             print(f"{dict(done)}; {dict(outcomes)}; replays: {group.front.total('replays_total')}")
+    events = chunks.events()
+    print(events)
+    assert events["regrouped"] and events["left"] > events["returned"]
     assert group.front.total("replays_total") and outcomes["equal"] and outcomes["cancelled"]

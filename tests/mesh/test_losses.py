@@ -108,11 +108,15 @@ def test_calls_through_two_routers_are_served_whole_or_refused(cluster, tiny_mod
         body = shapes[index // 2 % 2] | {"max_tokens": 1, "stream": True, "cache_salt": str(index)}
         return outcome(fronts[index % 2].post("/v1/completions", body))
 
+    def waiting():
+        return max(front.total("requests_waiting") for front in fronts)
+
     with ThreadPoolExecutor(12) as pool:
         with worker.service.frozen():
             calls = [pool.submit(call, index) for index in range(12)]
             wait_until(lambda: sum(one.done() for one in calls) >= 8, "the refusals", 8)
-            assert 31 <= max(front.total("requests_waiting") for front in fronts) <= 2 * 40
+            wait_until(lambda: waiting() + fronts[0].total("requests_running") >= 32, "two calls")
+            assert waiting() <= 2 * 40
         assert {one.result() for one in calls} == {(200, 16), (429, 0)}
 
     never = fronts[0].post("/v1/completions", {"prompt": "x", "n": 41})

@@ -159,3 +159,16 @@ def test_a_folder_that_cannot_be_written(front, reference, file):
         file.parent.unlink()
         moved.rename(file.parent)
     assert front.service.output.count("File exists") == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps", "computed"), [(["--no-prefix-cache"], 1, 4 * 100), ([], 2, 100 + 3 * 4)]
+)
+def test_a_calls_choices_share_one_step_or_else_their_prompt(
+    cluster, tiny_model, flags, steps, computed
+):
+    front = cluster.serve(tiny_model, "--ranks", 1, "--max-step-tokens", 512, *flags).wait_ready()
+    body = {"prompt": tokens(1, 100), "max_tokens": 1, "n": 4}
+    assert len(front.post("/v1/completions", body).json()["choices"]) == 4
+    front.wait_idle()
+    assert (front.total("steps_total"), front.total("prefill_tokens_total")) == (steps, computed)

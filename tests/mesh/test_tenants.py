@@ -99,11 +99,23 @@ def test_each_api_names_an_end_user(mesh, path, naming):
     assert [hits(*caller) for caller in callers] == [False, False, False, True]
 
 
+def test_the_parties_that_a_gateway_names_share_no_prefix(mesh):
+    def hits(party):
+        headers = {"x-api-key": "key-a", "X-LLM-D-Inference-Fairness-Id": party}
+        reply = mesh.post(
+            "/v1/completions", {"prompt": secret(99), "max_tokens": 1}, headers=headers
+        )
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+    assert [hits(party) for party in ("red", "blue", "", "red")] == [False, False, False, True]
+
+
 def test_each_tenant_has_its_own_usage(mesh):
     def counts():
         lines = mesh.get("/metrics")[1].splitlines()
         pairs = [line.rsplit(" ", 1) for line in lines if line.startswith("headway_")]
-        return {name: float(value) for name, value in pairs if re.search("tenant|unauth", name)}
+        counted = "(tenant_.*(_total|_count){|unauth)"
+        return {name: float(value) for name, value in pairs if re.search(counted, name)}
 
     before = counts()
     body = {"prompt": "abc", "max_tokens": 5, "n": 2, "ignore_eos": True}
@@ -116,6 +128,7 @@ def test_each_tenant_has_its_own_usage(mesh):
         'headway_requests_total{outcome="unauthenticated"}': 2,
         'headway_tenant_requests_total{outcome="length",tenant="b"}': 2,
         'headway_tenant_requests_total{outcome="invalid_argument",tenant="b"}': 1,
+        'headway_tenant_time_to_first_token_seconds_count{tenant="b"}': 2,
         'headway_tenant_tokens_total{kind="prompt",tenant="b"}': 3,
         'headway_tenant_tokens_total{kind="completion",tenant="b"}': 10,
     }

@@ -5,7 +5,7 @@ import pytest
 
 from headway.ops.checks.inputs import uniform_draws
 from headway.ops.cpu import CpuOps
-from headway.ops.draws import noise
+from headway.ops.draws import noise, noise_keys
 from tests.support.ops import tensor
 
 DRAWS = 40_000
@@ -30,7 +30,9 @@ def sample(seeds, positions, **options):
     seeds, positions = (np.broadcast_to(x, DRAWS).astype(np.int64) for x in (seeds, positions))
     return (
         CpuOps(1)
-        .sample(logits, uniform_draws(noise(seeds, positions), alternatives=-1, **options))
+        .sample(
+            logits, uniform_draws(noise(noise_keys(seeds), positions), alternatives=-1, **options)
+        )
         .ids
     )
 

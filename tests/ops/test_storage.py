@@ -3,6 +3,7 @@
 import mmap
 
 import numpy as np
+import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -36,6 +37,15 @@ def test_a_released_matrix_gives_back_its_pages_and_can_be_filled_again(ops, rng
     assert np.count_nonzero(held[1]) * held.itemsize <= 2 * mmap.PAGESIZE  # New pages are zeros.
     ops.pack_into(packed, 1, stack[1:2])
     assert_array_equal(held, before)
+
+
+@pytest.mark.parametrize(("new", "shape"), [("new_cache", (8, 64)), ("new_latent_cache", (1024,))])
+def test_a_new_block_of_a_cache_takes_only_its_own_memory(ops, new, shape):
+    caches = [getattr(ops, new)(2048, 16, *shape, "float32") for _ in range(16)]
+    before = psutil.Process().memory_info().rss
+    for cache in caches:
+        host_view(cache).reshape(2048, -1)[1000] = 1
+    assert psutil.Process().memory_info().rss - before < 8 << 20  # 32 MiB in huge pages.
 
 
 def test_another_thread_packs_on_a_pool_of_its_own(ops):

@@ -99,6 +99,31 @@ def test_many_stalled_uploads_do_not_end_a_larger_reply_that_is_being_gathered()
     assert reply.backlog == 4 * SMALL_BYTES
 
 
+def admitted(budget, tenant, size, weight=1):
+    """The accounts of as many calls as get in."""
+    accounts = []
+    with suppress(RequestError):
+        while True:
+            account = Account(budget, lambda: None)
+            account.belong_to(tenant, weight)
+            account.admit(size)
+            accounts.append(account)
+    return accounts
+
+
+@pytest.mark.parametrize(("size", "room"), [(SMALL_BYTES // 2, 448), (2 * SMALL_BYTES, 96)])
+def test_a_tenant_takes_its_share_from_the_unanswered_calls_of_a_flood(size, room):
+    budget = MemoryBudget(16 * LIMIT)
+    flood = admitted(budget, "flood", size)
+    assert len(flood) == room
+    assert not admitted(budget, "", size)  # It has shown no key.
+    flood[-1].answered = True
+    assert len(admitted(budget, "heavy", size, weight=3)) == room * 3 // 4
+    assert not admitted(budget, "flood", size)
+    assert [one for one in flood if one.open] == flood[: room // 4 - 1] + flood[-1:]
+    assert "(--request-memory-mib), and this tenant had more than its" in flood[-2].error.message
+
+
 def test_a_stream_that_keeps_up_outlasts_smaller_calls_that_do_not():
     budget = MemoryBudget(LIMIT)
     stream = Account(budget, lambda: pytest.fail("the stream was ended"))

@@ -1,6 +1,7 @@
 """Files of keys and tenants, the scope of the prefix cache, and who a keyless router answers."""
 
 import codecs
+import hashlib
 import itertools
 import os
 
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from headway.common.errors import HeadwayError, RequestError
 from headway.router.api.security import Security
 from headway.router.settings import Listening
-from headway.router.tenants import Tenants
+from headway.router.tenants import Tenant, Tenants, fairness_id_of, party_of
 
 CLEAN = """\
 # Who may call.
@@ -31,7 +32,7 @@ OWNERS = {"sk-one": "search", "sk-two": "search", "sk-three": "mail", "sk-four":
 
 def owner(tenants, key):
     try:
-        return tenants.identify({"authorization": f"Bearer {key}"})
+        return tenants.identify({"authorization": f"Bearer {key}"}).name
     except RequestError as error:
         assert error.code.name == "UNAUTHENTICATED"
         return None
@@ -61,14 +62,20 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(
     data = mark + (text + newline * has_last_newline).encode()
     tenants = read(tmp_path_factory.getbasetemp(), data)
     assert {key: owner(tenants, key) for key in OWNERS} == OWNERS
+    assert tenants.identify({"x-api-key": "sk-two"}) == Tenant("search", weight=2, max_requests=200)
+    assert tenants.identify({"x-api-key": "sk-three"}) == Tenant("mail", 1, max_requests=None)
 
 
 @pytest.mark.parametrize(
     ("good", "bad", "line", "cause"),
     [
         ("weight = 2", "weight = two", 4, "not TOML"),
-        ("weight = 2", "weight = 0", 4, "weight of search must be a number above 0"),
+        ("weight = 2", "weight = 0", 4, "weight of search must be a number from 0.001 to 1000000"),
         ("weight = 2", "weight = nan", 4, "weight of search"),
+        ("weight = 2", "weight = inf", 4, "weight of search"),
+        ("weight = 2", "weight = 1e-9", 4, "weight of search"),
+        ("weight = 2", "weight = true", 4, "weight of search"),
+        ("200", "0", 5, "max_requests of search"),
         ("weight = 2", "wieght = 2", 4, "may have only keys, weight"),
         ("weight = 2", 'sk-secret = "search"', 4, "may have only"),
         ("200", "2.5", 5, "max_requests of search"),
@@ -130,10 +137,27 @@ def test_two_requests_share_a_salt_only_if_they_share_a_scope(sharing, counted):
     salt = Tenants(Listening(share_prefixes=sharing)).cache_salt
     words = ["", "a", "b", "ab", 'a", "b', salt("a", "b", ""), salt("default", "a", "")]
     scopes = {}
-    for tenant, user, own in itertools.product(["default", "a", "ab"], words, words):
-        scopes.setdefault(salt(tenant, user, own), set()).add((user, tenant, own)[counted:])
+    for tenant, user, own, named in itertools.product(["default", "a", "ab"], words, words, words):
+        scope = ((user, named), tenant, own)[counted:]
+        scopes.setdefault(salt(tenant, user, own, named), set()).add(scope)
     assert all(len(same) == 1 for same in scopes.values())
     assert len(scopes) == len(set().union(*scopes.values()))
+
+
+def test_a_stored_prefix_keeps_its_salt():
+    salt = Tenants(Listening()).cache_salt
+    assert salt("default", "", "") == ""
+    assert salt("a", "ann", "") == hashlib.sha256(b'["a", "ann", ""]').hexdigest()
+
+
+def test_a_gateways_header_names_the_party_before_the_end_user_does():
+    def party(user="", new="", old=""):
+        headers = {"x-llm-d-inference-fairness-id": new, "x-gateway-inference-fairness-id": old}
+        return party_of(fairness_id_of(headers), user)
+
+    assert party() == party(new=" ") == ""
+    assert party("ann") == party(old="ann") == party("bob", "ann", "eve") != party("bob")
+    assert len(party("ann" * 10_000)) == 32
 
 
 def refusal(listening, **headers):

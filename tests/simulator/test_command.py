@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from headway.bench.samples import Run, Sample, read_runs, write_runs
 from headway.bench.settings import Reporting
+from headway.bench.summary import summarize
 from headway.cli import app
 from headway.common.errors import HeadwayError
 from headway.simulator.compare import best_split
@@ -29,10 +30,19 @@ def test_a_comparison_is_stored_as_simulated(tmp_path):
     command = [sys.executable, "-m", "headway", "simulate", *flags.split()]
     shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     runs = read_runs("out.json")
-    assert [run.rate for run in runs] == [5] * 4 + [50] * 4
-    assert runs[0].name == "simulated: 2 mixed, eager, round-robin"
-    assert runs[3].name == "simulated: 2 mixed, forward-complete, balanced"
-    assert shown.count("against eager with round robin") == 2
+    assert [run.rate for run in runs] == [5] * 5 + [50] * 5
+    assert [run.name.removeprefix("simulated: 2 mixed, ") for run in runs[:5]] == [
+        "eager, round-robin, no slices",
+        "eager, balanced",
+        "forward-complete, round-robin",
+        "forward-complete, balanced, no slices",
+        "forward-complete, balanced",
+    ]
+    assert shown.count("TTFT with everything on") == 2
+    without_routing, defaults = (summarize(run).ttft for run in runs[7::2])
+    [line] = [line for line in shown.splitlines()[-4:] if line.startswith("  routing:")]
+    assert f"mean {defaults.mean:.3f} s against {without_routing.mean:.3f} s" in line
+    assert f"median {defaults.p50:.3f} s against {without_routing.p50:.3f} s" in line
     assert json.loads((tmp_path / "out.json").read_text())["about"]["simulated"]
 
 
@@ -57,13 +67,22 @@ def test_a_split_counts_the_wait_for_a_decode_rank():
 def test_a_fit_recovers_the_costs_and_predicts_another_run():
     costs = {"--step-ms": 40, "--token-us": 9000, "--shared-token-us": 6000, "--experts-ms": 100}
     truth = "--ranks 2 --output-tokens 8 " + " ".join(f"{k} {v}" for k, v in costs.items())
-    simulate(f"{truth} --rate 0.5 --json first.json")
+    simulate(f"{truth} --slice-ms 0 --rate 0.5 --json first.json")
     simulate(f"{truth} --rate 0.8 --seed 1 --json second.json")
-    _, *flags = simulate("--ranks 2 --fit first.json").splitlines()[0].split()
+    _, *flags = simulate("--ranks 2 --slice-ms 0 --fit first.json").splitlines()[0].split()
     found = dict(zip(flags[::2], map(float, flags[1::2]), strict=True))
     assert {name: found[name] for name in costs} == pytest.approx(costs, rel=0.05)
     error = simulate(f"--ranks 2 --replay second.json {' '.join(flags)}").split()[-1]
     assert abs(float(error.removesuffix("%"))) < 3
+
+
+@pytest.mark.thorough
+def test_a_fit_finds_the_cost_of_context_in_long_prompts():
+    costs = "--step-ms 10 --token-us 800 --context-ns 300"
+    traffic = "--prompt-tokens 32,1000,3000 --output-tokens 2 --requests 8 --rate 0.1"
+    simulate(f"--ranks 1 {costs} {traffic} --json long.json")
+    _, *flags = simulate("--ranks 1 --fit long.json").splitlines()[0].split()
+    assert float(flags[flags.index("--context-ns") + 1]) == pytest.approx(300, rel=0.05)
 
 
 def test_words_stand_for_tokens():

@@ -1,6 +1,7 @@
 """Cases that can be worked out by hand, and what must hold for any run."""
 
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 
@@ -8,11 +9,16 @@ from headway.bench.samples import Run
 from headway.bench.settings import Traffic
 from headway.bench.workload import Request, plan
 from headway.common.errors import HeadwayError
+from headway.common.steps.cost import measure
 from headway.scheduler.settings import Scheduling
+from headway.simulator.lockstep import BundledLockstep
 from headway.simulator.mesh import SimulatedMesh, run
+from headway.simulator.rank import SimulatedRank
 from headway.simulator.settings import Simulating
 from headway.simulator.traffic import capacity, offering, replayed
-from tests.figures.simulated import mean_ttfts
+from headway.v1.exchange_pb2 import StepHeader
+from headway.worker.group.lockstep import Lockstep
+from tests.figures.mixes import DEFAULTS, PROMPTS
 
 PINNED = Scheduling(max_step_tokens=1000)
 
@@ -30,7 +36,9 @@ def times(requests, scheduling=PINNED, **settings):
 
 def test_a_step_has_four_costs():
     cost = Simulating(step_ms=1, token_us=10, shared_token_us=100, experts_ms=64, expert_share=0.5)
-    assert cost.seconds([3, 1]) == pytest.approx((1 + 0.03 + 0.2 + 60) / 1000)
+    assert cost.seconds(
+        measure([StepHeader(tokens=3), StepHeader(tokens=1)], 1, cost.expert_share)
+    ) == pytest.approx((1 + 0.03 + 0.2 + 60) / 1000)
 
 
 def test_a_long_prompt_is_chunked_and_then_decodes():
@@ -138,6 +146,33 @@ def test_load_is_a_share_of_full_steps():
     assert (rate, requests[-1].arrival) == (8, 2)
 
 
+def test_load_counts_the_attention_of_the_traffics_own_prompts():
+    """A token of a prompt of 199 attends to 100 positions on average, and that takes 1 ms."""
+    simulating = Simulating(ranks=1, step_ms=1000, token_us=0, context_ns=10_000)
+    assert capacity(simulating, PINNED, [199] * 3) == pytest.approx(500)
+
+
+@pytest.mark.parametrize("loss", [{}, {"lose_at": 1, "return_at": 2, "redundant_experts": 256}])
+def test_headers_that_travel_together_give_the_times_of_single_ones(loss, monkeypatch):
+    requests = plan(Traffic(requests=40, prompt_tokens="32,3000", output_tokens="1,9"), 10)
+    settings = Simulating(ranks=4, message_ms=3, **loss), Scheduling()
+    bundled = run(requests, *settings)
+    monkeypatch.setattr(BundledLockstep, "_tell_peers", Lockstep._tell_peers)
+    assert run(requests, *settings) == bundled
+
+
+def test_a_status_that_is_left_out_would_have_changed_no_choice(monkeypatch):
+    traffic = Traffic("chat", requests=120, output_tokens="1,2,40", think_seconds=0.1, turns=3)
+    requests, settings = (
+        plan(traffic, 40),
+        (Simulating(ranks=3, kv_blocks=60), Scheduling(max_queue=3)),
+    )
+    sparing = run(requests, *settings)
+    forgetful = property(lambda rank: None, lambda rank, state: None)
+    monkeypatch.setattr(SimulatedRank, "_told", forgetful, raising=False)
+    assert run(requests, *settings) == sparing
+
+
 def test_a_replayed_chat_shares_the_prefixes_that_it_had():
     settings = Simulating(ranks=2), Scheduling()
     samples = run(plan(Traffic(workload="chat", output_tokens="4"), 1), *settings)
@@ -151,7 +186,19 @@ def test_outputs_are_limited():
 
 @pytest.mark.thorough
 def test_the_defaults_beat_either_baseline():
-    baseline, routed, dispatched, both = mean_ttfts(8, 12, seed=0)
+    """Twelve seconds of arrivals at 70% load, of which the first 5 and the last 3 do not count."""
+    traffic = Traffic(requests=622, prompt_tokens=PROMPTS["unequal"], output_tokens="1", seed=0)
+    _, requests = offering(traffic, 0.7 * capacity(Simulating(), DEFAULTS))
+
+    def mean_ttft(routing, dispatch):
+        samples = run(requests, Simulating(routing=routing), replace(DEFAULTS, dispatch=dispatch))
+        return fmean(one.ttft for one in samples if 5 <= one.planned <= requests[-1].arrival - 3)
+
+    baseline, routed, dispatched, both = (
+        mean_ttft(routing, dispatch)
+        for dispatch in ("eager", "forward-complete")
+        for routing in ("round-robin", "balanced")
+    )
     assert both < 0.6 * baseline
     assert both < 0.95 * dispatched < routed
 

@@ -8,12 +8,16 @@ fails at once.
 from itertools import accumulate
 from types import SimpleNamespace
 
+from headway.engine.step import Step, header_of
 from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.request import Request
-from headway.v1.batch_pb2 import ForwardComplete
+from headway.v1.batch_pb2 import Capacity
+from headway.v1.exchange_pb2 import StepHeader
 from headway.v1.sampling_pb2 import Sampling
 from headway.v1.scheduler_pb2 import Counters, Submission
 from headway.v1.worker_pb2 import WorkerInfo
+
+LAYERS = 3
 
 
 def next_token(tokens):
@@ -44,7 +48,13 @@ def scheduler(
     settings, blocks, block_size, counters=None, command=None, has_store=False, **capacity
 ):
     worker = WorkerInfo(
-        capacity={"kv_blocks": blocks, "checks_drafts": True, **capacity},
+        capacity={
+            "kv_blocks": blocks,
+            "checks_drafts": True,
+            "layers": LAYERS,
+            "expert_share": 0.25,
+            **capacity,
+        },
         fingerprint={"block_size": block_size},
         has_store=has_store,
     )
@@ -78,7 +88,8 @@ class FakeWorker:
         self._window = window
         self.states = {-1: []} if recurrent else None
 
-    def run(self, batch, without_mask=()):
+    def run(self, batch, without_mask=(), put_off=False):
+        """With `put_off`, a peer cuts in."""
         for id in batch.released:
             del self.sequences[id]
         for admission in batch.admitted:
@@ -87,7 +98,10 @@ class FakeWorker:
         for new in batch.new_blocks:
             sequence = self.sequences[new.sequence_id]
             (sequence.window_block_ids if new.windowed else sequence.block_ids).append(new.block_id)
-        result = ForwardComplete(session=batch.session, step=batch.step)
+        headers = {0: header_of(batch)} | (
+            {1: StepHeader(tokens=1, cuts_in=True)} if put_off else {}
+        )
+        result = Step(batch, headers).new_result(Capacity(layers=LAYERS, expert_share=0.25))
         in_flight = [
             (self.sequences[i], n)
             for i, n in zip(batch.sequence_ids, batch.token_counts, strict=True)
@@ -96,9 +110,10 @@ class FakeWorker:
         scores = {id: [] for id in batch.sequence_ids}
         for id, draft in drafts.items():
             self.sequences[id].token_ids.extend(draft)
-        result.group_token_counts.append(sum(batch.token_counts))
+        unfinished = self._run_slice(batch, in_flight, result.slice_put_off)
         if self.states is not None:
-            self._run_recurrent(batch, in_flight)
+            self._run_recurrent(batch, in_flight, unfinished)
+        del in_flight[len(in_flight) - unfinished :]
         for sequence, count in in_flight:
             assert 0 < count <= len(sequence.token_ids) - sequence.computed
             for token in sequence.token_ids[len(sequence.slots) :]:
@@ -132,6 +147,22 @@ class FakeWorker:
                 result.outcomes.add(sequence_id=sequence.id, prompt_logprobs=scored, **kind)
         return result
 
+    def _run_slice(self, batch, in_flight, put_off):
+        """Returns how many sequences have yet to reach the last layer. Their slots are spoilt."""
+        one, first = batch.slice, len(in_flight) - batch.slice.sequences
+        assert not any(sequence.parked for sequence, _ in in_flight[:first])
+        assert one.tokens == sum(count for _, count in in_flight[first:])
+        for sequence, count in [] if put_off else in_flight[first:]:
+            assert one.first_layer < one.end_layer <= LAYERS
+            assert sequence.parked == ((one.first_layer, count) if one.first_layer else None)
+            sequence.parked = (one.end_layer, count) if one.end_layer < LAYERS else None
+            for at in range(sequence.computed, sequence.computed + count):
+                index, offset = divmod(at, self._size)
+                self._block(sequence.block_ids[index])[offset] = "unfinished"
+                if self._window:
+                    self._window_block(sequence, index)[offset] = "unfinished"
+        return one.sequences if put_off or one.end_layer < LAYERS else 0
+
     def _draw(self, sequence, draft):
         for guess in [*draft, None]:
             sequence.token_ids.append(next_token(sequence.token_ids))
@@ -140,7 +171,7 @@ class FakeWorker:
                 return
             sequence.computed += 1
 
-    def _run_recurrent(self, batch, in_flight):
+    def _run_recurrent(self, batch, in_flight, unfinished):
         targets = dict(zip(batch.states.target_rows, batch.states.targets, strict=True))
         assert len(set(targets.values())) == len(batch.states.targets)
         assert not {*batch.states.sources} & {*targets.values()}, "the step could not be run again"
@@ -149,7 +180,12 @@ class FakeWorker:
             start = sequence.computed
             assert self.states[source] == sequence.token_ids[:start]
             states += [sequence.token_ids[: start + 1 + row] for row in range(count)]
-        self.states |= {slot: states[row] for row, slot in targets.items()}
+        finished = sum(count for _, count in in_flight[: len(in_flight) - unfinished])
+        first_sliced = len(states) - batch.slice.tokens
+        for row, slot in targets.items():
+            if row >= first_sliced and batch.slice.first_layer:
+                assert self.states[slot] == ("unfinished", states[row]), "it lacks the first layers"
+            self.states[slot] = states[row] if row < finished else ("unfinished", states[row])
 
     def read(self, block):
         return [*self._block(block)]
@@ -185,4 +221,5 @@ def _sequence(admission):
         **{name: [*getattr(admission, name)] for name in lists},
         is_scored=admission.sampling.HasField("prompt_logprobs"),
         slots=slots_of(admission.token_ids),
+        parked=None,  # The layer at which its chunk goes on, and its tokens.
     )

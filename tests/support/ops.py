@@ -18,6 +18,7 @@ from headway.ops.delta import StateSlots
 from headway.ops.interface import Sequences
 from headway.ops.workspace import host_view
 from headway.v1.batch_pb2 import Batch
+from headway.v1.exchange_pb2 import StepHeader
 
 tensor = paddle.to_tensor
 
@@ -32,7 +33,7 @@ def drive(ops, kv_dtype="float32", **options):
         return new
 
     poisoned = copy.copy(ops)
-    poisoned.allocate = allocate
+    poisoned.allocate = poisoned.allocate_blocks = allocate
     return Driver(poisoned, put=tensor, kv_dtype=kv_dtype, **options)
 
 
@@ -49,7 +50,15 @@ def lone_rank(source, ops, positions):
     model = Decoder(source, ops, Share(0, 1, range(spec.experts), spec.experts), positions)
     model.expert_map.place([[[(0, e)] for e in range(spec.experts)] for _ in spec.sparse_layers])
     exchange = GrpcExchange(spec, 0, ops.copies)
-    return model, exchange.begin(Step(Batch(), {0: 1}), PeerChannels(1, {}))
+    exchange.begin(Step(Batch(), {0: StepHeader(tokens=1)}), PeerChannels(1, {})).enter({0: 1})
+    return model, exchange
+
+
+def all_layers(model, tokens, *arguments, states):
+    """The result of `Decoder.forward`."""
+    hidden = model.new_hidden(len(tokens))
+    model.embed(tokens, hidden)
+    return model.forward(range(model.spec.layers), hidden, *arguments, states=states)
 
 
 def one_pass(model, exchange, tokens, wanted, kv_dtype="float32"):
@@ -61,7 +70,9 @@ def one_pass(model, exchange, tokens, wanted, kv_dtype="float32"):
     sequences = [batch._replace(window=window) for window in {0, spec.window}]
     slots = StateSlots(batch.row_starts, sources=ints([-1]), targets=ints([-1] * count))
     states = slots if spec.recurrent_layers else None
-    hidden = model.forward(ints(tokens), sequences, caches, exchange, list(wanted), states=states)
+    hidden = all_layers(
+        model, ints(tokens), sequences, caches, exchange, list(wanted), states=states
+    )
     return model.logits(hidden).numpy()
 
 

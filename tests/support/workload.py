@@ -6,6 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.cluster import PATIENCE, bits
 
+REFERENCE = ("--ranks", 1, "--threads", 1, "--no-prefix-cache", "--max-step-tokens", 8192)
+REFERENCE += ("--kv-blocks", 1024, "--speculate", "off", "--slice-ms", 0)
+
 
 def random_requests(count, seed=0, vocab=256, longest=90, most_tokens=40):
     """(prompt, options) pairs that share a few prefixes and use every sampling feature."""

@@ -53,7 +53,8 @@ class Buffers:
         spec, rows = self._spec, min(tokens, LOGIT_ROWS)
         # Logits, and a copy of the rows that are drawn together.
         sampling = (self._kept(rows) + rows) * FLOAT * (spec.vocab_size + spec.hidden_size)
-        step = self._pass(tokens) + sampling + self._fixed_scratch()
+        parked = self._kept(tokens) * FLOAT * spec.hidden_size  # Of chunks between their slices.
+        step = self._pass(tokens) + parked + sampling + self._fixed_scratch()
         rotation = FLOAT * spec.context_length * spec.rotary_size
         if self._on_gpu:
             return GPU_LIBRARY_BYTES + self.nccl_bytes + rotation + step

@@ -58,6 +58,8 @@ class EmulatedEngine:
             kv_blocks=compute.kv_blocks or DEFAULT_KV_BLOCKS,
             context_length=spec.context_length,
             vocab_size=spec.vocab_size,
+            layers=spec.layers,
+            expert_share=cost.expert_share,
         )
 
     def load(self, on_layer: object = None) -> "EmulatedEngine":
@@ -65,11 +67,12 @@ class EmulatedEngine:
         return self
 
     def run(self, step: Step, channels: PeerChannels, on_layer: object = None) -> ForwardComplete:
+        result = step.new_result(self.capacity)
         if not step.tokens:
-            return self._sequences.run(step)
+            return self._sequences.run(step.batch, result, self.capacity.layers)
         started = time.perf_counter()
-        channels.sleep(self._cost.seconds([*step.token_counts.values()]))
-        result = self._sequences.run(step)
+        channels.sleep(self._cost.seconds(result.work))
+        self._sequences.run(step.batch, result, self.capacity.layers)
         result.gap_seconds = started - self._ended if step.number > 1 else 0.0
         self._ended = time.perf_counter()
         result.seconds = self._ended - started

@@ -12,9 +12,9 @@ from headway.engine.forward import Forward
 from headway.engine.kv_cache import KvCache
 from headway.engine.sampling.grammars import GrammarStates
 from headway.engine.sampling.sequence import Sequence
-from headway.engine.step import ExpertRoom, Placement, Step
+from headway.engine.step import ExpertRoom, Placement, Step, header_of
 from headway.models.decoder import Decoder
-from headway.v1.batch_pb2 import Batch, ForwardComplete
+from headway.v1.batch_pb2 import Batch, Capacity, ForwardComplete
 
 # `begin` gives the exchange of a step. `end` follows it, even if the step fails.
 Transport = GrpcExchange | SharedExchange | CollectiveExchange
@@ -30,6 +30,7 @@ class Engine:
         grammars: GrammarStates,
         transport: Transport,
         room: ExpertRoom,
+        capacity: Capacity,
     ) -> None:
         self.model = model
         self.kv = kv
@@ -42,6 +43,7 @@ class Engine:
         self.moves_experts = len(self.tokens_by_rank) > 1 and room.layers > 0 and not self.connect
         self.exchange_seconds = 0.0  # Of the last pass: sending to peers, and waiting for them.
         self._transport = transport
+        self.capacity = capacity
         self._sequences: dict[int, Sequence] = {}
         self._applied = Batch()
         self._placement: Placement | None = None
@@ -53,7 +55,7 @@ class Engine:
         """A step that breaks off can be run again, with the same batch."""
         self._apply(step.batch)
         if not step.tokens:
-            return step.new_result()
+            return step.new_result(self.capacity)
         self.model.ops.copies.wait()  # On a new thread, this also selects the worker's GPU.
         self._place_experts(step)
         try:
@@ -66,7 +68,7 @@ class Engine:
         """For the only rank of a group, which has nothing to agree on with anybody."""
         layer = tuple(((0, expert),) for expert in self.room.share)
         placement = self._placement or Placement((0,), (layer,) * self.room.layers)
-        step = Step(batch, {0: sum(batch.token_counts)}, batch.step, placement)
+        step = Step(batch, {0: header_of(batch)}, batch.step, placement)
         return self.run(step, PeerChannels(1, {}))
 
     def _apply(self, batch: Batch) -> None:
@@ -88,11 +90,10 @@ class Engine:
         if step.placement is not self._placement:
             self.model.expert_map.place(step.placement.layers)
             self._placement = step.placement
-        self.model.expert_map.begin(step.number, step.tokens)
 
     def _run_pass(self, step: Step, meter: Meter, on_layer: Callable[[], None]) -> ForwardComplete:
-        result = step.new_result()
-        forward = Forward(self.model, self.kv, step.batch, self._sequences)
+        result = step.new_result(self.capacity)
+        forward = Forward(self.model, self.kv, step, self._sequences)
         started = time.perf_counter()
         forward.run(meter, on_layer, result)
         self.model.ops.copies.wait()  # A step that samples nothing has only been queued so far.

@@ -76,6 +76,9 @@ class Startup:
             vocab_size=spec.vocab_size,
             checks_drafts=True,
             max_step_tokens=plan.step_tokens,
+            layers=spec.layers,
+            expert_share=spec.top_k / spec.experts if spec.sparse_layers else 1,
+            position_share=spec.position_share,
         )
 
     def load(self, on_layer: Callable[[int, int], None] = lambda done, total: None) -> "Engine":
@@ -96,7 +99,7 @@ class Startup:
             warm_up.warm_up(model, kv, capacity.max_step_tokens, self._ranks)
             nccl_bytes = Buffers(spec, self._ranks, compute, on_gpu=True).nccl_bytes
             warm_up.check_room_for_nccl(self._gpu.number, nccl_bytes)
-        engine = Engine(model, kv, grammars, self._transport(), self._room)
+        engine = Engine(model, kv, grammars, self._transport(), self._room, capacity)
         self._log_loaded(engine, time.monotonic() - started)
         return engine
 

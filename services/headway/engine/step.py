@@ -1,9 +1,12 @@
 """What a group has agreed on before its ranks run a step."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
-from headway.v1.batch_pb2 import Batch, Demand, ForwardComplete
+from headway.common.steps.cost import has_slice_in, measure
+from headway.v1.batch_pb2 import Batch, Capacity, Demand, ForwardComplete, Slice
+from headway.v1.exchange_pb2 import StepHeader
 
 Copies = tuple[tuple[int, int], ...]  # Of one expert: each is a rank and a slot.
 
@@ -35,24 +38,87 @@ class Placement:
         ]
 
 
+def header_of(batch: Batch, step: int = 1) -> StepHeader:
+    return StepHeader(
+        step=step,
+        tokens=sum(batch.token_counts) - batch.slice.tokens,
+        demand=batch.demand,
+        slice=batch.slice if batch.HasField("slice") else None,
+        context=batch.context,
+        cuts_in=batch.cuts_in,
+    )
+
+
 @dataclass(frozen=True)
 class Step:
     batch: Batch
-    token_counts: dict[int, int]  # Of each member, in order of rank.
+    headers: dict[int, StepHeader]  # Of each member, in order of rank.
     number: int = 1  # In the epoch. The batch has its own, in the session.
     placement: Placement = field(default_factory=lambda: Placement(()))
-    demand: Demand = field(default_factory=Demand)  # Of the whole group.
+
+    @cached_property
+    def puts_off_slices(self) -> bool:
+        headers = self.headers.values()
+        slices = [header.slice for header in headers if header.slice.tokens]
+        is_hurried = bool(slices) and any(header.cuts_in for header in headers)
+        return is_hurried and all(one.yields for one in slices)
+
+    @cached_property
+    def running(self) -> dict[int, StepHeader]:
+        """The headers, without any slices that are put off."""
+        if not self.puts_off_slices:
+            return self.headers
+        return {
+            rank: StepHeader(tokens=header.tokens, context=header.context)
+            for rank, header in self.headers.items()
+        }
+
+    @cached_property
+    def token_counts(self) -> dict[int, int]:
+        """The most that each member has in any layer."""
+        return {rank: one.tokens + one.slice.tokens for rank, one in self.running.items()}
 
     @property
     def tokens(self) -> int:
         """If there are none, the step is this rank's alone, and has no forward pass."""
         return sum(self.token_counts.values())
 
-    def new_result(self) -> ForwardComplete:
+    def token_counts_in(self, layer: int) -> dict[int, int]:
+        return {
+            rank: one.tokens + one.slice.tokens * has_slice_in(one, layer)
+            for rank, one in self.running.items()
+        }
+
+    def new_result(self, model: Capacity) -> ForwardComplete:
         """With all that is known before the forward pass."""
         return ForwardComplete(
             session=self.batch.session,
             step=self.batch.step,
-            group_token_counts=self.token_counts.values(),
-            group_demand=self.demand,
+            group_demand=_add_up([header.demand for header in self.headers.values()]),
+            ranks=len(self.headers),
+            work=measure([*self.running.values()], model.layers, model.expert_share),
+            slice_put_off=self.puts_off_slices,
+            leading_slice=self._leading_slice(model.layers),
         )
+
+    def _leading_slice(self, layers: int) -> Slice | None:
+        coming = []
+        for one in (header.slice for header in self.headers.values() if header.slice.tokens):
+            first = one.first_layer if self.puts_off_slices else one.end_layer
+            if 0 < first < layers:
+                coming.append(after := Slice(tokens=one.tokens, context=one.context))
+                after.first_layer, after.end_layer = first, min(first + one.stride, layers)
+                after.stride = one.stride
+        return min(coming, key=lambda one: (one.stride, -one.first_layer), default=None)
+
+
+def _add_up(demands: list[Demand]) -> Demand:
+    return Demand(
+        arrivals=sum(one.arrivals for one in demands),
+        arrival_tokens=[tokens for one in demands if one.arrivals for tokens in one.arrival_tokens],
+        decoding=sum(one.decoding for one in demands),
+        prefill_tokens=sum(one.prefill_tokens for one in demands),
+        prompts=sum(one.prompts for one in demands),
+        prefilling_ranks=sum(one.prefilling_ranks for one in demands),
+        contested_ranks=sum(one.contested_ranks for one in demands),
+    )

@@ -1,7 +1,6 @@
 """Stands in for a model: it knows when each sequence would draw a token, and nothing else."""
 
-from headway.engine.step import Step
-from headway.v1.batch_pb2 import ForwardComplete
+from headway.v1.batch_pb2 import Batch, ForwardComplete
 
 
 class TokenCounter:
@@ -10,16 +9,18 @@ class TokenCounter:
         self._token = token
         self._remaining: dict[int, int] = {}  # By sequence: tokens to compute before it draws.
 
-    def run(self, step: Step) -> ForwardComplete:
-        """For a step that has completed."""
-        batch, result = step.batch, step.new_result()
+    def run(self, batch: Batch, result: ForwardComplete, layers: int) -> ForwardComplete:
+        """Adds the outcomes to the result of a step that has completed."""
         if batch.step == 1:  # Of a session.
             self._remaining.clear()
         for sequence in batch.released:
             del self._remaining[sequence]
         for admission in batch.admitted:
             self._remaining[admission.id] = len(admission.token_ids) - admission.computed
-        for sequence, count in zip(batch.sequence_ids, batch.token_counts, strict=True):
+        counts = [*zip(batch.sequence_ids, batch.token_counts, strict=True)]
+        if result.slice_put_off or batch.slice.end_layer < layers:
+            del counts[len(counts) - batch.slice.sequences :]
+        for sequence, count in counts:
             self._remaining[sequence] -= count
             if not self._remaining[sequence]:
                 self._remaining[sequence] = 1

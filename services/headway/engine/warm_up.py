@@ -45,9 +45,13 @@ def warm_up(model: Decoder, kv: KvCache, tokens: int, ranks: int) -> None:
     states = StateSlots(starts, zeros - 1, zeros - 1) if spec.recurrent_layers else None
     try:
         peers = _FullPeers(spec, copies, (ranks - 1) * tokens if spec.sparse_layers else 0)
-        hidden = model.forward(zeros, batches, kv.caches, peers, [*range(tokens)], states=states)
+        parked = model.ops.allocate([tokens, spec.hidden_size], "float32")  # As between slices.
+        hidden, layers = model.new_hidden(tokens), range(spec.layers)
+        model.embed(zeros, hidden)
+        model.forward(layers, hidden, batches, kv.caches, peers, [*range(tokens)], states=states)
         model.logits(hidden[: min(tokens, LOGIT_ROWS)])
         copies.wait()
+        del parked
     except MemoryError as error:
         raise HeadwayError(
             f"a step of {tokens} tokens does not fit on the GPU ({first_line(error)}): {ADVICE}"

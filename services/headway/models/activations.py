@@ -8,12 +8,12 @@ from headway.ops.workspace import Workspace
 
 
 class Activations:
-    """One step's tensors, one row a token. Every layer uses them in turn."""
+    """The tensors of some layers that have the same rows. Each layer uses them in turn."""
 
     def __init__(self, spec: ModelSpec, hidden: Tensor, space: Workspace) -> None:
         self.hidden = hidden
         self._space = space
-        self._rows = len(hidden)
+        self._rows = hidden.shape[0]
         self._tensors: dict[str, Tensor] = {}
         self.normed = self.get("normed", spec.hidden_size)
         if spec.sparse_layers:

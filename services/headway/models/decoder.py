@@ -102,9 +102,18 @@ class Decoder:
             mlp = Mlp(spec, ops, slots)
         return Layer(slots.floats["attention_norm"], attention, slots.floats["mlp_norm"], mlp)
 
+    def new_hidden(self, rows: int) -> Tensor:
+        """Room for a pass's hidden states, until the next call."""
+        return self.space.get("hidden", rows, self.spec.hidden_size)
+
+    def embed(self, token_ids: Ints, hidden: Tensor) -> None:
+        spec = self.spec
+        self.ops.embed(self._embedding, spec.vocab_size, token_ids, spec.embedding_scale, hidden)
+
     def forward(
         self,
-        token_ids: Ints,
+        layers: range,
+        hidden: Tensor,
         sequences: Iterable[Sequences],
         caches: list[Tensor],
         exchange: Exchange,
@@ -112,27 +121,30 @@ class Decoder:
         on_layer: Callable[[], None] = lambda: None,
         states: StateSlots | None = None,
     ) -> Tensor:
-        """The last hidden states of the `wanted` rows, which rise. Valid until the next pass.
+        """Takes `hidden` through `layers`, in place. But if the model ends with them, the result
+        is only in what it returns: the `wanted` rows, which rise. Valid until the next pass.
 
         `sequences` has the batch once for each window that a layer's cache has. A model with
         recurrent layers also needs `states`.
         """
         spec, ops, space = self.spec, self.ops, self.space
-        act = Activations(spec, space.get("hidden", len(token_ids), spec.hidden_size), space)
+        act = Activations(spec, hidden, space)
         layouts = {one.window: ops.layout(one) for one in sequences}
         state_layout = None if states is None else ops.state_layout(states)
         rotation = self.rotation
-        kept = space.get("kept", len(wanted) or 1, dtype="int32")
-        if len(wanted) < len(token_ids):  # Now, since a later copy would wait for a GPU's layers.
+        kept = None
+        if layers.stop == spec.layers and len(wanted) < hidden.shape[0]:
+            kept = space.get("kept", len(wanted) or 1, dtype="int32")
+            # Now, since a later copy would wait for a GPU's layers.
             ops.copies.write(kept, np.array(wanted or [0], np.int32))
-        ops.embed(self._embedding, spec.vocab_size, token_ids, spec.embedding_scale, act.hidden)
-        for layer, parts in enumerate(self._layers):
+        for layer in layers:
+            parts = self._layers[layer]
             ops.rms_norm(act.hidden, parts.attention_norm, spec.norm_epsilon, act.normed)
             if isinstance(parts.attention, GatedDelta):
                 parts.attention.forward(act, state_layout, caches[layer])
             else:
                 parts.attention.forward(act, rotation, layouts[self._windows[layer]], caches[layer])
-            if layer == spec.layers - 1 and len(wanted) < len(token_ids):
+            if kept is not None and layer == spec.layers - 1:
                 # No key or value needs the last MLP. Peers expect tokens, so one row stays.
                 act = Activations(spec, paddle.index_select(act.hidden, kept), space)
             ops.rms_norm(act.hidden, parts.mlp_norm, spec.norm_epsilon, act.normed)
@@ -144,12 +156,12 @@ class Decoder:
         return act.hidden
 
     def forward_empty(
-        self, exchange: Exchange, on_layer: Callable[[], None] = lambda: None
+        self, layers: range, exchange: Exchange, on_layer: Callable[[], None]
     ) -> None:
-        """The pass of an empty batch: only the other ranks' tokens."""
-        for layer, parts in enumerate(self._layers):
-            if isinstance(parts.mlp, Mixture):
-                parts.mlp.run_experts(layer, exchange, None)
+        """For layers in which only the other ranks have rows."""
+        for layer in layers:
+            if isinstance(mlp := self._layers[layer].mlp, Mixture):
+                mlp.run_experts(layer, exchange, None)
             on_layer()
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """What the decoder asks of expert parallelism, whatever carries the tokens."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from paddle import Tensor
@@ -15,7 +15,7 @@ class Tokens(NamedTuple):
 
 
 class Exchange(Protocol):
-    """One step's traffic. In every layer that has experts, a rank does this:
+    """One step's traffic. After `enter`, in every layer that has experts, a rank does this:
 
         send(own)
         for turn in turns:
@@ -24,12 +24,15 @@ class Exchange(Protocol):
             give_back(turn)
         collect(own)
 
-    A rank with an empty batch has no `own`, and leaves out `send` and `collect`.
+    A rank with no rows in the layer has no `own`, and leaves out `send` and `collect`.
     """
 
     @property
     def turns(self) -> Iterable[int]:
-        """They are the same in every layer of the step."""
+        """They are the same until the next `enter`."""
+
+    def enter(self, token_counts: Mapping[int, int]) -> None:
+        """Every rank calls it before the same layers: in those, each has at most so many rows."""
 
     def send(self, layer: int, own: Tokens) -> None:
         """Starts sending this rank's tokens to the ranks that hold their experts."""

@@ -54,7 +54,7 @@ class ExpertMap:
         self._ops.copies.write(self._places, places)
 
     def begin(self, step: int, tokens: int) -> None:
-        """Both are the whole group's. In a small step, all its tokens go to the same copy."""
+        """The group has so many tokens in the coming layers. A few all go to the same copy."""
         self._way = step % WAYS
         self._by_row = not is_small_step(self._spec, tokens)
 

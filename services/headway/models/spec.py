@@ -251,6 +251,12 @@ class ModelSpec:
         dense = (self.layers - sparse) * 3 * self.dense_size
         return self._all_attention_weights + self.hidden_size * (sparse * mixture + dense)
 
+    @property
+    def position_share(self) -> float:
+        """About the arithmetic of attending to one position, over that of a token's products."""
+        layers = self.layers - len(self.windowed_layers | self.recurrent_layers)
+        return 2 * self.query_width * layers / self.layer_weights(self.top_k)
+
     def weight_bytes(
         self, experts: int, bytes_per_weight: float = 2, per_routed: float | None = None
     ) -> int:

@@ -30,7 +30,13 @@ class CpuOps(NativeOps):
 
     def allocate(self, shape: list[int], dtype: str) -> Tensor:
         tensor = paddle.empty(shape, dtype)
-        self.module.ask_for_huge_pages(tensor)
+        self.module.advise_pages(tensor, True)
+        return tensor
+
+    def allocate_blocks(self, shape: list[int], dtype: str) -> Tensor:
+        """In small pages: one new block would make a step wait for a huge page in every layer."""
+        tensor = paddle.empty(shape, dtype)
+        self.module.advise_pages(tensor, False)
         return tensor
 
     def release(self, packed: Packed, index: int) -> None:

@@ -66,6 +66,9 @@ class CudaCopies:
     def write_rows(self, tensor: Tensor, rows: NDArray[Any], values: Floats) -> None:
         self._copies.write_rows(tensor, exportable(rows, np.int32), exportable(values))
 
+    def copy_rows(self, source: Tensor, first: int, target: Tensor, at: int, count: int) -> None:
+        self._copies.copy_rows(source, first, target, at, count)
+
     def read_blocks(self, cache: Tensor, blocks: Ints, block_bytes: int) -> NDArray[np.uint8]:
         data = np.empty((len(blocks), block_bytes), np.uint8)
         self._copies.read_blocks(cache, exportable(blocks), data)

@@ -61,9 +61,14 @@ class Drawn(NamedTuple):
         )
 
 
-def noise(seeds: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.float64]:
+def noise_keys(seeds: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """The part of `noise` that is the same at every position."""
+    return _mix(seeds.view(np.uint64))
+
+
+def noise(keys: NDArray[np.uint64], positions: NDArray[np.int64]) -> NDArray[np.float64]:
     """A uniform number in [0, 1) that depends on nothing but (seed, position)."""
-    mixed = _mix(_mix(seeds.view(np.uint64)) ^ positions.view(np.uint64))
+    mixed = _mix(keys ^ positions.view(np.uint64))
     return (mixed >> np.uint64(11)) * 2.0**-53
 
 

@@ -55,6 +55,9 @@ class Copies(Protocol):
 
     def write_rows(self, tensor: Tensor, rows: NDArray[Any], values: Floats) -> None: ...
 
+    def copy_rows(self, source: Tensor, first: int, target: Tensor, at: int, count: int) -> None:
+        """target[at : at + count] = source[first : first + count], of two float32 matrices."""
+
     def read_blocks(self, cache: Tensor, blocks: Ints, block_bytes: int) -> NDArray[np.uint8]:
         """[blocks, block_bytes]. Any thread may copy blocks, and the copy is complete on return.
 

@@ -61,7 +61,7 @@ class NativeOps(Storage):
         self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: str
     ) -> Tensor:
         shape = self.module.cache_shape(blocks, block_size, kv_heads, head_size)
-        return self.allocate(shape, dtype)
+        return self.allocate_blocks(shape, dtype)
 
     def _upload(self, values: NDArray[Any]) -> Any:
         """Puts unpacked weights where the kernels can read them."""

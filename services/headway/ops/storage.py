@@ -16,6 +16,10 @@ class Storage(Protocol):
     def allocate(self, shape: list[int], dtype: str) -> Tensor:
         """With undefined content, as is all that the other methods make room for."""
 
+    def allocate_blocks(self, shape: list[int], dtype: str) -> Tensor:
+        """For a pool of blocks, which come into use a few at a time."""
+        return self.allocate(shape, dtype)
+
     def stack_type(
         self, count: int, rows: int, depth: int, gated: bool, format: WeightFormat
     ) -> tuple[list[int], str]:
@@ -65,4 +69,4 @@ class Storage(Protocol):
 
     def new_latent_cache(self, blocks: int, block_size: int, width: int, dtype: str) -> Tensor:
         """As `new_cache`, with one latent for each token."""
-        return self.allocate([blocks, block_size, width], dtype)
+        return self.allocate_blocks([blocks, block_size, width], dtype)

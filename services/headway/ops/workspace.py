@@ -11,29 +11,31 @@ from paddle import Tensor
 from headway.ops.draws import Floats, Ints
 
 FIXED_ROWS = 256  # Up to here, each batch-size bucket keeps its own memory, as a CUDA graph needs.
+VIEWS_KEPT = 256  # A pass has some twenty names, and with a slice three shapes of each.
 
 
 class Workspace:
-    """Named tensors that grow as needed. Asking again for the same shape costs a look-up."""
+    """Named tensors that grow as needed. Asking again for a recent shape costs a look-up."""
 
     def __init__(self) -> None:
         self._storage: dict[tuple[str, int], Tensor] = {}
-        self._views: dict[str, tuple[tuple[int, ...], Tensor]] = {}
+        self._views: dict[tuple[str, tuple[int, ...]], Tensor] = {}
 
     def get(self, name: str, *shape: int, dtype: str = "float32") -> Tensor:
         """Its content is undefined, and it may share memory with earlier tensors of this name."""
-        last = self._views.get(name)
-        if last is not None and last[0] == shape:
-            return last[1]
+        if (view := self._views.get((name, shape))) is not None:
+            return view
+        if len(self._views) >= VIEWS_KEPT:
+            self._views.clear()
         size = math.prod(shape)
         bucket = 1 << (shape[0] - 1).bit_length()
         key = (name, min(bucket, 2 * FIXED_ROWS))
         storage = self._storage.get(key)
         if storage is None or storage.shape[0] < size:
+            self._views.clear()  # They would keep the old memory.
             storage = paddle.empty([bucket * math.prod(shape[1:])], dtype)
             self._storage[key] = storage
-        view = storage[:size].reshape(shape)
-        self._views[name] = (shape, view)
+        view = self._views[name, shape] = storage[:size].reshape(shape)
         return view
 
 
@@ -87,6 +89,9 @@ class HostCopies:
 
     def write_rows(self, tensor: Tensor, rows: NDArray[Any], values: Floats) -> None:
         _rows(tensor)[rows] = values
+
+    def copy_rows(self, source: Tensor, first: int, target: Tensor, at: int, count: int) -> None:
+        host_view(target)[at : at + count] = host_view(source)[first : first + count]
 
     def read_blocks(self, cache: Tensor, blocks: Ints, block_bytes: int) -> NDArray[np.uint8]:
         return _blocks(cache, block_bytes)[blocks]

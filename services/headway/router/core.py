@@ -15,7 +15,7 @@ from headway.common.service.logs import call_fields
 from headway.common.service.tracing import Tracer
 from headway.router.memory import MemoryBudget
 from headway.router.metrics import RequestMetrics
-from headway.router.ranks.admission import check_room
+from headway.router.ranks.admission import make_room
 from headway.router.ranks.balancer import Balancer
 from headway.router.ranks.discovery import Mesh
 from headway.router.requests import footprint
@@ -23,11 +23,12 @@ from headway.router.requests.attempts import Attempts, RoutingState
 from headway.router.requests.call import INTERRUPTIONS, Call, as_request_error, open_call
 from headway.router.requests.completion import Completion
 from headway.router.requests.merge import merge
+from headway.router.requests.quotas import Quotas
 from headway.router.requests.thread_pools import ThreadPools
 from headway.router.requests.validation import Prepared, prepare
 from headway.router.settings import Listening, Routing
 from headway.router.system_fingerprint import SystemFingerprint
-from headway.router.tenants import Tenants
+from headway.router.tenants import Tenants, party_of
 from headway.router.text.constraints.grammar import build_grammar
 from headway.router.text.constraints.grammar_check import GrammarChecker
 from headway.router.text.vocabulary import Vocabulary
@@ -35,7 +36,6 @@ from headway.v1.common_pb2 import FinishReason
 from headway.v1.inference_pb2 import GenerateRequest, GenerateResponse
 
 MAX_COMPLETIONS = 128  # Of one call: its prompts times n.
-SHARED_PROMPT_TOKENS = 64  # From here on, the n - 1 others wait to find the prompt cached.
 
 SHUTTING_DOWN = "the router is shutting down"
 
@@ -61,13 +61,14 @@ class Router:
         self.budget = MemoryBudget(listening.request_memory_mib << 20)
         self.unread_seconds = listening.unread_seconds
         self.thread_pools = ThreadPools()
-        self.metrics = RequestMetrics()
+        self.metrics = RequestMetrics(tenants.names)
         self.metrics.watch(self.budget)
         self.mesh = Mesh(vocabulary.config_digest, network)
         balancer = Balancer(round_robin=routing.routing == "round-robin")
         self._routing = RoutingState(
             self.mesh, balancer, self.metrics, routing.hold_seconds, vocabulary.digest
         )
+        self._quotas = Quotas()
         self._grammars = GrammarChecker()
         self._fingerprints = SystemFingerprint(vocabulary)
         self.calls = 0
@@ -89,7 +90,8 @@ class Router:
         """A front end does all of a call's work in this block. See `open_call`."""
         async with open_call(self.budget, self.metrics, headers) as call:
             call.tenant = self.tenants.identify(headers)
-            call_fields.set(call_fields.get({}) | {"tenant": call.tenant})
+            call.account.belong_to(call.tenant.name, call.tenant.weight)
+            call_fields.set(call_fields.get({}) | {"tenant": call.tenant.name})
             call.account.admit(footprint.CALL_BYTES + sum(map(len, headers.values())))
             yield call
 
@@ -105,27 +107,31 @@ class Router:
         streams: list[AsyncGenerator[_ChargedPart]] = []
         account = call.account
         holds: list[ExitStack] = []  # Each keeps a completion's place, until that sets out.
+        places: list[ExitStack] = []  # Each counts toward max_requests, until its completion ends.
         try:
-            batch = await self._prepare(requests, call, n)
+            self._check_call(requests, call, n)
+            places = self._quotas.take(call.tenant, n * len(requests))
+            batch = await self._prepare(requests, call)
             account.admit(n * sum(footprint.of_completion(one.submission) for one in batch))
-            check_room(self.mesh, [one.submission for one in batch], n, self.vocabulary.digest)
+            make_room(self.mesh, [one.submission for one in batch], n, self.vocabulary.digest)
             call.started = True
             for prepared in batch:
                 # A scheduler knows of other routers' requests, so it may still refuse a lone one.
                 prepared.submission.routing.accepted = n * len(batch) > 1
-                cached = asyncio.Event() if n > 1 and _worth_sharing(prepared) else None
                 for sample in range(n):
                     seeded = _for_sample(prepared, sample)
-                    holds.append(hold := ExitStack())
-                    hold.enter_context(self.mesh.holding())
-                    streams.append(self._complete(len(streams), seeded, sample, call, cached, hold))
+                    holds.append(hold := self.mesh.held.place(seeded.submission))
+                    streams.append(self._complete(len(streams), seeded, sample, call, hold))
             async with aclosing(streams[0] if len(streams) == 1 else merge(streams)) as parts:
                 async for index, response, size in parts:
+                    account.answered = True
+                    if response.finish_reason:
+                        places[index].close()
                     yield index, response
                     account.release(size)
         finally:
-            for hold in holds:
-                hold.close()
+            for place in holds + places:
+                place.close()
             self.calls -= 1
             if self._drained is not None and not self.calls:
                 self._drained.set()
@@ -145,7 +151,7 @@ class Router:
         late = f"{SHUTTING_DOWN}, and the request outlasted {seconds:g} s (--drain-seconds)"
         self.mesh.close(late)
 
-    async def _prepare(self, requests: list[GenerateRequest], call: Call, n: int) -> list[Prepared]:
+    def _check_call(self, requests: list[GenerateRequest], call: Call, n: int) -> None:
         for request in requests:
             request.request_id = request.request_id or secrets.token_hex(8)
             call.request_id = request.request_id
@@ -156,23 +162,30 @@ class Router:
                 f"{len(requests)} prompts with n of {n} were asked for; "
                 f"a call has 1 to {MAX_COMPLETIONS} completions"
             )
-        context = self.context
+
+    async def _prepare(self, requests: list[GenerateRequest], call: Call) -> list[Prepared]:
+        context, tenant = self.context, call.tenant.name
         size = sum(map(footprint.of_request, requests))
         call.account.admit(size)
-        salts = [self.tenants.cache_salt(call.tenant, one.user, one.cache_salt) for one in requests]
+        salts = [
+            self.tenants.cache_salt(tenant, one.user, one.cache_salt, call.fairness_id)
+            for one in requests
+        ]
         for request, salt in zip(requests, salts, strict=True):
             if request.WhichOneof("constraint") == "grammar":
-                request.grammar = await self._grammars.as_lark(request.grammar, salt)
+                request.grammar = await self._grammars.as_lark(request.grammar, salt, tenant)
 
         def work() -> list[Prepared]:
             return [prepare(request, self.vocabulary, context) for request in requests]
 
         constrained = any(request.WhichOneof("constraint") or request.tools for request in requests)
-        batch = await self.thread_pools.run(size, work, inline=not constrained)
+        batch = await self.thread_pools.run(tenant, size, work, inline=not constrained)
         if constrained:  # Schemas are kept parsed, and the wait for a check can be long.
             call.account.admit(sum(map(footprint.of_constraint, batch)))
         for prepared, salt in zip(batch, salts, strict=True):
-            prepared.submission.tenant = call.tenant
+            prepared.submission.tenant = tenant
+            prepared.submission.weight = call.tenant.weight
+            prepared.submission.party = party_of(call.fairness_id, prepared.request.user)
             prepared.submission.cache_salt = salt
             if prepared.submission.grammar:
                 await self._check_grammar(prepared)
@@ -182,20 +195,12 @@ class Router:
         request, submission, tools, thinking = prepared
         simpler = partial(build_grammar, request, tools, thinking, self.vocabulary, outline=True)
         submission.grammar, submission.grammar_bytes = await self._grammars.usable(
-            submission.grammar, simpler, submission.cache_salt
+            submission.grammar, simpler, submission.cache_salt, submission.tenant
         )
 
     async def _complete(
-        self,
-        index: int,
-        prepared: Prepared,
-        sample: int,
-        call: Call,
-        cached: asyncio.Event | None,
-        hold: ExitStack,
+        self, index: int, prepared: Prepared, sample: int, call: Call, hold: ExitStack
     ) -> AsyncGenerator[_ChargedPart]:
-        if cached is not None and sample:
-            await cached.wait()
         hold.close()
         account = call.account
         completion = Completion(prepared, self.vocabulary, self.metrics, call.arrived)
@@ -212,8 +217,6 @@ class Router:
                     response.system_fingerprint = fingerprint
                     if size := footprint.of_response(response):
                         account.buffer(size)
-                    if cached is not None:
-                        cached.set()
                     if response.finish_reason:
                         break
                     attempts.advance(response)
@@ -228,14 +231,9 @@ class Router:
             raise error from None
         finally:
             completion.close(outcome.lower(), span)
-            self.metrics.ended(outcome.lower(), call.tenant)
-            self.metrics.used(call.tenant, completion.usage, with_prompt=not sample)
+            self.metrics.ended(outcome.lower(), call.tenant.name)
+            self.metrics.used(call.tenant.name, completion.usage, with_prompt=not sample)
         yield index, response, size
-
-
-def _worth_sharing(prepared: Prepared) -> bool:
-    long = len(prepared.submission.prompt_token_ids) >= SHARED_PROMPT_TOKENS
-    return long and not prepared.request.HasField("prompt_logprobs")
 
 
 def _for_sample(prepared: Prepared, sample: int) -> Prepared:

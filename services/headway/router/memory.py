@@ -4,7 +4,8 @@ A call is charged for what it holds now, never for what it may come to hold. Par
 *backlog*: an unfinished upload, and output that is unread or being gathered. When room runs out,
 large new requests are refused first. Then calls are ended: uploads if they hold more than waiting
 output does, and otherwise calls with output. Among those, the largest backlog goes first, so a
-stream whose client keeps up is the last to suffer.
+stream whose client keeps up is the last to suffer. Before a tenant under its share is refused, one
+that is over its share loses its largest calls that have had no token.
 """
 
 import ctypes
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from grpc import StatusCode
 
 from headway.common.errors import RequestError
+from headway.common.shares import OVER_SHARE, Shares
 
 SMALL_BYTES = 256 << 10
 MESSAGE_BYTES = 512  # A protobuf message of its own: an arena and a Python object.
@@ -56,6 +58,21 @@ class MemoryBudget:
             largest.end(self.overrun())
         return True
 
+    def take_share(self, size: int, ceiling: int, claimant: "Account") -> bool:
+        """Ends other tenants' calls until `size` more fits, if the claimant's share has room."""
+        shares = Shares((one.tenant, one.held, one.weight) for one in self.accounts)
+        if not claimant.tenant or shares.owed(ceiling, claimant) < size:
+            return False
+        over = shares.over(ceiling, claimant)
+        for account in sorted(self.accounts, key=lambda one: one.held)[::-1]:
+            if account.tenant in over and account.held and not account.answered:
+                shares.add(account.tenant, -account.held, account.weight)
+                account.end(self.over_share())
+                if self.used + size <= ceiling:
+                    return True
+                over = shares.over(ceiling, claimant)
+        return False
+
     def _main_holders(self) -> list["Account"]:
         """The uploads if they hold more than all waiting output does, or else the other calls."""
         uploads = [account for account in self.accounts if account.uploading]
@@ -69,6 +86,10 @@ class MemoryBudget:
 
     def overrun(self) -> RequestError:
         message = f"{self.full().message}, and this call had the most data waiting"
+        return RequestError(StatusCode.RESOURCE_EXHAUSTED, message)
+
+    def over_share(self) -> RequestError:
+        message = f"{self.full().message}, and {OVER_SHARE}"
         return RequestError(StatusCode.RESOURCE_EXHAUSTED, message)
 
     def too_large(self) -> RequestError:
@@ -86,6 +107,9 @@ class Account:
         """`on_end` must make the call let go of its memory soon."""
         self.budget = budget
         self._on_end = on_end
+        self.tenant = ""  # Until it has shown a key.
+        self.weight = 1.0
+        self.answered = False  # Whether the call has had a token.
         self.held = 0
         self.backlog = 0  # A part of `held`.
         self.uploading = False  # Whether that backlog is an unfinished upload.
@@ -96,6 +120,9 @@ class Account:
     def open(self) -> bool:
         return self in self.budget.accounts
 
+    def belong_to(self, tenant: str, weight: float) -> None:
+        self.tenant, self.weight = tenant, weight
+
     def admit(self, size: int, *, upload: bool = False) -> None:
         """Charges for a request, or raises RequestError. An upload counts as backlog."""
         budget = self.budget
@@ -104,10 +131,12 @@ class Account:
         if self.held + size > budget.call_limit:
             raise budget.too_large()
         if self.held + size > SMALL_BYTES:
-            fits = budget.used + size <= budget.large_ceiling
+            ceiling = budget.large_ceiling
+            fits = budget.used + size <= ceiling
         else:
-            fits = budget.make_room(size, budget.small_ceiling, self.held + size, for_output=False)
-        if not fits:
+            ceiling = budget.small_ceiling
+            fits = budget.make_room(size, ceiling, self.held + size, for_output=False)
+        if not (fits or budget.take_share(size, ceiling, self)):
             raise budget.full()
         self.held += size
         budget.used += size

@@ -1,5 +1,7 @@
 """The router's Prometheus series of its own requests."""
 
+from collections.abc import Callable, Set
+
 from prometheus_client import Counter, Gauge, Histogram
 
 from headway.common.service.probes import new_registry, seconds_buckets
@@ -8,6 +10,10 @@ from headway.v1.inference_pb2 import Timings, Usage
 
 # Each is about 15% above the last, so that a change of 20% always shows.
 _SECONDS = seconds_buckets(-3, 3, 16)
+_TENANT_SECONDS = seconds_buckets(-3, 3, 4)
+
+MAX_TIMED_TENANTS = 256  # The rest share one histogram.
+OTHER_TENANTS = "(others)"
 
 TTFT_PARTS = ("router", "step_wait", "room_wait", "prefill")  # Timings has each, as <part>_seconds.
 FAILURES = ("invalid_argument", "resource_exhausted", "unavailable", "aborted", "internal")
@@ -16,7 +22,10 @@ OUTCOMES = ("stop", "length", "tool_calls", "cancelled", *FAILURES, *REFUSALS)
 
 
 class RequestMetrics:
-    def __init__(self) -> None:
+    def __init__(self, tenants: Callable[[], Set[str]] = frozenset) -> None:
+        """`tenants` gives the names of those that have a key now."""
+        self._current_tenants = tenants
+        self._tenants: dict[str, str] = {}  # Those that have series, with their histogram's label.
         self.registry = new_registry()
         self._gauge("router_start_time_seconds", "When this router started.").set_to_current_time()
         self._time_to_first_token = self._histogram(
@@ -41,12 +50,22 @@ class RequestMetrics:
         self._tenant_requests = self._counter(
             "tenant_requests", "Each tenant's requests, by how they ended.", "tenant", "outcome"
         )
+        self._tenant_first_token = self._histogram(
+            "tenant_time_to_first_token",
+            "Each tenant's time to first token.",
+            "tenant",
+            buckets=_TENANT_SECONDS,
+        )
         self._tenant_tokens = self._counter(
             "tenant_tokens",
             "The usage of each tenant's ended requests. Cached tokens are a part of the prompt's.",
             "tenant",
             "kind",
         )
+        # Prometheus's rate() misses what a series has counted before its first scrape.
+        if len(names := tenants()) <= MAX_TIMED_TENANTS:
+            for tenant in names:
+                self._note(tenant)
 
     def watch(self, budget: MemoryBudget) -> None:
         self._gauge(
@@ -55,8 +74,11 @@ class RequestMetrics:
         ).set_function(lambda: budget.used)
         self._gauge("request_memory_limit_bytes", "This router's budget.").set(budget.limit)
 
-    def first_token(self, timings: Timings) -> None:
-        self._time_to_first_token.observe(timings.time_to_first_token_seconds)
+    def first_token(self, timings: Timings, tenant: str) -> None:
+        seconds = timings.time_to_first_token_seconds
+        self._time_to_first_token.observe(seconds)
+        self._note(tenant)
+        self._tenant_first_token.labels(self._tenants[tenant]).observe(seconds)
         for field, histogram in self._parts.items():
             histogram.observe(getattr(timings, field))
 
@@ -64,6 +86,7 @@ class RequestMetrics:
         outcome = outcome if outcome in OUTCOMES else "internal"
         self._outcomes[outcome].inc()
         if tenant:
+            self._note(tenant)
             self._tenant_requests.labels(tenant, outcome).inc()
 
     def used(self, tenant: str, usage: Usage, *, with_prompt: bool) -> None:
@@ -73,13 +96,29 @@ class RequestMetrics:
             self._tenant_tokens.labels(tenant, "prompt").inc(usage.prompt_tokens)
             self._tenant_tokens.labels(tenant, "cached").inc(usage.cached_tokens)
 
+    def _note(self, tenant: str) -> None:
+        """A tenant that has gone keeps its series, so that its last counts are scraped, until a new
+        one finds no room."""
+        if tenant in self._tenants:
+            return
+        if len(self._tenants) >= MAX_TIMED_TENANTS:
+            for gone in self._tenants.keys() - self._current_tenants():
+                del self._tenants[gone]
+                for family in self._tenant_requests, self._tenant_tokens, self._tenant_first_token:
+                    family.remove_by_labels({"tenant": gone})
+        timed = sum(label != OTHER_TENANTS for label in self._tenants.values())
+        self._tenants[tenant] = tenant if timed < MAX_TIMED_TENANTS else OTHER_TENANTS
+        self._tenant_first_token.labels(self._tenants[tenant])
+
     def _counter(self, name: str, help: str, *labels: str) -> Counter:
         return Counter(f"headway_{name}", help, labels, registry=self.registry)
 
     def _gauge(self, name: str, help: str) -> Gauge:
         return Gauge(f"headway_{name}", help, registry=self.registry)
 
-    def _histogram(self, name: str, help: str, *labels: str) -> Histogram:
+    def _histogram(
+        self, name: str, help: str, *labels: str, buckets: list[float] = _SECONDS
+    ) -> Histogram:
         return Histogram(
-            f"headway_{name}_seconds", help, labels, buckets=_SECONDS, registry=self.registry
+            f"headway_{name}_seconds", help, labels, buckets=buckets, registry=self.registry
         )

@@ -38,13 +38,13 @@ class Listening:
         metavar="FILE",
     )
     tenants: str | None = option(
-        None, "A TOML file of tenants, each with its own keys, cache and metrics.", metavar="FILE"
+        None, "A TOML file of tenants, each with its own keys, share and cache.", metavar="FILE"
     )
     no_api_key: bool = option(False, "Listen beyond loopback even with no key.")
     share_prefixes: PrefixSharing = option(
         "user",
-        "Who may hit one another's cached prefixes. user divides a tenant by the end user that a "
-        "request names, if any.",
+        "Who may hit one another's cached prefixes. user divides a tenant by the end user and the "
+        "fairness header that a request names, if any.",
     )
     allowed_hosts: str = option(
         "",

@@ -1,4 +1,4 @@
-"""Whose call it is, by its key, and which cached prefixes it may use."""
+"""Whose call it is, by its key and headers, and which cached prefixes it may use."""
 
 import hashlib
 import json
@@ -9,7 +9,7 @@ import tomllib
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from grpc import StatusCode
 
@@ -24,17 +24,32 @@ DEFAULT_TENANT = "default"  # That of a lone key, or of no key.
 MAX_KEY_LENGTH = 1024
 MAX_NAME_LENGTH = 64
 MAX_FILE_BYTES = 1 << 20
+MIN_WEIGHT, MAX_WEIGHT = 0.001, 1_000_000
+# llm-d's name, then the Gateway API Inference Extension's, which llm-d reads too.
+FAIRNESS_HEADERS = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
 REFUSAL = "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'"
 
 _KEY_RULE = f"one word of 1 to {MAX_KEY_LENGTH} ASCII characters"
 _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "keys": ("a list of keys in quotes", lambda keys: type(keys) is list),
-    "weight": ("a number above 0", lambda weight: type(weight) in (int, float) and weight > 0),
+    "weight": (
+        f"a number from {MIN_WEIGHT} to {MAX_WEIGHT}",
+        lambda weight: type(weight) in (int, float) and MIN_WEIGHT <= weight <= MAX_WEIGHT,
+    ),
     "max_requests": ("a whole number above 0", lambda count: type(count) is int and count > 0),
     "admin": ("true or false", lambda admin: type(admin) is bool),
 }
 
-Owners = dict[bytes, str]  # The tenant of each key, by its digest: a look-up's time tells nothing.
+
+class Tenant(NamedTuple):
+    name: str
+    weight: float = 1
+    max_requests: int | None = None
+
+
+UNKNOWN = Tenant("")  # Of a call that has shown no good key.
+
+Owners = dict[bytes, Tenant]  # By the digest of each key, so that a look-up's time tells nothing.
 
 
 class Tenants:
@@ -54,10 +69,14 @@ class Tenants:
     def have_keys(self) -> bool:
         return self._owners is not None
 
-    def identify(self, headers: Mapping[str, str | bytes]) -> str:
-        """The name of the tenant whose key is among a call's headers. Raises RequestError."""
+    def names(self) -> set[str]:
+        owners = self._owners.current().values() if self._owners else [Tenant(DEFAULT_TENANT)]
+        return {tenant.name for tenant in owners}
+
+    def identify(self, headers: Mapping[str, str | bytes]) -> Tenant:
+        """The tenant whose key is among a call's headers. Raises RequestError."""
         if self._owners is None:
-            return DEFAULT_TENANT
+            return Tenant(DEFAULT_TENANT)
         owners = self._owners.current()
         scheme, _, bearer = str(headers.get("authorization", "")).partition(" ")
         for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
@@ -65,14 +84,28 @@ class Tenants:
                 return tenant
         raise RequestError(StatusCode.UNAUTHENTICATED, REFUSAL)
 
-    def cache_salt(self, tenant: str, user: str, salt: str) -> str:
+    def cache_salt(self, tenant: str, user: str, salt: str, fairness_id: str = "") -> str:
         """Equal for requests that may share prefixes. No client's own salt can imitate it."""
-        scope = (
+        scope = [
             tenant if self._sharing != "all" and tenant != DEFAULT_TENANT else "",
             user if self._sharing == "user" else "",
             salt,
-        )
+        ]
+        if fairness_id and self._sharing == "user":
+            scope.append(fairness_id)
         return _digest(json.dumps(scope)).hex() if any(scope) else ""
+
+
+def fairness_id_of(headers: Mapping[str, str | bytes]) -> str:
+    """Whom a gateway says that a call is for, or empty."""
+    values = (str(headers.get(name, "")).strip() for name in FAIRNESS_HEADERS)
+    return next(filter(None, values), "")
+
+
+def party_of(fairness_id: str, user: str) -> str:
+    """The gateway's word goes first, or its client could get more turns by naming more users."""
+    name = fairness_id or user
+    return _digest(name)[:16].hex() if name else ""
 
 
 def read_tenants(path: str) -> Owners:
@@ -109,13 +142,14 @@ def read_tenants(path: str) -> Owners:
             rule, holds = _FIELDS[field]
             if not holds(value):
                 raise fault(f"{field} of {name} must be {rule}", spelt, field)
+        tenant = Tenant(name, table.get("weight", 1), table.get("max_requests"))
         for key in table["keys"]:
             if type(key) is not str or not _is_key(key.strip()):
                 raise fault(f"a key of {name} must be {_KEY_RULE}", spelt, "keys", str(key) or '""')
-            if (owner := owners.setdefault(_digest(key.strip()), name)) != name:
-                raise fault(f"{name} has a key that {owner} has too", spelt, "keys", key)
-    if unused := sorted({field for table in tables.values() for field in table} - {"keys"}):
-        log.warning("%s: this version does not act on %s", source, ", ".join(unused))
+            if (owner := owners.setdefault(_digest(key.strip()), tenant)) != tenant:
+                raise fault(f"{name} has a key that {owner.name} has too", spelt, "keys", key)
+    if any("admin" in table for table in tables.values()):
+        log.warning("%s: this version does not act on admin", source)
     return owners
 
 
@@ -148,7 +182,7 @@ def _lone_key(source: str, key: str) -> Owners:
     """An empty one is most likely a secret that failed to arrive, and must not open the door."""
     if not _is_key(key):
         raise HeadwayError(f"{source}: it must hold {_KEY_RULE}")
-    return {_digest(key): DEFAULT_TENANT}
+    return {_digest(key): Tenant(DEFAULT_TENANT)}
 
 
 def _read_text(source: str, path: str) -> str:

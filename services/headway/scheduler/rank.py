@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterable, Set
@@ -14,6 +15,7 @@ from grpc import StatusCode
 from headway.common.errors import HeadwayError, RequestError, invalid
 from headway.common.network import protocol
 from headway.common.service.process import DETAIL
+from headway.common.shares import OVER_SHARE
 from headway.scheduler import limits
 from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.cache.feed import CacheFeed
@@ -34,8 +36,6 @@ from headway.v1.worker_pb2 import (
 )
 
 log = logging.getLogger(__name__)
-
-MAX_ACCEPTED = 65_536  # Room beyond --max-queue, so that no call is cut for want of it.
 
 
 class Owner(Protocol):
@@ -80,6 +80,7 @@ class Rank:
         self._owes_drained = False
         self._membership = Membership()
         self._owners: dict[int, Owner] = {}
+        self._alarm: asyncio.TimerHandle | None = None
         self.cache_feed = CacheFeed(BlockPool(0))
         self.watchers: set[Callable[[], None]] = set()  # Called when the status may have changed.
 
@@ -106,19 +107,16 @@ class Rank:
         in_flight = self._dispatcher.scheduler.in_flight if self._dispatcher else {}
         return (request.id for request in in_flight if not request.drawn)
 
-    def submit(self, submission: Submission, owner: Owner) -> int:
-        """Returns the request's id at this rank."""
+    def submit(self, submission: Submission, owner: Owner, now: float) -> int:
+        """Returns the request's id at this rank. Call `advance` after the last of a run of them."""
         # A draining rank still takes back a hand-off that has nowhere else to go.
         if self._dispatcher is None or (self.draining and not submission.HasField("resumed")):
             raise self._unavailable()
         limits.check(submission, self._info.max_model_len, self._info.worker.capacity.vocab_size)
-        room = self._settings.max_queue + (MAX_ACCEPTED if submission.routing.accepted else 0)
-        if self._dispatcher.waiting >= room:
-            raise RequestError(
-                StatusCode.RESOURCE_EXHAUSTED,
-                f"the queue of {self._name} is full: {room} requests are waiting (--max-queue)",
-            )
-        request = Request.of(next(self._ids), submission, time.monotonic())
+        if displaced := limits.displaced_by(submission, self._dispatcher, self._info):
+            self._owners[displaced.id].fail(displaced.id, limits.full(self._info, OVER_SHARE))
+            self.cancel(displaced.id, "displaced")
+        request = Request.of(next(self._ids), submission, now)
         if submission.routing.hand_off:
             request.lease = Lease(address=self._info.worker.address, key=secrets.token_bytes(16))
         self._owners[request.id] = owner
@@ -126,14 +124,19 @@ class Rank:
         if submission.grammar:
             self._dispatcher.grammars.compile(request, submission)
         else:
-            self._dispatcher.submit(request, request.arrived)
+            self._dispatcher.submit(request, now, more=True)
         self._changed()
         return request.id
 
-    def cancel(self, request_id: int) -> None:
+    def cancel(self, request_id: int, outcome: str = "cancelled") -> None:
         """Ends a request, or its lease. An id that has ended is ignored."""
-        if self._forget(request_id, "cancelled") and self._dispatcher is not None:
+        if self._forget(request_id, outcome) and self._dispatcher is not None:
             self._dispatcher.cancel(request_id, time.monotonic())
+            self._changed()
+
+    def advance(self, now: float) -> None:
+        if self._dispatcher is not None:
+            self._dispatcher.advance(now)
             self._changed()
 
     def close(self) -> None:
@@ -293,8 +296,16 @@ class Rank:
         log.log(DETAIL, "ready")
 
     def _changed(self) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+        if self._dispatcher is not None and (due := self._dispatcher.alarm) < math.inf:
+            loop = asyncio.get_running_loop()
+            self._alarm = loop.call_later(due - time.monotonic(), self._on_alarm)
         if self._owes_drained and not self._owners and self._dispatcher and self._dispatcher.empty:
             self._dispatcher.scheduler.command(CommandRequest(drained=True))
             self._owes_drained = False
         for watcher in self.watchers:
             watcher()
+
+    def _on_alarm(self) -> None:
+        self.advance(time.monotonic())

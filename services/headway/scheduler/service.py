@@ -1,6 +1,7 @@
 """The scheduler's end of each router's stream."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 
 import grpc
@@ -34,13 +35,16 @@ class RouterStream:
                 self._rank.cancel(ours)
         elif request.submit.id not in self._ours:
             self._last_submission = request.submit.id
+            now = time.monotonic()  # Once, so that a request at an idle rank has no wait.
             try:
-                ours = self._rank.submit(request.submit, self)
+                ours = self._rank.submit(request.submit, self, now)
             except RequestError as error:
                 self._note(_failure(request.submit.id, error))
             else:
                 self._ours[request.submit.id] = ours
                 self._theirs[ours] = request.submit.id
+            if not request.more:
+                self._rank.advance(now)
 
     def progress(self, progress: Progress) -> None:
         ours = progress.request.id

@@ -45,6 +45,13 @@ class Scheduling:
     max_step_ms: int = option(
         1000, "The longest step that the default budget plans, which bounds token gaps.", min=1
     )
+    slice_ms: float | None = option(
+        None,
+        "The time that a long prompt gets in each step, for a few layers. 0: no slices. "
+        "Default: a little less than a short prompt takes.",
+        min=0,
+        max=1e6,
+    )
     max_queue: int = option(1024, "The most requests waiting at one rank.", min=1)
     max_running: int = option(
         256, "The most requests holding KV blocks at one rank.", min=1, max=4096

@@ -1,7 +1,6 @@
 """Virtual time."""
 
 import heapq
-import itertools
 from collections.abc import Callable
 from typing import TypeVarTuple
 
@@ -13,16 +12,21 @@ class Clock:
 
     def __init__(self) -> None:
         self.now = 0.0
-        self._order = itertools.count()
-        self._events: list[tuple[float, int, Callable[..., object], tuple[object, ...]]] = []
+        self._times: list[float] = []  # A heap. Ranks in lockstep have most of theirs in common.
+        self._events: dict[float, list[tuple[Callable[..., object], tuple[object, ...]]]] = {}
 
     def after(
         self, seconds: float, event: Callable[[*Arguments], object], *arguments: *Arguments
     ) -> None:
-        heapq.heappush(self._events, (self.now + seconds, next(self._order), event, arguments))
+        time = self.now + seconds
+        if time not in self._events:
+            self._events[time] = []
+            heapq.heappush(self._times, time)
+        self._events[time].append((event, arguments))
 
-    def run(self) -> None:
-        """Until nothing is left to happen."""
-        while self._events:
-            self.now, _, event, arguments = heapq.heappop(self._events)
-            event(*arguments)
+    def run(self, until: Callable[[], bool] = lambda: False) -> None:
+        """It also stops when nothing is left to happen."""
+        while self._times and not until():
+            self.now = heapq.heappop(self._times)
+            for event, arguments in self._events.pop(self.now):
+                event(*arguments)

@@ -1,7 +1,6 @@
 """The meshes that --compare and --split try, and what to say about their runs."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -12,21 +11,30 @@ from headway.scheduler.settings import Scheduling
 from headway.simulator.settings import Simulating
 
 SPLIT_PARTS = 8  # --split tries multiples of this share of the ranks.
+PARTS = ("late batches", "routing", "slices")
+# What --compare turns off, run by run. Its last run has everything on.
+LEFT_OUT = {"all three": PARTS, **{part: (part,) for part in PARTS}}
 
 Variant = tuple[Simulating, Scheduling]
 
 
-def policies(simulating: Simulating, scheduling: Scheduling) -> list[Variant]:
-    """The baseline comes first, and the defaults last."""
-    routings = [replace(simulating, routing="round-robin"), replace(simulating, routing="balanced")]
-    eager = replace(scheduling, dispatch="eager")
-    dispatches = [eager, replace(scheduling, dispatch="forward-complete")]
-    return [(routing, dispatch) for dispatch, routing in itertools.product(dispatches, routings)]
+def without(parts: Container[str], simulating: Simulating, scheduling: Scheduling) -> Variant:
+    """With these of the `PARTS` off, and the others on."""
+    return (
+        replace(simulating, routing="round-robin" if "routing" in parts else "balanced"),
+        replace(
+            scheduling,
+            dispatch="eager" if "late batches" in parts else "forward-complete",
+            slice_ms=0 if "slices" in parts else scheduling.slice_ms or None,
+        ),
+    )
 
 
 def variants(simulating: Simulating, scheduling: Scheduling) -> dict[str, Variant]:
     """By the name of their series."""
-    found = policies(simulating, scheduling) if simulating.compare else [(simulating, scheduling)]
+    found = [(simulating, scheduling)]
+    if simulating.compare:
+        found = [without(parts, simulating, scheduling) for parts in (*LEFT_OUT.values(), ())]
     if simulating.split:
         total = simulating.shape[0][1]
         found += [
@@ -39,15 +47,24 @@ def variants(simulating: Simulating, scheduling: Scheduling) -> dict[str, Varian
 def _name(simulating: Simulating, scheduling: Scheduling) -> str:
     shape = " + ".join(f"{size} {role}" for role, size in dict.fromkeys(simulating.shape))
     shape = f"{simulating.groups} x ({shape})" if simulating.groups > 1 else shape
-    return f"simulated: {shape}, {scheduling.dispatch}, {simulating.routing}"
+    slices = ", no slices" if scheduling.slice_ms == 0 else ""
+    return f"simulated: {shape}, {scheduling.dispatch}, {simulating.routing}{slices}"
 
 
-def against(run: Run, base: Run) -> str:
-    own, other = summarize(run).ttft, summarize(base).ttft
-    if own is None or other is None or other.mean <= 0:
-        return f"  {run.name}: no figure"
-    change = f"{own.mean / other.mean - 1:+.1%}"
-    return f"  {run.name}: {own.mean:.3f} s against {other.mean:.3f} s, {change}"
+def gains(runs: Sequence[Run]) -> Iterator[str]:
+    """Of the runs of --compare at one rate."""
+    *others, defaults = runs
+    for name, other in zip(LEFT_OUT, others, strict=True):
+        mean, median = against(defaults, other), against(defaults, other, "p50")
+        yield f"  {name}: mean {mean}; median {median}"
+
+
+def against(run: Run, base: Run, figure: str = "mean") -> str:
+    """`figure` names one of a `Spread` of TTFTs."""
+    own, other = (getattr(summarize(one).ttft, figure, 0) for one in (run, base))
+    if not own or not other:
+        return "no figure"
+    return f"{own:.3f} s against {other:.3f} s, {own / other - 1:+.1%}"
 
 
 def best_split(runs: Sequence[Run], reporting: Reporting) -> str:

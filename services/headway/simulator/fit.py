@@ -22,6 +22,7 @@ STRIDES = (0.3, 0.1, 1e-5, 0.03, 1e-5, 1e-5, 0.01, 1e-5, 1e-5, 1e-5)
 DAMPINGS = (1e-7, 1e-4, 1e-2)  # Each round tries all, and keeps the best.
 OUTLIER = 0.05  # A greater relative error pulls no harder than this one.
 LEAST = 1e-3  # Of a guess: a step cannot be free.
+LONG_PROMPT = 1000  # Tokens. Shorter prompts' attention is lost in their other costs.
 
 Vector = NDArray[np.float64]
 
@@ -80,6 +81,8 @@ def _guess(samples: list[Sample], simulating: Simulating) -> dict[str, float]:
     guess = {"step_ms": 1e3 * step, "token_us": 1e6 * token, "experts_ms": 1e3 * step}
     if any(size > 1 for _, size in simulating.shape):  # A lone rank is both fullest and mean.
         guess["shared_token_us"] = 1e6 * token
+    if (longest := max(sample.prompt_tokens for sample in samples)) >= LONG_PROMPT:
+        guess["context_ns"] = 1e9 * token / longest
     if simulating.decode_ranks and gaps:
         guess["transfer_us"] = 1e5 * token
     return guess

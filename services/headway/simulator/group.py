@@ -1,7 +1,7 @@
 """A group's workers: the real protocol, with waits in place of forward passes and loading."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
@@ -9,9 +9,10 @@ from headway.engine.step import Step
 from headway.engine.token_counter import TokenCounter
 from headway.simulator.clock import Clock
 from headway.simulator.experts import SimulatedExperts, SimulatedLoad
+from headway.simulator.lockstep import BundledLockstep
 from headway.simulator.settings import Simulating
-from headway.v1.batch_pb2 import Batch
-from headway.v1.exchange_pb2 import PeerMessage
+from headway.v1.batch_pb2 import Batch, ForwardComplete
+from headway.v1.exchange_pb2 import PeerMessage, StepHeader
 from headway.v1.worker_pb2 import AttachResponse
 from headway.worker.group.member import Ends, Member
 from headway.worker.group.placement.holdings import FREE, Job
@@ -25,10 +26,11 @@ Messages = list[tuple[int, PeerMessage]]  # Each with the rank that it is for.
 class _Worker:
     rank: int
     member: Member
+    lockstep: BundledLockstep  # The member's.
     load: SimulatedLoad
     model: TokenCounter = field(default_factory=lambda: TokenCounter(token=0))
     step: Step | None = None  # The one that it has taken,
-    epoch: int = 0  # and in which epoch.
+    epoch: int = 0  # and in which epoch, or 0 if the step is its alone.
 
 
 class SimulatedGroup:
@@ -36,13 +38,15 @@ class SimulatedGroup:
         self._clock = clock
         self._simulating = simulating
         self._size = size
+        self._model = simulating.capacity
         self._delay = simulating.message_ms / 1e3
         self._experts = SimulatedExperts(simulating, size)
         self._cost_of = lru_cache(1)(self._experts.cost)
         self._nonces = itertools.count((number << 32) + 1)  # Groups need different epochs.
         self._workers: dict[int, _Worker] = {}
         self._outbox: Messages = []  # Of the member that was called last.
-        self._stepping: dict[tuple[int, int], list[tuple[_Worker, Step]]] = {}  # By epoch and step.
+        self._announced: dict[tuple[int, int], dict[int, StepHeader]] = {}  # By epoch and step.
+        self._stepping: dict[tuple[int, int], list[tuple[_Worker, Step]]] = {}  # Likewise.
         self._ended = 0.0  # When the latest step did.
         self._review_at = simulating.rebalance_seconds
 
@@ -53,7 +57,8 @@ class SimulatedGroup:
             draw_nonce=partial(next, self._nonces),
         )
         member = Member(rank, self._size, ends)
-        worker = _Worker(rank, member, SimulatedLoad(self._experts.shares))
+        member.lockstep = lockstep = BundledLockstep(rank, ends.to_peer, self._announce)
+        worker = _Worker(rank, member, lockstep, SimulatedLoad(self._experts.shares))
         for peer in self._workers.values():
             member.peer_linked(peer.rank)
             peer.member.peer_linked(rank)
@@ -84,7 +89,7 @@ class SimulatedGroup:
         while (proposals := member.rounds.to_plan) is not None:
             plan = make_plan(proposals, member.holdings.experts, self._simulating.redundant_experts)
             member.end_planning(proposals, plan)
-        if worker.step is not None and worker.step.tokens and worker.epoch != member.lockstep.epoch:
+        if worker.step is not None and worker.epoch not in (0, member.lockstep.epoch):
             self._stepping.pop((worker.epoch, worker.step.number), None)
             worker.step = None
             member.end_step(None)
@@ -92,7 +97,7 @@ class SimulatedGroup:
             self._take(worker, step)
         if member.holdings.has_job and not member.holdings.is_busy:
             self._take_job(worker)
-        if self._outbox:  # They travel as one event: a step of 256 ranks has 65,280 headers.
+        if self._outbox:
             self._clock.after(self._delay, self._deliver, worker, self._outbox)
             self._outbox = []
 
@@ -104,32 +109,63 @@ class SimulatedGroup:
                 worker.member.on_peer_message(sender.rank, message)
                 self._follow(worker)
 
+    def _announce(self, rank: int, message: PeerMessage, members: tuple[int, ...]) -> None:
+        key = message.epoch, message.header.step
+        headers = self._announced.setdefault(key, {})
+        headers[rank] = message.header
+        if len(headers) == 1:
+            self._clock.after(self._delay, self._open, rank, message, members, headers)
+        if len(headers) == len(members):
+            self._clock.after(self._delay, self._agree, message.epoch, self._announced.pop(key))
+
+    def _open(
+        self, sender: int, message: PeerMessage, members: tuple[int, ...], sent: Container[int]
+    ) -> None:
+        """The first header of a step reaches the members that have not sent theirs."""
+        for rank in members:
+            if (worker := self._workers.get(rank)) is not None and rank not in sent:
+                worker.member.on_peer_message(sender, message)
+                self._follow(worker)
+
+    def _agree(self, epoch: int, headers: dict[int, StepHeader]) -> None:
+        for rank in headers:
+            if (worker := self._workers.get(rank)) is not None:
+                worker.lockstep.on_headers(epoch, headers)
+                self._follow(worker)
+
     def _take(self, worker: _Worker, step: Step) -> None:
+        is_shared = len(step.headers) > 1 or step.tokens
         worker.step = step
-        worker.epoch = worker.member.lockstep.epoch
-        if not step.tokens:
-            self._clock.after(0.0, self._complete, [(worker, step)], 0.0, 0.0)
+        worker.epoch = worker.lockstep.epoch if is_shared else 0
+        if not is_shared:
+            self._clock.after(0.0, self._complete, [(worker, step)], step.new_result(self._model))
             return
         taken = self._stepping.setdefault((worker.epoch, step.number), [])
         taken.append((worker, step))
-        if len(taken) == len(step.token_counts):  # The first exchange waits for the last member.
+        if len(taken) == len(step.headers):  # The first exchange waits for the last member.
             del self._stepping[worker.epoch, step.number]
-            seconds = self._cost_of(step.placement).seconds([*step.token_counts.values()])
-            gap_seconds = self._clock.now - self._ended if step.number > 1 else 0.0
-            self._clock.after(seconds, self._complete, taken, seconds, gap_seconds)
+            outline = step.new_result(self._model)
+            outline.seconds = self._cost_of(step.placement).seconds(outline.work)
+            outline.gap_seconds = self._clock.now - self._ended if step.number > 1 else 0.0
+            self._clock.after(outline.seconds, self._complete, taken, outline)
 
-    def _complete(self, taken: list[tuple[_Worker, Step]], seconds: float, gap: float) -> None:
+    def _complete(self, taken: list[tuple[_Worker, Step]], outline: ForwardComplete) -> None:
+        """`outline` has what the ranks' results have in common."""
         simulating = self._simulating
+        # As at a real worker, the slices of a chunk count as one step.
+        counts_as_step = any(taken[0][1].token_counts_in(0).values())
         for worker, step in sorted(taken, key=lambda pair: pair[0].rank):
             if worker.step is not step or not self._is_alive(worker):
                 continue
             self._ended = self._clock.now
-            worker.load.steps += 1
-            tokens = step.token_counts[worker.rank]
+            worker.load.steps += counts_as_step
+            tokens = _mean_tokens(step.headers[worker.rank], outline, simulating.layers)
             worker.load.choices += tokens * simulating.expert_share * simulating.experts
-            result = worker.model.run(step)
-            result.seconds = seconds
-            result.gap_seconds = gap
+            result = ForwardComplete()
+            result.CopyFrom(outline)
+            result.session = step.batch.session
+            result.step = step.batch.step
+            worker.model.run(step.batch, result, simulating.layers)
             worker.step = None
             worker.member.end_step(result)
             self._follow(worker)
@@ -153,3 +189,11 @@ class SimulatedGroup:
             worker.member.end_job(job)
             self._take_job(worker)
             self._follow(worker)
+
+
+def _mean_tokens(header: StepHeader, result: ForwardComplete, layers: int) -> float:
+    """Those that a rank had in a step, as a mean over the layers."""
+    if result.slice_put_off or not header.HasField("slice"):
+        return header.tokens
+    sliced = header.slice
+    return header.tokens + sliced.tokens * (sliced.end_layer - sliced.first_layer) / layers

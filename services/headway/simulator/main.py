@@ -20,8 +20,8 @@ from headway.simulator.traffic import capacity, measured, offering, replayed
 
 # The settings that make up the cost model.
 COSTS = (
-    *("step_ms", "token_us", "shared_token_us", "experts_ms", "expert_share"),
-    *("transfer_us", "message_ms"),
+    *("step_ms", "token_us", "shared_token_us", "context_ns", "experts_ms"),
+    *("expert_share", "transfer_us", "message_ms"),
 )
 
 
@@ -49,11 +49,11 @@ def simulate(
         if simulating.split:
             print(title, compare.best_split(own, reporting))
         elif simulating.compare:
-            print(title, "mean TTFT against eager with round robin:")
-            print(*(compare.against(run, own[0]) for run in own[1:]), sep="\n")
+            print(title, "TTFT with everything on, against that without:")
+            print(*compare.gains(own), sep="\n")
         elif real:
             print(title, "mean TTFT against the recorded run:")
-            print(compare.against(own[0], real[index]))
+            print(f"  {own[0].name}:", compare.against(own[0], real[index]))
     if all(sample.error for run in runs for sample in run.samples):
         raise HeadwayError("every request failed")
 
@@ -76,7 +76,8 @@ def _workloads(
     if real:
         yield from ((run.rate, replayed(run)) for run in real)
     elif simulating.load:
-        yield offering(traffic, simulating.load * capacity(simulating, scheduling))
+        lengths = [request.prompt_tokens for request in workload.plan(traffic, 1.0)]
+        yield offering(traffic, simulating.load * capacity(simulating, scheduling, lengths))
     else:
         yield from ((rate, workload.plan(traffic, rate)) for rate in workload.rates(traffic))
 

@@ -85,7 +85,13 @@ class SimulatedMesh:
                 self._balancer.settle(choice)
                 self._clock.after(self._delay, self._submit, request)
 
-    def serve(self, requests: Sequence[Request], on_end: Callable[[], None]) -> list[Sample]:
+    def serve(
+        self,
+        requests: Sequence[Request],
+        on_end: Callable[[], None] = lambda: None,
+        until: Callable[[list[Sample]], bool] = lambda samples: False,
+    ) -> list[Sample]:
+        """`until` can cut the run short."""
         self._requests = requests
         self._on_end = on_end
         self._samples = [
@@ -98,7 +104,7 @@ class SimulatedMesh:
                 self._clock.after(request.arrival, self._arrive, index)
             else:
                 self._followers[request.follows].append(index)
-        self._clock.run()
+        self._clock.run(partial(until, self._samples))
         return self._samples
 
     def _arrive(self, index: int) -> None:
@@ -109,7 +115,7 @@ class SimulatedMesh:
             self._end(index, "the prompt has no words")
         elif sample.prompt_tokens + sample.max_tokens > self._context:
             self._end(index, f"over the context of {self._context} tokens (see --kv-blocks)")
-        elif self._decoders and all(view.full for view in self._decoders):
+        elif self._decoders and all(not view.room for view in self._decoders):
             self._end(index, "the queue of every decode rank is full (--max-queue)")
         else:
             self._clock.after(self._delay, self._submit, index)
@@ -117,12 +123,14 @@ class SimulatedMesh:
     def _submit(self, index: int, lease: Lease | None = None) -> None:
         request, delivered = self._requests[index], len(self._samples[index].chunks)
         resumption = Resumption(output_token_ids=[0] * delivered)
+        hand_off = bool(self._decoders) and lease is None
+        routing = Routing(accepted=index in self._choices, hand_off=hand_off, lease=lease)
         submission = Submission(
             id=next(self._submission_ids),
             prompt_token_ids=_token_ids(request),
             max_tokens=request.max_tokens,
             resumed=resumption if index in self._choices else None,
-            routing=Routing(hand_off=bool(self._decoders) and lease is None, lease=lease),
+            routing=routing,
         )
         # Ranks that are loading experts get requests only if all are, and then keep them waiting.
         known = [v for v in (self._decoders if lease else self._prefillers) if v.info.max_queue]
@@ -136,11 +144,12 @@ class SimulatedMesh:
         self._clock.after(self._delay, self.ranks[choice.rank].submit, index, submission)
 
     def _on_response(
-        self, view: RankView, response: ServeResponse, progress: list[Progress]
+        self, view: RankView, response: ServeResponse | None, progress: list[Progress]
     ) -> None:
         if view not in self.ranks:
             return
-        view.update(response)
+        if response is not None:
+            view.update(response)
         for one in progress:
             request = one.request
             sample = self._samples[one.request.id]

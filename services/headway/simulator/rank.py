@@ -1,7 +1,10 @@
 """One rank's real scheduler, between a simulated router and a simulated worker."""
 
+import math
 from collections.abc import Callable
 
+from headway.common.errors import RequestError
+from headway.scheduler import limits
 from headway.scheduler.policy.cache.feed import CacheFeed
 from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.dispatch import Dispatcher
@@ -10,7 +13,7 @@ from headway.scheduler.settings import Scheduling
 from headway.simulator.clock import Clock
 from headway.simulator.settings import Simulating
 from headway.simulator.transfers import SimulatedTransfers, Surroundings
-from headway.v1.batch_pb2 import Batch, Capacity
+from headway.v1.batch_pb2 import Batch
 from headway.v1.fingerprint_pb2 import Fingerprint
 from headway.v1.scheduler_pb2 import Counters, RankInfo, RankStatus, ServeResponse, Submission
 from headway.v1.transfer_pb2 import Lease
@@ -21,7 +24,7 @@ class SimulatedRank:
     """A request keeps its id from rank to rank. The mesh sets the three ends below."""
 
     to_worker: Callable[[Batch], None]
-    to_router: Callable[[ServeResponse, list[Progress]], None]
+    to_router: Callable[[ServeResponse | None, list[Progress]], None]
     refuse: Callable[[int, str], None]
 
     def __init__(
@@ -35,7 +38,7 @@ class SimulatedRank:
         )
         worker = WorkerInfo(
             fingerprint=Fingerprint(block_size=simulating.block_size),
-            capacity=Capacity(kv_blocks=simulating.kv_blocks),
+            capacity=simulating.capacity,
             address=self.transfers.address,
             has_store=simulating.disk_blocks > 0,
         )
@@ -44,13 +47,16 @@ class SimulatedRank:
         self._info = RankInfo(max_queue=scheduling.max_queue, lends_prefixes=True, worker=worker)
         self._feed = CacheFeed(self.scheduler.pool)
         self._last_submission = 0
+        self._alarm = math.inf
         self._membership = Membership()
+        self._told: object = None  # What the last status was made from.
 
     def submit(self, request_id: int, submission: Submission) -> None:
         self._last_submission = submission.id
-        is_full = self._dispatcher.waiting >= self._info.max_queue
-        if is_full and not submission.HasField("resumed"):
-            self._clock.after(self._delay, self.refuse, request_id, "a queue is full (--max-queue)")
+        try:
+            limits.displaced_by(submission, self._dispatcher, self._info)  # Of one tenant, none.
+        except RequestError as error:
+            self._clock.after(self._delay, self.refuse, request_id, error.message)
         else:
             request = Request.of(request_id, submission, self._clock.now)
             if submission.routing.hand_off:
@@ -81,16 +87,30 @@ class SimulatedRank:
     def _send(self, batch: Batch) -> None:
         self._clock.after(self._delay, self.to_worker, batch)
 
+    def _ring(self) -> None:
+        self._alarm = math.inf
+        self._dispatcher.advance(self._clock.now)
+        self._tell([])
+
     def _tell(self, progress: list[Progress]) -> None:
         if not self._dispatcher.session:
             return
+        if (alarm := max(self._dispatcher.alarm, self._clock.now)) < self._alarm:
+            self._alarm = alarm
+            self._clock.after(alarm - self._clock.now, self._ring)
+        response = self._news()
+        if response is not None or progress:
+            self._clock.after(self._delay, self.to_router, response, progress)
+
+    def _news(self) -> ServeResponse | None:
+        """Most steps change nothing that the balancer reads."""
+        load, cache = self._dispatcher.load(), self._feed.take(self)
+        load.ClearField("step_gap_seconds")
+        state = self._last_submission, self._membership, load
+        if cache is None and state == self._told:
+            return None
+        self._told = state
         status = RankStatus(
-            cause=self._membership.cause,
-            info=self._info,
-            membership=self._membership,
-            load=self._dispatcher.load(),
+            cause=self._membership.cause, info=self._info, membership=self._membership, load=load
         )
-        response = ServeResponse(
-            status=status, last_submission=self._last_submission, cache=self._feed.take(self)
-        )
-        self._clock.after(self._delay, self.to_router, response, progress)
+        return ServeResponse(status=status, last_submission=self._last_submission, cache=cache)

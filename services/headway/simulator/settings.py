@@ -4,6 +4,7 @@ from typing import Literal
 from headway.common.errors import HeadwayError
 from headway.common.options import Role, option
 from headway.common.steps.cost import StepCost
+from headway.v1.batch_pb2 import Capacity
 
 DEFAULT_RANKS = 8
 MAX_RANKS = 256  # In all groups together.
@@ -26,6 +27,7 @@ class Simulating(StepCost):
     routing: Literal["balanced", "round-robin"] = option("balanced", "The router's policy.")
     kv_blocks: int = option(8192, "KV blocks for each rank.", min=1, max=65_536)
     block_size: int = option(16, "Tokens in a KV block.", min=1, max=1024)
+    layers: int = option(48, "The model's layers, by which slices are cut.", min=1, max=1024)
 
     transfer_us: float = option(
         5.0, "Cost: of each token's keys and values, from another rank.", min=0, max=1e7
@@ -60,7 +62,7 @@ class Simulating(StepCost):
         min=0.001,
         max=10,
     )
-    compare: bool = option(False, "Run every pair of a dispatch and a routing policy.")
+    compare: bool = option(False, "Show what each of late batches, routing and slices buys.")
     split: bool = option(False, "Try ways to divide --ranks into prefill and decode ranks.")
     fit: str | None = option(
         None,
@@ -88,6 +90,13 @@ class Simulating(StepCost):
         largest = max(size for _, size in self.shape)
         if (self.expert_skew or self.lose_at is not None) and self.experts < largest:
             raise HeadwayError(f"--experts must be at least the {largest} ranks of a group")
+
+    @property
+    def capacity(self) -> Capacity:
+        """Of each rank."""
+        return Capacity(
+            kv_blocks=self.kv_blocks, layers=self.layers, expert_share=self.expert_share
+        )
 
     @property
     def shape(self) -> list[tuple[Role, int]]:

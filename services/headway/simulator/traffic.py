@@ -2,6 +2,7 @@
 
 import random
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import replace
 
 from headway.bench.samples import Run, read_runs
@@ -9,18 +10,25 @@ from headway.bench.settings import MAX_RUN_TOKENS, MAX_TOKENS, Traffic
 from headway.bench.summary import MOST_CACHED, summarize
 from headway.bench.workload import Request, plan
 from headway.common.errors import HeadwayError
+from headway.common.steps.cost import context, measure
 from headway.common.steps.limits import BUDGET_CEILING
 from headway.scheduler.policy.cost.budget import FLOOR
 from headway.scheduler.settings import Scheduling
 from headway.simulator.settings import Simulating
+from headway.v1.exchange_pb2 import StepHeader
 
 
-def capacity(simulating: Simulating, scheduling: Scheduling) -> float:
-    """Prompt tokens a second, if every step were full on every rank that takes prompts."""
+def capacity(simulating: Simulating, scheduling: Scheduling, lengths: Sequence[int] = ()) -> float:
+    """Prompt tokens a second, if every step were full on every rank that takes prompts.
+
+    The `lengths` of the prompts set what attention costs.
+    """
     ranks = simulating.shape[0][1]
+    attended = sum(context(0, length) for length in lengths) / max(1, sum(lengths))  # By a token.
 
     def seconds(tokens: int) -> float:
-        return simulating.seconds([tokens] * ranks)
+        headers = [StepHeader(tokens=tokens, context=round(tokens * attended))] * ranks
+        return simulating.seconds(measure(headers, 1, simulating.expert_share))
 
     longest = (scheduling.target_step_ms or scheduling.max_step_ms) / 1e3
     in_time = bisect_right(range(1, BUDGET_CEILING + 1), longest, key=seconds)

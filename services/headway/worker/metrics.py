@@ -32,18 +32,21 @@ class WorkerMetrics(Collector):
             "exchange_wait", "The part of a pass spent sending to and waiting for peers."
         )
         self.kv_transfer = self._histogram("kv_transfer", "Pulling one request's blocks.")
-        self.expert_loads = Counter(
-            "headway_worker_expert_loads",
-            "Experts loaded after start-up, each layer's counted on its own.",
-            _LABELS,
-            registry=self.registry,
-        ).labels(*self._labels)
+        self.expert_loads = self._counter(
+            "expert_loads", "Experts loaded after start-up, each layer's counted on its own."
+        )
+        self._slices = self._counter(
+            "slices", "Steps that took a chunk of this rank's through only some of the layers."
+        )
 
     def note_step(self, batch: Batch, result: ForwardComplete, exchange_seconds: float) -> None:
         self._step.observe(result.seconds)
         self._exchange_wait.observe(exchange_seconds)
         if len(batch.sequence_ids) > len(batch.admitted):  # Otherwise it may have been idle.
             self._gap.observe(result.gap_seconds)
+        if batch.slice.tokens and not result.slice_put_off and self.engine:
+            layers = batch.slice.end_layer - batch.slice.first_layer
+            self._slices.inc(layers < self.engine.capacity.layers)
 
     def collect(self) -> Iterator[Metric]:
         yield self._counts(
@@ -74,6 +77,10 @@ class WorkerMetrics(Collector):
         for index, count in enumerate(counts):
             family.add_metric([*self._labels, str(index)], count)
         return family
+
+    def _counter(self, name: str, help: str) -> Counter:
+        family = Counter(f"headway_worker_{name}", help, _LABELS, registry=self.registry)
+        return family.labels(*self._labels)
 
     def _histogram(self, name: str, help: str) -> Histogram:
         family = Histogram(

@@ -63,7 +63,8 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stre
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
-  note(kind == cudaMemcpyHostToDevice ? "upload" : "download", stream);
+  constexpr const char* kNames[] = {"upload", "download", "copy"};  // By kind.
+  note(kNames[kind], stream);
   std::memcpy(to, from, bytes);
   return cudaSuccess;
 }

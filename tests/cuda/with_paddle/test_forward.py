@@ -17,7 +17,7 @@ from headway.ops.precision import Precision
 from headway.ops.workspace import Workspace
 from headway.v1.batch_pb2 import Capacity
 from tests.support import families, tiny
-from tests.support.ops import lone_rank
+from tests.support.ops import all_layers, lone_rank
 
 TOKENS = ints(np.random.default_rng(0).integers(0, 256, 40))
 
@@ -35,8 +35,14 @@ class Rank:
         batch = Sequences(ints([0, rows]), ints(range(start, end)), ints([0, 4]), ints(blocks), 12)
         batches = [batch._replace(window=window) for window in {0, self.model.spec.window}]
         states = StateSlots(batch.row_starts, ints([-1]), ints([-1] * rows))
-        hidden = self.model.forward(
-            TOKENS[start:end], batches, self.kv.caches, self.exchange, range(rows), states=states
+        hidden = all_layers(
+            self.model,
+            TOKENS[start:end],
+            batches,
+            self.kv.caches,
+            self.exchange,
+            range(rows),
+            states=states,
         )
         return self.model.logits(hidden).numpy()
 

@@ -15,6 +15,7 @@ from headway.engine.step import Step
 from headway.models.loading.source import ModelConfig
 from headway.ops.cpu import CpuOps
 from headway.v1.batch_pb2 import Batch
+from headway.v1.exchange_pb2 import StepHeader
 
 
 @pytest.fixture
@@ -41,7 +42,9 @@ def begin_epoch(transports, epoch):
         channels[1 - sender].deliver(sender, message)
 
     def step(rank):
-        transports[rank].begin(Step(Batch(), {0: 1, 1: 1}), channels[rank])
+        transports[rank].begin(
+            Step(Batch(), dict.fromkeys((0, 1), StepHeader(tokens=1))), channels[rank]
+        )
         transports[rank].end()
 
     outboxes = [SimpleNamespace(put=partial(deliver, rank)) for rank in range(2)]

@@ -14,6 +14,8 @@ from headway.router.api import http_server, upload
 from headway.router.api.connections import Connections
 from headway.router.api.http_server import MAX_PIPELINED, HttpServer
 from headway.router.memory import MemoryBudget
+from headway.router.settings import Listening
+from headway.router.tenants import Tenants
 
 
 async def echo(scope, receive, send):
@@ -41,7 +43,8 @@ async def port():
         return reader, writer
 
     budget, writers = MemoryBudget(16 << 20), []
-    server = HttpServer(echo, SimpleNamespace(budget=budget), Connections(8), None)
+    router = SimpleNamespace(budget=budget, tenants=Tenants(Listening()))
+    server = HttpServer(echo, router, Connections(8), None)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         serving = asyncio.create_task(server.serve(sockets=[]))
         accepting = asyncio.create_task(server.accept(listener))

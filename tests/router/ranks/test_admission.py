@@ -6,19 +6,20 @@ import random
 import pytest
 
 from headway import RequestError
-from headway.router.ranks.admission import check_room
+from headway.router.ranks.admission import make_room
 from headway.v1.scheduler_pb2 import ServeResponse, Submission
 from tests.router.requests.test_attempts import Ranks, run, run_impatiently, settle
 
 
-def check(ranks, n, length=1):
-    check_room(ranks.mesh, [Submission(prompt_token_ids=[1] * length)], n, "")
+def check(ranks, n, length=1, **fields):
+    make_room(ranks.mesh, [Submission(prompt_token_ids=[1] * length, **fields)], n, "")
 
 
 def fill(ranks, index, waiting):
     link = ranks.mesh.links[str(index)]
     response = ServeResponse(status=link.status)
     response.status.load.requests_waiting = waiting
+    response.status.load.tenants[""].requests = waiting
     link.update(response)
 
 
@@ -84,3 +85,53 @@ async def test_held_requests_keep_their_places_and_no_scheduler_may_refuse_them(
         check(ranks, 10)
     await ranks.form()
     assert [one.routing.accepted for one in ranks.sent[0].values()] == [True] * len(tasks)
+
+
+@run
+async def test_a_tenant_under_its_share_has_room_in_queues_that_another_has_filled():
+    ranks = Ranks("prefill", "prefill", "decode")
+    await ranks.form()
+    for index in range(3):
+        fill(ranks, index, 99)
+    check(ranks, 66, tenant="light", weight=0.5)
+    with pytest.raises(RequestError, match=r"RESOURCE_EXHAUSTED.*needs 67 places"):
+        check(ranks, 67, tenant="light", weight=0.5)
+    tasks = [await ranks.start(1, tenant="light", weight=0.5) for _ in range(66)]
+    assert [len(sent) for sent in ranks.sent] == [len(tasks) // 2] * 2 + [0]
+    with pytest.raises(RequestError, match=r"RESOURCE_EXHAUSTED.*rank 0 of group .* is full"):
+        check(ranks, 1, tenant="light", weight=0.5)
+
+
+@run
+async def test_a_held_flood_gives_up_its_newest_places_but_none_that_was_promised():
+    ranks = Ranks("mixed")
+    await ranks.form()
+    tasks = [await ranks.start(1, tenant="flood")]  # It is to be replayed.
+    await ranks.fall(in_flight=False)
+    tasks += [await ranks.start(1, tenant="flood") for _ in range(3)]
+    tasks += [await ranks.start(1, tenant="flood", routing={"accepted": True}) for _ in range(95)]
+    for tenant, n in (("flood", 1), ("quiet", 51)):
+        with pytest.raises(RequestError, match="99 requests are waiting for a rank already"):
+            check(ranks, n, tenant=tenant)
+
+    def displaced():
+        return [index for index, account in enumerate(ranks.accounts) if account.error]
+
+    check(ranks, 2, tenant="quiet")
+    assert displaced() == [2, 3] and ranks.mesh.held.shares.total == 97
+    assert "for a rank, and this tenant had more than its share" in ranks.accounts[2].error.message
+    check(ranks, 50, tenant="quiet")
+    assert displaced() == [1, 2, 3]
+
+
+@run
+async def test_what_a_rank_has_yet_to_see_and_what_is_held_count_as_their_tenants():
+    ranks = Ranks("mixed")
+    await ranks.form()
+    tasks = [await ranks.start(1, tenant="flood") for _ in range(90)]
+    ranks.say(0, read=0)
+    for _ in range(99 - len(tasks)):
+        ranks.mesh.held.place(Submission(tenant="flood"))
+    with pytest.raises(RequestError, match="needs 1 places, and 0 are free"):
+        check(ranks, 1, tenant="flood")
+    check(ranks, 50, tenant="quiet")

@@ -17,6 +17,7 @@ def rank(
     fingerprint = {"block_size": 4, "model_weights": weights}
     worker = {"address": address, "capacity": {"kv_blocks": kv_blocks}, "fingerprint": fingerprint}
     info = {"max_queue": max_queue, "lends_prefixes": True, "worker": worker}
+    load.setdefault("tenants", {"": {"requests": load.get("requests_waiting", 0)}})
     status = RankStatus(info=info, membership={"epoch": epoch}, load=load)
     hashes, view = [], RankView()
     extend_hashes(hashes, list(cached), 4, salt)
@@ -128,3 +129,12 @@ def test_a_prefix_that_is_being_computed_is_hinted_at_until_its_request_is_settl
     ranks[1].sent(1, 5000)
     balancer.settle(first)
     assert hint(balancer, ranks[1:], [*SYSTEM, 2], ranks) is None
+
+
+def test_a_tenant_is_not_kept_from_its_prefix_by_a_flood_that_it_would_pass():
+    def chosen(tenant):
+        flood = {"requests_waiting": 1000, "tenants": {"flood": {"requests": 1000}}}
+        flooded = rank(cached=SYSTEM, backlog_tokens=100_000, kv_blocks=1000, **flood)
+        return send([rank(), flooded], [*SYSTEM, 1], tenant=tenant)
+
+    assert (chosen("flood"), chosen("quiet")) == ([0], [1])

@@ -32,6 +32,7 @@ class Ranks:
         self.routing = RoutingState(self.mesh, Balancer(), RequestMetrics(), hold_seconds)
         self.mesh._found["ranks"] = [str(index) for index in range(len(roles))]
         self.sent = [{} for _ in roles]
+        self.accounts = []
         self.ids, self._new_ids = {}, itertools.count(1)
         for address, sent in zip(self.mesh._found["ranks"], self.sent, strict=True):
             link = self.mesh.links[address] = RankLink(address, "", self.mesh._changed)
@@ -79,6 +80,7 @@ class Ranks:
     def attempts(self, *prompt, max_tokens=5, **fields):
         submission = Submission(prompt_token_ids=prompt, max_tokens=max_tokens, **fields)
         account = Account(MemoryBudget(1 << 20), on_end=lambda: None)
+        self.accounts.append(account)
         return Attempts(self.routing, submission, Span(""), account)
 
     async def start(self, *prompt, **fields):
@@ -163,7 +165,7 @@ async def test_suspects_are_held_side_by_side_and_not_in_turn():
     await ranks.fall()
     await ranks.form()
     await ranks.fall()
-    assert ranks.mesh.held == len(tasks)
+    assert ranks.mesh.held.shares.total == len(tasks)
 
 
 @run
@@ -231,7 +233,7 @@ async def test_requests_in_quarantine_count_as_waiting():
     assert (len(ranks.sent[0]), waiting.samples[0].value) == (1, len(tasks) - 1)
     for _ in tasks:
         await ranks.run()
-    assert all(task.result() for task in tasks) and not ranks.mesh.held
+    assert all(task.result() for task in tasks) and not ranks.mesh.held.shares.total
 
 
 @run

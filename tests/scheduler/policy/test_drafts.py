@@ -1,14 +1,16 @@
 """What is guessed, and when checking it pays."""
 
 import tracemalloc
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.scheduler.policy.cost.drafts import REMEMBERED, Drafts
+from headway.common.steps.cost import StepCost
+from headway.scheduler.policy.cost.drafts import Drafts
 from headway.scheduler.policy.lookup import Lookup
-from headway.v1.batch_pb2 import Demand, ForwardComplete
+from tests.support.costs import taught_model
 from tests.support.fake_worker import request
 
 TEXT = list(range(100, 160))
@@ -20,16 +22,10 @@ def decoding(tokens, max_tokens=100, **fields):
     return one
 
 
-def timed(seconds_by_tokens, **group):
-    drafts = Drafts()
-    for tokens, seconds in seconds_by_tokens.items():
-        observe(drafts, tokens, seconds, **group)
-    return drafts
-
-
-def observe(drafts, tokens, seconds, **group):
-    result = ForwardComplete(group_token_counts=[tokens], seconds=seconds, group_demand=group)
-    drafts.observe(result, Demand())
+def timed(token_share=0.0, ranks=1, **group):
+    """Each token after the first adds this share to a step's time."""
+    cost = StepCost(1e3 * (1 - token_share), 0, 1e6 * token_share * ranks)
+    return Drafts(taught_model(cost, ranks, **group))
 
 
 def guessed(lookup):
@@ -95,7 +91,7 @@ def test_a_loop_is_guessed_beyond_its_period():
 
 
 def test_guesses_that_keep_failing_are_no_longer_drafted():
-    drafts, one = timed({1: 1.0, 16: 2.0}), decoding([1, 2, 3, 1, 2], 1000)
+    drafts, one = timed(1 / 15), decoding([1, 2, 3, 1, 2], 1000)
     assert draft(drafts, one) == [3]
     for unseen in range(10, 40):
         one.tokens += [unseen, 1, 2]
@@ -105,29 +101,28 @@ def test_guesses_that_keep_failing_are_no_longer_drafted():
 
 def test_dearer_tokens_make_drafts_shorter():
     one = decoding(TEXT + TEXT[:20])
-    cheap, dear, dearest = (draft(timed({1: 1.0, 17: s}), one) for s in (1.1, 6.0, 17.0))
+    cheap, dear, dearest = (draft(timed(share), one) for share in (0.006, 0.3, 0.999))
     assert cheap == TEXT[20:36]
     assert 0 < len(dear) < len(cheap)
     assert not dearest
 
 
-def test_a_size_that_stalled_once_gets_another_try():
-    drafts, one = timed({1: 1.0, 8: 100.0}), decoding(TEXT + TEXT[:20])
-    assert not draft(drafts, one)
-    for _ in range(REMEMBERED + 1):
-        observe(drafts, 1, 1.0)
-    assert draft(drafts, one)
+def test_the_first_drafts_of_a_step_cost_the_most_experts():
+    one = decoding([1, 2, 3, 1, 2])
+    cost = StepCost(step_ms=1, token_us=0, experts_ms=100, expert_share=1 / 32)
+    assert not draft(Drafts(taught_model(cost)), one)
+    assert draft(Drafts(taught_model(replace(cost, expert_share=0.9))), one) == [3]
 
 
 def test_no_draft_delays_a_peers_prompt_or_many_of_its_streams():
-    one, costs = decoding(TEXT + TEXT[:20]), {1: 1.0, 64: 8.0, 128: 64.0}
-    assert draft(timed(costs), one)
-    assert not draft(timed(costs, prefill_tokens=1), one)
-    assert not draft(timed(costs, decoding=63), one)
+    one = decoding(TEXT + TEXT[:20])
+    assert draft(timed(0.2, 2), one)
+    assert not draft(timed(0.2, 2, prefill_tokens=1), one)
+    assert not draft(timed(0.2, 2, decoding=63), one)
 
 
 def test_a_draft_stops_short_of_every_limit():
-    drafts, copying = timed({1: 1.0, 17: 1.0}), TEXT + TEXT[:20]
+    drafts, copying = timed(), TEXT + TEXT[:20]
     assert draft(drafts, decoding(copying), most=2) == TEXT[20:22]
     assert draft(drafts, decoding(copying, max_tokens=4)) == TEXT[20:23]
     assert draft(drafts, decoding(copying, stop_token_ids=[TEXT[24]])) == TEXT[20:24]
@@ -149,7 +144,7 @@ class Counted(list):
 
 
 def test_a_step_reads_little_of_many_long_prompts_and_each_still_finds_its_copy():
-    drafts, prompt = timed({1: 1.0, 4096: 1.0}), list(range(1000, 101_000))
+    drafts, prompt = timed(), list(range(1000, 101_000))
     requests = [decoding([1], 1 << 20) for _ in range(32)]
     for one in requests:
         one.tokens = Counted(prompt)

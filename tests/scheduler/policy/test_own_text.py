@@ -4,7 +4,7 @@ from tests.scheduler.policy.test_drafts import TEXT, decoding, timed
 
 
 def test_a_request_is_guessed_from_its_own_text_alone():
-    drafts = timed({1: 1.0, 64: 1.0})
+    drafts = timed()
     copier, prober = decoding([*TEXT, *TEXT[:8]]), decoding([7, *TEXT[:8]])
     chosen = drafts.choose([copier, prober], 100)
     assert chosen[copier][:2] == TEXT[8:10]

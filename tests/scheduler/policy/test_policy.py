@@ -3,9 +3,7 @@ import pytest
 from headway.router.ranks.view import RankView
 from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.cache.feed import CacheFeed
-from headway.scheduler.policy.core import LOOK_AHEAD
 from headway.scheduler.policy.dispatch import Dispatcher
-from headway.scheduler.policy.queue import order
 from headway.scheduler.settings import Scheduling
 from headway.v1.scheduler_pb2 import Counters
 from headway.v1.transfer_pb2 import TransferEnded
@@ -69,16 +67,17 @@ def test_a_cached_prefix_counts_as_done():
     assert list(rank.step().items()) == [(2, 2), (1, 10)]
 
 
-@pytest.mark.parametrize(("length", "priority", "within"), [(200, 0, 1_200), (16, 1, 67_000)])
-def test_an_endless_supply_of_better_requests_starves_nobody(length, priority, within):
+@pytest.mark.parametrize(("length", "priority", "turns"), [(200, 0, 13), (16, 1, 1)])
+def test_an_endless_supply_of_better_requests_starves_nobody(length, priority, turns):
     rank = Rank(max_step_tokens=16, no_prefix_cache=True)
-    patient, computed = rank.add(0, [0] * length, priority=priority), 0
-    while len(patient.tokens) == length:
-        rank.add(computed + 1, [1] * 8)
-        rank.add(computed + 2, [1] * 8)
-        computed += sum(rank.step().values())
-        assert computed < within
-    assert computed > within / 2
+    patient = rank.add(0, [0] * length, priority=priority)
+    while not patient.drawn:
+        rank.now += 1
+        rank.add(2 * int(rank.now), [1] * 8)
+        rank.add(2 * int(rank.now) + 1, [1] * 8)
+        rank.step()
+        assert rank.now <= 10 * turns
+    assert rank.now > 5 * turns
 
 
 @pytest.mark.parametrize("output", [1, 3, 12])
@@ -111,22 +110,22 @@ def test_a_small_request_passes_any_number_that_wait_for_blocks(crowd):
         for id in range(2, 129):
             rank.add(id, [id] * 1500, priority=-1)
     rank.step()
-    while len(rank.core.waiting) < 3 * LOOK_AHEAD:
+    while len(rank.core.waiting) < 96:
         rank.step()
     small = [rank.add(id, [0]) for id in range(200, 240)]
     for _ in small:  # The crowd's next turn is hundreds of steps away.
         rank.step()
     assert [one.drawn for one in small] == [1] * 40
-    assert len(rank.core.waiting) >= 3 * LOOK_AHEAD
+    assert len(rank.core.waiting) >= 96
 
 
-def test_requests_that_pass_a_long_queue_delay_nobody_in_it():
+def test_a_request_that_passes_a_long_queue_gives_way_and_then_goes_on_as_a_stream():
     def first_steps(with_small):
         rank = Rank(blocks=64, max_step_tokens=256, no_prefix_cache=True)
         rank.add(0, [0] * 160, 4)
         rank.step()
-        # Those beyond the look-ahead are the first to need the blocks that the small one takes.
-        lengths = [160] * 2 * LOOK_AHEAD + [256] * 4
+        # The last four are the first to need the blocks that the small one takes.
+        lengths = [160] * 64 + [256] * 4
         large = [rank.add(id, [id] * n, priority=-1) for id, n in enumerate(lengths, start=1)]
         small = rank.add(100, [100] * 3, 100) if with_small else None
         steps = []
@@ -135,8 +134,10 @@ def test_requests_that_pass_a_long_queue_delay_nobody_in_it():
         return steps, small
 
     steps, small = first_steps(with_small=True)
-    assert small.drawn > 2 * LOOK_AHEAD
-    assert steps == first_steps(with_small=False)[0]
+    assert small.drawn > 64
+    alone, _ = first_steps(with_small=False)
+    assert steps[:68] == alone[:68] and 65 in steps[67]
+    assert (small.drawn, [step for step in steps if step]) == (100, alone)
 
 
 def test_a_request_gives_way_only_to_those_that_it_passed():
@@ -167,11 +168,12 @@ def test_passers_whose_fetches_overlap_starve_nobody(crowd, seconds):
     commands, worker = [], FakeWorker(4)
     settings = Scheduling(max_step_tokens=256, no_prefix_cache=True)
     core = scheduler(settings, 64, 4, Counters(), commands.append)
-    large = [request(id, [5] * 250, priority=-1) for id in range(1, crowd + 1)]
-    core.add(request(0, [5] * 100, 20, priority=-2))
+    begun = {"resumed": {"output_token_ids": [1]}}  # As all are, at a rank that only decodes.
+    large = [request(id, [5] * 249, 2, priority=-1, **begun) for id in range(1, crowd + 1)]
+    core.add(request(0, [5] * 99, 21, priority=-2, **begun))
     for one in large:
         core.add(one)
-    handed_off = {"resumed": {"output_token_ids": [1]}, "routing": {"lease": {"key": b"k"}}}
+    handed_off = {**begun, "routing": {"lease": {"key": b"k"}}}
     due, fetches = [], 0
     for step in range(1, 30 + 3 * crowd):
         now = step * seconds
@@ -190,21 +192,12 @@ def test_passers_whose_fetches_overlap_starve_nobody(crowd, seconds):
     assert [one.drawn for one in large] == [1] * crowd
 
 
-def test_short_requests_that_may_not_pass_hide_none_that_may():
-    queue = order.WaitingQueue()
-    for id in range(10):
-        one = request(id, [id] * (id + 1))
-        one.preempted = id < 7
-        queue.push(one, id + 1)
-    assert [one.id for one in queue.candidates(2)] == [0, 1, 7, 8]
-
-
-def busy_clients_and_one_more(steps, **settings):
+def busy_clients_and_one_more(steps, length=8, **settings):
     """Eight clients keep sending at priority -1. Gives the second at which another gets a token."""
     rank = Rank(max_running=4, **settings)
     for id in range(1, 9):
         rank.add(id, [id], 20, priority=-1)
-    patient = rank.add(0, [0] * 8)
+    patient = rank.add(0, [0] * length)
     for _ in range(steps):
         rank.now += 0.1
         rank.step()
@@ -236,7 +229,8 @@ def test_an_overdue_request_is_not_held_up_by_an_older_one_that_waits_for_blocks
 
 
 def test_an_operator_can_clamp_priorities():
-    assert busy_clients_and_one_more(1000, min_priority=0) < 10
+    assert busy_clients_and_one_more(1000, 1, min_priority=0) < 10
+    assert busy_clients_and_one_more(1000, 1) >= 10
 
 
 def test_an_overdue_prefill_gets_a_step_among_urgent_ones():
@@ -262,15 +256,13 @@ def test_urgent_requests_keep_every_second_admission_when_all_others_are_overdue
     assert [list(rank.step()) for _ in range(12)][::2] == [[0], [10], [1], [11], [2], [12]]
 
 
-@pytest.mark.parametrize("ageing", [order.AGEING, 1e6])  # The second outweighs any priority.
 @pytest.mark.parametrize(
     ("first", "second", "min_priority", "survivor"),
     [(1, 0, -100, 1), (0, 1, -100, 0), (0, 0, -100, 0), (0, -1, 0, 0)],
 )
 def test_the_least_urgent_request_is_preempted_and_of_equals_the_newest(
-    first, second, min_priority, survivor, ageing, monkeypatch
+    first, second, min_priority, survivor
 ):
-    monkeypatch.setattr(order, "AGEING", ageing)
     rank = Rank(blocks=4, max_step_tokens=64, min_priority=min_priority)
     rank.add(0, [0] * 7, 4, priority=first)
     rank.step()
@@ -310,15 +302,6 @@ def test_no_batch_exceeds_what_the_worker_has_room_for(pinned):
         core.complete(worker.run(batch))
     assert max(sizes) == 8
     assert sum(sizes) == 20 * (5 + 29)
-
-
-def test_nobody_is_admitted_in_a_step_that_has_preempted():
-    rank = Rank(blocks=6, max_step_tokens=64, no_prefix_cache=True)
-    rank.add(0, [0] * 8, 4)
-    rank.add(1, [1] * 16, 4)
-    rank.step()
-    rank.add(2, [2], priority=-1)
-    assert [list(rank.step()) for _ in range(2)] == [[0], [0, 2]]
 
 
 def test_a_request_that_has_been_preempted_passes_nobody():

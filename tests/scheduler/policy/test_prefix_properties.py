@@ -2,6 +2,7 @@
 workers check every slot that a step reads, so a block fetched to the wrong place fails at once."""
 
 import itertools
+import math
 import random
 from collections import Counter, deque
 
@@ -13,7 +14,7 @@ from headway.router.ranks.view import RankView
 from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.cache.feed import CacheFeed
 from headway.scheduler.policy.dispatch import Dispatcher
-from headway.scheduler.policy.prefixes import saves, transfers, waits
+from headway.scheduler.policy.prefixes import transfers, waits
 from headway.scheduler.settings import Scheduling
 from headway.v1.scheduler_pb2 import Counters, RankStatus, ServeResponse, Submission
 from headway.v1.transfer_pb2 import Inquiry
@@ -32,7 +33,7 @@ KINDS = {"plain": (0, 0), "windows": (5, 0), "states": (0, 12), "both": (5, 12)}
 
 @pytest.fixture(autouse=True)
 def short_prefixes_count(monkeypatch):
-    for module in (router_prefixes, saves, waits):
+    for module in (router_prefixes, transfers, waits):
         monkeypatch.setattr(module, "MIN_SHARED_TOKENS", 4)
 
 
@@ -153,8 +154,10 @@ class Rank:
     def step(self):
         batch, now = self.batches.popleft(), self.mesh.now
         assert batch.sequence_ids, "a step without work"
-        self.mesh.seen["overdue turns"] += self.core._overdue.led_last_batch
-        self.mesh.seen["steps with a slow disk"] += not self.core.fetch_costs.pays("disk", 8, now)
+        self.mesh.seen["overdue turns"] += any(t._oldest for t in self.core.queue.tenants.values())
+        self.mesh.seen["steps with a slow disk"] += not self.core.fetch_costs.pays(
+            "disk", 0, 8, now
+        )
         result = self.worker.run(batch)
         result.seconds = self.mesh.token_seconds * sum(batch.token_counts)
         for progress in self.dispatcher.complete(result, now):
@@ -237,10 +240,20 @@ class Mesh:
             events += [rank.hear_command for rank in self.ranks.values() if rank.commands]
             if not (steps_last and events):
                 events += [rank.step for rank in self.ranks.values() if rank.batches]
-            if not events:
+            if not events and not self.ring():
                 return
+            if not events:
+                continue
             self.now += self.event_seconds
             self.rng.choice(events)()
+
+    def ring(self):
+        """With nothing else to happen, time passes until the first alarm, if one is set."""
+        dispatcher = min((rank.dispatcher for rank in self.ranks.values()), key=lambda d: d.alarm)
+        if is_set := dispatcher.alarm < math.inf:
+            self.now = max(self.now, dispatcher.alarm)
+            dispatcher.advance(self.now)
+        return is_set
 
     def check_pools(self):
         for rank in self.ranks.values():
@@ -298,18 +311,6 @@ def test_requests_that_arrive_together_compute_their_prefix_once(kind, seed):
     mesh.finish(steps_last=True)
     assert mesh.total("prefill_tokens") == len(prefix) + 12 * 2
     assert all(rank.counters.prefill_tokens for rank in mesh.ranks.values())
-
-
-def test_a_request_does_not_follow_one_that_would_keep_it_waiting():
-    def does_follow(leader_tail, **fields):
-        rank = Mesh(random.Random(0), "plain", roomy=True).ranks["a"]
-        rank.core.add(request(1, [7] * 40 + [8] * leader_tail))
-        rank.core.add(request(2, [7] * 40 + [9], **fields))
-        return follows(rank, 2)
-
-    assert does_follow(10)
-    assert not does_follow(400)
-    assert not does_follow(10, priority=-1)
 
 
 def test_a_fetch_that_brings_no_state_counts_no_token_as_cached():

@@ -33,11 +33,11 @@ class Rank:
         self.core.add(new := request(*arguments, **fields))
         return new
 
-    def step(self, count=1):
+    def step(self, count=1, now=0.0):
         for _ in range(count):
-            if batch := self.core.form_batch(1, 0.0):
+            if batch := self.core.form_batch(1, now):
                 self.core.complete(self.worker.run(batch))
-            self.core.saves.start_next()
+            self.core.transfers.start_save()
 
     def compute(self, id, prompt, max_tokens=1):
         new = self.add(id, prompt, max_tokens)
@@ -48,7 +48,7 @@ class Rank:
     def begin_fetch(self, id, prompt, blocks=8):
         new = self.add(id, prompt, routing=HINT)
         self.core.found(Found(id=id, blocks=blocks, source={"peer": "peer"}), 0.0)
-        self.core.start_fetches(1, 0.0)
+        self.core.queue.start_fetches(1, 0.0)
         return new
 
     def ask(self, **call):
@@ -87,24 +87,60 @@ def test_followers_of_a_cancelled_leader_go_on_and_peers_then_follow_them():
     assert (rank.answers(), follower.drawn) == ([8], 1)
 
 
-def test_no_peer_waits_for_a_leader_that_finds_no_room():
-    rank = Rank(max_running=1)
-    rank.add(2, [2], 100)
-    call = {"hashes": rank.add(3, [*PREFIX, 8]).hashes, "wait": True}
-    rank.ask(find=call)
-    assert not rank.answers()
+def give_up(rank):
+    """Ends every wait for a prefix, at a batch that has no place for the requests."""
+    queue = rank.core.queue
+    places, queue.max_running = queue.max_running, 0
     rank.step()
-    assert rank.answers() == [0]
-    rank.ask(find=call)
-    assert rank.answers() == [0]
+    rank.step(now=9)
+    assert not rank.core.waits.requests
+    queue.max_running = places
 
 
-@pytest.mark.parametrize(("awaited", "answers"), [(128, [0]), (112, [])])
-def test_a_peer_waits_only_for_a_leader_that_waits_for_a_shorter_prefix(awaited, answers):
-    rank, hint = Rank(), {"address": "peer", "tokens": awaited, "computing": True}
-    leader = rank.add(1, [*PREFIX, 8], routing={"hint": hint})
-    rank.ask(find={"hashes": leader.hashes, "wait": True})
-    assert rank.answers() == answers
+def test_those_that_gave_up_do_not_wait_for_each_other_in_the_queue():
+    rank = Rank(budget=200)
+    rank.add(1, PREFIX + [1] * 900)
+    first = rank.add(2, [*PREFIX, 2])
+    rank.add(3, PREFIX + [3] * 900)
+    give_up(rank)
+    rank.step(now=9)
+    assert first.drawn
+
+
+def test_one_that_gave_up_steps_aside_when_the_leader_goes_on():
+    rank = Rank(budget=200, slice_ms=0)
+    leader = rank.add(1, [7] * 300)
+    rank.step()
+    follower = rank.add(2, [7] * 300 + [2] * 50)
+    leader.deferred = True  # It stands still.
+    give_up(rank)
+    leader.deferred = False
+    rank.step(2, now=9)
+    assert follower.drawn and rank.counters.prefill_tokens == 300 + 350 - 288
+
+
+def test_those_that_gave_up_on_a_peer_fetch_once_and_wait_longer_for_a_fetch():
+    rank = Rank()
+    rank.add(1, [*PREFIX, 1], routing=HINT)
+    rank.add(2, [*PREFIX, 2], routing=HINT)
+    rank.step()
+    seconds = rank.core.fetch_costs.computing_seconds(0, 128)
+    rank.step(now=2 * seconds)
+    for id in (1, 2):
+        rank.core.found(Found(id=id, blocks=8, source={"peer": "peer"}), 2 * seconds)
+    for turn in (2, 2, 3.9):
+        rank.step(now=turn * seconds)
+    assert [order.id for order in rank.take("start_transfer")] == [1]
+
+
+def test_an_answer_that_comes_after_its_search_was_given_up_ends_no_other_wait():
+    rank = Rank(budget=200, slice_ms=0)
+    rank.add(1, [*PREFIX, 1], routing=HINT)
+    give_up(rank)
+    rank.add(2, [*PREFIX, 2], priority=-1)
+    rank.step(now=9)
+    rank.core.found(Found(id=1, blocks=8, source={"peer": "peer"}), 9)
+    assert 1 in rank.core.waits.requests
 
 
 def test_a_source_that_was_slower_than_computing_is_left_alone_for_a_while():
@@ -155,6 +191,18 @@ def test_a_lent_prefix_gives_way_to_a_request_that_begins_or_grows(prompt, max_t
     assert new.drawn == max_tokens
 
 
+def test_a_stream_sits_out_until_a_save_has_given_its_blocks_back():
+    rank = Rank(blocks=10, has_store=True)
+    rank.compute(1, [*PREFIX, 8])
+    [order] = rank.take("start_transfer")
+    stream = rank.compute(2, [2] * 20, 40)
+    late = rank.compute(3, [3], 1)
+    assert (stream.drawn, late.drawn, rank.take("abort_transfer")) == (13, 0, [order.id])
+    rank.core.transfer_ended(TransferEnded(id=order.id), 0.0)
+    rank.step(30)
+    assert (stream.drawn, late.drawn, rank.counters.preemptions) == (40, 1, 0)
+
+
 def test_a_lent_prefix_does_not_give_way_if_that_would_make_no_room():
     rank = Rank(blocks=20)
     rank.ask(fetch={"hashes": rank.compute(1, [*PREFIX, 8]).hashes})
@@ -162,7 +210,7 @@ def test_a_lent_prefix_does_not_give_way_if_that_would_make_no_room():
     rank.step()
     rank.add(4, [4] * 300)
     rank.step()
-    assert 4 in rank.core.waiting.requests and not rank.take("abort_transfer")
+    assert 4 in rank.core.waiting and not rank.take("abort_transfer")
 
 
 def test_a_leader_keeps_its_state_where_a_follower_parts_from_it():

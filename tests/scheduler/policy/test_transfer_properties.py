@@ -95,7 +95,7 @@ class HandOffs:
     def step(self, side):
         batch = side.batches.popleft()
         assert batch.sequence_ids, "a step without work"
-        self.seen["overdue turns"] += side.core._overdue.led_last_batch
+        self.seen["overdue turns"] += any(t._oldest for t in side.core.queue.tenants.values())
         for progress in side.dispatcher.complete(side.worker.run(batch), self.now):
             old = progress.request
             assert progress.outcome.token_id == self.live[old.id].pop(0)

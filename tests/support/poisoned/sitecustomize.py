@@ -13,6 +13,8 @@
 
 With $LOADER_GATE, experts are loaded after start-up only while that file exists.
 While the file in $BRAKE exists, each layer of a pass takes 20 ms longer.
+With $CHUNK_LOG, the worker adds the events of chunk_events.py to that file, and then waits
+2 ms, so that much of what happens to a prompt happens between its slices.
 """
 
 import ctypes
@@ -23,8 +25,11 @@ import time
 from pathlib import Path
 
 if "worker" in sys.orig_argv:
+    import chunk_events
+
     from headway.engine.sampling import grammars
     from headway.engine.sampling.sequence import Sequence
+    from headway.engine.startup import Startup
     from headway.models.loading.layout import Layout
     from headway.worker.watchdog import Watchdog
 
@@ -83,6 +88,19 @@ if "worker" in sys.orig_argv:
             time.sleep(0.02)
         note_progress(watchdog)
 
+    def load_and_watch(*arguments):
+        engine = load(*arguments)
+        chunk_events.watch(engine, log_event)
+        return engine
+
+    def log_event(event):
+        with Path(os.environ["CHUNK_LOG"]).open("a") as log:
+            log.write(f"{event}\n")
+        time.sleep(0.002)
+
+    if "CHUNK_LOG" in os.environ:
+        load = Startup.load
+        Startup.load = load_and_watch
     if "BRAKE" in os.environ:
         note_progress = Watchdog.note_progress
         Watchdog.note_progress = note_progress_slowly

@@ -12,6 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from headway.scheduler.policy.dispatch import Dispatcher
 from headway.scheduler.settings import Scheduling
+from headway.v1.batch_pb2 import Capacity
 from headway.worker.group.member import Ends, Member
 from headway.worker.group.placement.holdings import FREE, Holdings
 from headway.worker.group.placement.plan import make_plan
@@ -117,7 +118,9 @@ class Rank:
         step, self.step = self.step, None
         if step.batch.session != self.session:
             self.session, self.model = step.batch.session, FakeWorker(2)
-        self.member.end_step(self.model.run(step.batch) if self.session else step.new_result())
+        self.member.end_step(
+            self.model.run(step.batch) if self.session else step.new_result(Capacity(layers=1))
+        )
 
     def break_off(self):
         SEEN["broken steps with work"] += bool(self.step.batch.sequence_ids)

@@ -5,6 +5,8 @@ comes back for each of its choices. The step headers then give all sizes, and th
 for a count. Values are only ever copied, which keeps the result exact.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 import paddle
 from paddle import Tensor
@@ -43,13 +45,15 @@ class CollectiveExchange:
             self._communicator.end()
 
     def begin(self, step: Step, channels: PeerChannels) -> Exchange:
-        counts = np.array([*step.token_counts.values()])  # Every rank is a member.
-        self._senders = counts.sum() > counts[self._rank]
-        padded = np.maximum(counts, 1)  # An empty batch sends one row, so that no tensor is empty.
-        self._rows = int(padded[self._rank])
-        self._traffic = padded[:, None] * (1 - np.eye(len(counts), dtype=int))  # [from, to]
         self._communicator.begin(channels)
         return self
+
+    def enter(self, token_counts: Mapping[int, int]) -> None:
+        counts = np.array([*token_counts.values()])  # Every rank is a member.
+        self._senders = counts.sum() > counts[self._rank]
+        padded = np.maximum(counts, 1)  # Each rank sends a row, so that no tensor is empty.
+        self._rows = int(padded[self._rank])
+        self._traffic = padded[:, None] * (1 - np.eye(len(counts), dtype=int))  # [from, to]
 
     def end(self) -> None:
         self._communicator.end()

@@ -5,6 +5,7 @@ those experts. Summing them at the owner would save traffic, but make the order 
 depend on the size of the group.
 """
 
+from collections.abc import Mapping
 from typing import Literal
 
 import numpy as np
@@ -47,15 +48,18 @@ class GrpcExchange:
         """With `peers`, it serves only those, and the caller sees to the rank's own tokens."""
         self._channels = channels
         self._step = step.number
-        others = [member for member in step.token_counts if member != self._rank]
+        others = [member for member in step.headers if member != self._rank]
         self._peers = others if peers is None else peers
-        self._senders = [peer for peer in self._peers if step.token_counts[peer]]
-        # In a large step, a rank computes its own tokens while those of its peers are on the way.
-        few = is_small_step(self._spec, step.tokens)
-        self._joint = bool(self._senders) and few and self._copies.on_host
-        self.turns = [OWN_TURN] if peers is None and not self._joint else []
-        self.turns += [PEERS_TURN] if self._senders else []
+        self._serves_own = peers is None
         return self
+
+    def enter(self, token_counts: Mapping[int, int]) -> None:
+        self._senders = [peer for peer in self._peers if token_counts[peer]]
+        # In a large step, a rank computes its own tokens while those of its peers are on the way.
+        few = is_small_step(self._spec, sum(token_counts.values()))
+        self._joint = bool(self._senders) and few and self._copies.on_host
+        self.turns = [OWN_TURN] if self._serves_own and not self._joint else []
+        self.turns += [PEERS_TURN] if self._senders else []
 
     def end(self) -> None:
         """Nothing is left in flight that the next step could mistake for its own."""

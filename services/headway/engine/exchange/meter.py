@@ -1,6 +1,7 @@
 """Measures how long a step's exchange takes."""
 
 import time
+from collections.abc import Iterable, Mapping
 
 from paddle import Tensor
 
@@ -12,8 +13,14 @@ class Meter:
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
-        self.turns = exchange.turns
+        self.turns: Iterable[int] = ()
         self.seconds = 0.0
+
+    def enter(self, token_counts: Mapping[int, int]) -> None:
+        started = time.perf_counter()
+        self._exchange.enter(token_counts)
+        self.turns = self._exchange.turns
+        self.seconds += time.perf_counter() - started
 
     def send(self, layer: int, own: Tokens) -> None:
         started = time.perf_counter()

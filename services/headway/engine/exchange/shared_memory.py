@@ -5,7 +5,7 @@ kernels/cpu/segment.h does a layer's work. This plans each step, and shows the s
 
 import logging
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -55,15 +55,22 @@ class SharedExchange:
 
     def begin(self, step: Step, channels: PeerChannels) -> Exchange:
         if channels.epoch != self._epoch:
-            self._meet(channels, list(step.token_counts))
+            self._meet(channels, list(step.headers))
             _close_unused_mappings()
         if self._segment is None:
             return self._remote.begin(step, channels)
         self._channels = channels
         channels.check()
-        remote = [rank for rank in step.token_counts if rank not in self._members]
+        remote = [rank for rank in step.headers if rank not in self._members]
         self._remote.begin(step, channels, remote)
-        counts = [step.token_counts[rank] for rank in self._members]
+        self._local_turns = 0
+        return self
+
+    def enter(self, token_counts: Mapping[int, int]) -> None:
+        if self._local_turns:
+            self._wait_until_unused()
+        self._remote.enter(token_counts)
+        counts = [token_counts[rank] for rank in self._members]
         room = SEGMENT_ROWS - len(counts)  # Each member's share of a turn is rounded up.
         self._local_turns = -(-sum(counts) // room)
         self.turns = range(self._local_turns + len(self._remote.turns))
@@ -73,7 +80,6 @@ class SharedExchange:
         self._batch: Tokens | None = self._rows(0, sum(shares)) if self._local_turns else None
         senders = sum(1 << member for member, share in enumerate(shares) if share)
         self._segment.begin(first_row=self._first_row, rows=self._share, senders=senders)
-        return self
 
     def end(self) -> None:
         self._channels = None
@@ -107,6 +113,14 @@ class SharedExchange:
         else:
             self._segment.copy_results(out=own.out, turn=self._local_turns - 1)
         return self._remote.collect(layer, own)
+
+    def _wait_until_unused(self) -> None:
+        """Rows may change hands only when no member reads them. Between steps, the headers see to
+        that. Within one, every member sends no rows, and waits for all the others to."""
+        self._segment.begin(first_row=0, rows=0, senders=(1 << len(self._members)) - 1)
+        unsent = self._rows(0, 1)
+        self._segment.send(x=unsent.x, ids=unsent.ids, turn=0)
+        self._wait(self._segment.gather)
 
     def _wait(self, wait: Callable[[], bool]) -> None:
         assert self._channels is not None

@@ -168,7 +168,7 @@ def _draws(picks: list[Pick], deferred: set[int]) -> Draws:
         name: np.array(column, dtype)
         for (name, dtype), column in zip(FILTERS.items(), columns, strict=True)
     }
-    seeds = np.array([sequence.seed for sequence in sequences], np.int64)
+    keys = np.array([sequence.noise_key for sequence in sequences], np.uint64)
     penalties, penalty_counts = list[Penalties](), [0] * len(picks)
     masks, mask_rows = list[bytes](), [ABSENT] * len(picks)
     for row, pick in enumerate(picks):
@@ -181,7 +181,7 @@ def _draws(picks: list[Pick], deferred: set[int]) -> Draws:
     words = len(masks[0]) // 4 if masks else 0
     return Draws(
         **filters,
-        noise=noise(seeds, np.array(positions, np.int64)),
+        noise=noise(keys, np.array(positions, np.int64)),
         given=_with_absent(given),
         alternatives=_with_absent(alternatives),
         penalty_starts=np.array([0, *accumulate(penalty_counts)], np.int32),

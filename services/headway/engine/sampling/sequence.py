@@ -2,12 +2,23 @@
 
 from array import array
 from copy import deepcopy
+from typing import NamedTuple
+
+import numpy as np
 
 from headway.engine.sampling.grammars import GrammarState
 from headway.engine.sampling.penalties import Penalties
 from headway.engine.sampling.thought_limit import Spell
-from headway.ops.draws import FILTERS
+from headway.ops.draws import FILTERS, noise_keys
+from headway.ops.tensor import Tensor
 from headway.v1.batch_pb2 import Admission
+
+
+class Parked(NamedTuple):
+    """The tokens after a sequence's computed ones, between two slices."""
+
+    hidden: Tensor  # [tokens, hidden_size]
+    layer: int  # The next that they go through.
 
 
 class Sequence:
@@ -18,6 +29,7 @@ class Sequence:
         self.grammar = grammar
         self.tokens = list(admission.token_ids)
         self.computed = admission.computed
+        self.parked: Parked | None = None
         self.blocks = array("i", admission.block_ids)
         # By position, like `blocks`. Those that the window has passed are stale, and never read.
         self.window_blocks = array("i", [-1]) * admission.passed_blocks
@@ -26,7 +38,7 @@ class Sequence:
         length = admission.prompt_length
         self.penalties = Penalties(sampling, self.tokens[:length], self.tokens[length:], spell)
         self.filters = tuple(getattr(sampling, name) for name in FILTERS)
-        self.seed = sampling.seed
+        self.noise_key = noise_keys(np.array([sampling.seed], np.int64)).item()
         self.alternatives = sampling.logprobs if sampling.HasField("logprobs") else None
         self.prompt_alternatives = sampling.prompt_logprobs
         # The positions whose logits score the prompt's next token.

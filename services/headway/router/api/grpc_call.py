@@ -24,6 +24,7 @@ from headway.router.requests.call import (
     label_call,
     open_call,
 )
+from headway.router.tenants import UNKNOWN
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -95,9 +96,10 @@ class Gate(grpc.aio.ServerInterceptor):
     ) -> Any:
         headers = dict(handler_call_details.invocation_metadata)
         label_call(headers)
+        tenant = UNKNOWN
         try:
             if not handler_call_details.method.startswith(_PROBES):
-                self._router.tenants.identify(headers)
+                tenant = self._router.tenants.identify(headers)
         except RequestError as error:
             count_refusal(self._router.metrics, error)
             # On the wire, this suits any method.
@@ -109,6 +111,7 @@ class Gate(grpc.aio.ServerInterceptor):
         async def serve(requests: object, context: Context) -> None:
             try:
                 async with open_call(self._router.budget, self._router.metrics, {}) as call:
+                    call.account.belong_to(tenant.name, tenant.weight)
                     request = await self._read(context, call.account)
             except RequestError as error:
                 await abort(context, error)

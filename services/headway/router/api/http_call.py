@@ -145,7 +145,7 @@ class HttpCall(Response):
         data = await upload.take()
         account.admit(len(data), upload=True)
         reply = await self._router.thread_pools.run(
-            len(data), lambda: self._make_reply(self._router, read_fields(data))
+            account.tenant, len(data), lambda: self._make_reply(self._router, read_fields(data))
         )
         account.release(len(data))
         return reply

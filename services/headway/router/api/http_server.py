@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import httptools
 import uvicorn
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headway.common.errors import RequestError, invalid
@@ -23,6 +24,7 @@ from headway.router.api.upload import Upload
 from headway.router.core import Router
 from headway.router.memory import Account
 from headway.router.requests.call import log_failure
+from headway.router.tenants import UNKNOWN, Tenant
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_HEADERS = 256
@@ -200,7 +202,7 @@ class Connection(asyncio.Protocol):
         if self._parser.should_upgrade():
             return
         length = int(dict(self._headers).get(b"content-length", 0))
-        self._upload = Upload(self._server.router.budget, length)
+        self._upload = Upload(self._server.router.budget, self._tenant(), length)
         self._unanswered.append((self._head("1.1", without=_FRAMING), self._upload))
         if len(self._unanswered) == 1:
             self._idle_timer.cancel()
@@ -231,6 +233,13 @@ class Connection(asyncio.Protocol):
             self._unanswered.popleft()
             if not self._transport.is_closing():
                 self._go_on()
+
+    def _tenant(self) -> Tenant:
+        """Of the request that is being read. The app will refuse a wrong key."""
+        try:
+            return self._server.router.tenants.identify(Headers(raw=self._headers))
+        except RequestError:
+            return UNKNOWN
 
     def _start_parser(self) -> None:
         self._parser = httptools.HttpRequestParser(self)

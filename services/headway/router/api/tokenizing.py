@@ -26,7 +26,7 @@ async def prompt_ids(router: Router, request: GenerateRequest, call: Call) -> Se
         tools = router.vocabulary.dialect.plan_tools(request)
         return make_prompt(request, tools, router.vocabulary, router.context, must_fit=False).ids
 
-    ids = await router.thread_pools.run(size, work)
+    ids = await router.thread_pools.run(call.tenant.name, size, work)
     call.account.admit(LISTED_ID_BYTES * len(ids))
     return ids
 
@@ -47,7 +47,7 @@ async def tokenize(router: Router, asked: TokenizeRequest, call: Call) -> Tokeni
         if asked.return_token_strs:
             response.token_strs.extend(vocabulary.tokenizer.id_to_token(id) or "" for id in ids)
 
-    await router.thread_pools.run(ID_BYTES * len(ids), fill)
+    await router.thread_pools.run(call.tenant.name, ID_BYTES * len(ids), fill)
     return response
 
 
@@ -64,7 +64,7 @@ async def detokenize(
         text = router.vocabulary.tokenizer.decode(list(ids), skip_special_tokens=False)
         return DetokenizeResponse(text=text)
 
-    return await router.thread_pools.run(size, decode)
+    return await router.thread_pools.run(call.tenant.name, size, decode)
 
 
 async def _admit_text(router: Router, field: str, ids: Sequence[int], call: Call) -> int:
@@ -76,6 +76,6 @@ async def _admit_text(router: Router, field: str, ids: Sequence[int], call: Call
         spell = router.vocabulary.tokenizer.id_to_token
         return sum(len((spell(id) or "").encode()) * count for id, count in counts.items())
 
-    size = await router.thread_pools.run(ID_BYTES * len(ids), measure)
+    size = await router.thread_pools.run(call.tenant.name, ID_BYTES * len(ids), measure)
     call.account.admit(size)
     return size

@@ -6,14 +6,16 @@ from headway.common.errors import RequestError
 from headway.common.network.rpc import PUBLIC_MESSAGE_BYTES, UPLOAD_SECONDS
 from headway.router.api.http_errors import ApiError
 from headway.router.memory import Account, MemoryBudget
+from headway.router.tenants import Tenant
 
 
 class Upload:
     """The connection fills it, since a thousand may each be read before any of their calls runs."""
 
-    def __init__(self, budget: MemoryBudget, announced_bytes: int) -> None:
+    def __init__(self, budget: MemoryBudget, tenant: Tenant, announced_bytes: int) -> None:
         self._data = bytearray()
         self._account = Account(budget, self.close)
+        self._account.belong_to(tenant.name, tenant.weight)
         self.ended = asyncio.Event()  # It is whole, or has been refused.
         self._check_size(announced_bytes)
 

@@ -1,10 +1,12 @@
 """Accepts a call whole, or refuses it before any of its requests is sent to a rank."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from grpc import StatusCode
 
 from headway.common.errors import RequestError, invalid
+from headway.common.shares import Shares
 from headway.router.ranks.discovery import Mesh
 from headway.router.ranks.link import RankLink
 from headway.v1.scheduler_pb2 import Submission
@@ -12,10 +14,11 @@ from headway.v1.scheduler_pb2 import Submission
 MAX_HELD = 4096  # While no rank is ready.
 
 
-def check_room(mesh: Mesh, submissions: Sequence[Submission], n: int, tokenizer: str) -> None:
+def make_room(mesh: Mesh, submissions: Sequence[Submission], n: int, tokenizer: str) -> None:
     """Each of the n completions of each submission needs a place in a queue that could take it.
-    The requests that the router holds have theirs already."""
-    count = n * len(submissions)
+    The requests that the router holds have theirs already. Places that are not free must be within
+    the tenant's share; in a rank's queue, the scheduler then takes them from another tenant."""
+    count, claimant, held = n * len(submissions), submissions[0], mesh.held.shares
     ranks = _entrances(mesh.ready, submissions, tokenizer)
     away = [link for link in mesh.links.values() if link.cause]
     places = sum(rank.info.max_queue for rank in ranks + with_role(away, "prefill", "mixed"))
@@ -25,20 +28,27 @@ def check_room(mesh: Mesh, submissions: Sequence[Submission], n: int, tokenizer:
             "(--max-queue): lower n, or send fewer prompts"
         )
     if not ranks:
-        if mesh.held + count > min(places or MAX_HELD, MAX_HELD):
-            raise _full(f"{mesh.held} requests are waiting for a rank already")
+        limit = min(places or MAX_HELD, MAX_HELD)
+        lacking = min(count, held.total + count - limit)
+        if lacking > 0 and held.owed(limit, claimant) < count:
+            raise _full(f"{held.total} requests are waiting for a rank already")
+        for _ in range(lacking):
+            mesh.held.displace(limit, claimant)
         return
     decoders = with_role(mesh.ready, "decode")
-    if decoders and all(rank.full for rank in decoders):
+    if decoders and all(rank.is_full_for(claimant) for rank in decoders):
         raise _full("the queue of every decode rank is full (--max-queue)")
-    if all(rank.full for rank in ranks):
+    if all(rank.is_full_for(claimant) for rank in ranks):
         info = ranks[0].info
         raise _full(
             f"the queue of rank {info.rank} of group {info.group} is full: "
             f"{info.max_queue} requests are waiting (--max-queue)"
         )
-    room = max(0, sum(rank.room for rank in ranks) - mesh.held)
-    if room < count:
+    room = max(0, sum(rank.room for rank in ranks) - held.total)
+    if room >= count:
+        return
+    waiting = Shares(chain(held.holdings(), *(rank.waiting.holdings() for rank in ranks)))
+    if waiting.owed(sum(rank.info.max_queue for rank in ranks), claimant) < count:
         raise _full(
             f"the queues are too full: the call needs {count} places, and {room} are free "
             "(--max-queue)"

@@ -28,6 +28,16 @@ class Choice(NamedTuple, Generic[Rank]):
     promise: Promise | None = None
 
 
+class Passed(NamedTuple):
+    """What other tenants have waiting at a rank, and a new request would go before."""
+
+    requests: float
+    tokens: float
+
+
+NONE_PASSED = Passed(0, 0)
+
+
 class Balancer:
     """A group's step lasts as long as its fullest rank, so it balances tokens. Ties take turns."""
 
@@ -49,9 +59,9 @@ class Balancer:
         matches = self._match(submission, known)
         reuse = {rank: matches[rank.fingerprint].at(rank) for rank in ranks}
         if self._round_robin:
-            chosen = min(ranks, key=lambda rank: (rank.full, rank.last_turn))
+            chosen = min(ranks, key=lambda rank: (rank.is_full_for(submission), rank.last_turn))
         else:
-            chosen = _cheapest(reuse, length, pulled=pulled)
+            chosen = _cheapest(reuse, submission, length, pulled=pulled)
         self._turn += 1
         chosen.last_turn = self._turn
         if pulled:
@@ -73,25 +83,40 @@ class Balancer:
         return {key: Matches(submission, same, self._promises) for key, same in alike.items()}
 
 
-def _cheapest(reuse: dict[Rank, Reuse], length: int, *, pulled: bool) -> Rank:
+def _cheapest(
+    reuse: dict[Rank, Reuse], submission: Submission, length: int, *, pulled: bool
+) -> Rank:
     steps = _step_tokens([*reuse])
-    mean = sum(rank.requests for rank in reuse) / len(reuse)
+    passed = {rank: _passed(rank, submission) for rank in reuse}
+    mean = sum(rank.requests - passed[rank].requests for rank in reuse) / len(reuse)
 
     def cost(rank: Rank) -> tuple[bool, bool, float, int]:
         missing = length - reuse[rank].own
         copied = missing if pulled else reuse[rank].tokens - reuse[rank].own
+        requests = rank.requests - passed[rank].requests
+        backlog = rank.backlog - passed[rank].tokens
         tokens = (
             steps[rank.epoch]
             + rank.queued
-            + REQUEST_TOKENS * rank.requests
+            - passed[rank].tokens
+            + REQUEST_TOKENS * requests
             + MISS_WEIGHT * (missing - copied)
             + _copy_weight(rank, pulled=pulled) * copied
-            + OVERFLOW_WEIGHT * max(0, rank.backlog + missing - rank.free_tokens)
+            + OVERFLOW_WEIGHT * max(0, backlog + missing - rank.free_tokens)
         )
-        crowded = rank.requests > CROWDED_FACTOR * mean + CROWDED_EXTRA
-        return rank.full, crowded, tokens, rank.last_turn
+        crowded = requests > CROWDED_FACTOR * mean + CROWDED_EXTRA
+        return rank.is_full_for(submission), crowded, tokens, rank.last_turn
 
     return min(reuse, key=cost)
+
+
+def _passed(rank: RankView, submission: Submission) -> Passed:
+    """Each waiting request is taken to have an equal part of the queued tokens."""
+    waiting = rank.waiting.total
+    if waiting == rank.waiting.held_by(submission.tenant):
+        return NONE_PASSED
+    requests = waiting - rank.waiting.ahead_of(submission)
+    return Passed(requests, rank.queued * requests / waiting)
 
 
 def _copies(rank: RankView) -> bool:

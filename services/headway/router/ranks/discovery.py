@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Generator, Iterable
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from grpc import StatusCode
@@ -12,6 +11,7 @@ from headway.common.errors import RequestError, first_line
 from headway.common.network import rpc
 from headway.common.network.addresses import resolve
 from headway.common.service.process import DETAIL
+from headway.router.ranks.held import Held
 from headway.router.ranks.link import RankLink
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Mesh:
         self.links: dict[str, RankLink] = {}
         self.ready: list[RankLink] = []
         self.has_served = False
-        self.held = 0  # Requests that the router has accepted, and that are at no rank.
+        self.held = Held()
         self.watchers: list[Callable[[], None]] = []  # Called when `ready` changes.
 
     @property
@@ -53,15 +53,6 @@ class Mesh:
         async with asyncio.TaskGroup() as tasks:
             for name in names:
                 tasks.create_task(self._follow(name, tasks))
-
-    @contextmanager
-    def holding(self) -> Generator[None]:
-        """Counts one request as held."""
-        self.held += 1
-        try:
-            yield
-        finally:
-            self.held -= 1
 
     async def wait_for_change(self) -> None:
         if self._closed is None:

@@ -118,6 +118,7 @@ class RankLink(RankView):
         self._coalescer = Coalescer()
         self._ids = itertools.count(1)
         self._outbox: asyncio.Queue[ServeRequest] | None = None  # Two for each request, at most.
+        self._unsent: dict[Account, ServeRequest] = {}  # A call's last, in this turn of the loop.
 
     @property
     def ready(self) -> bool:
@@ -128,9 +129,13 @@ class RankLink(RankView):
         for unread outputs."""
         attempt = Attempt(self, next(self._ids), account)
         self.attempts[attempt.id] = attempt
-        self.sent(attempt.id, tokens)
+        self.sent(attempt.id, tokens, submission.tenant, submission.weight)
         request = ServeRequest(submit=submission)  # A copy.
         request.submit.id = attempt.id
+        if account in self._unsent:
+            self._unsent[account].more = True
+        self._unsent[account] = request
+        asyncio.get_running_loop().call_soon(self._unsent.clear)
         self._send(request)
         return attempt
 

@@ -96,7 +96,7 @@ class RankCollector(Collector):
                 family.add_metric([group], ranks)
             yield family
 
-        waiting = _total(links, "status.load.requests_waiting") + self._mesh.held
+        waiting = _total(links, "status.load.requests_waiting") + self._mesh.held.shares.total
         running = _total(links, "status.load.requests_running")
         blocks = _total(links, "info.worker.capacity.kv_blocks")
         usage = _total(links, "status.load.kv_blocks_in_use") / max(1, blocks)

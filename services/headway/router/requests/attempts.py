@@ -145,7 +145,7 @@ class Attempts:
                 self._attempt = self._submit_for_prefill(ranks)
                 return self._attempt
             async with AsyncExitStack() as turn:  # Never kept while there is no rank to run on.
-                with self._routing.mesh.holding():
+                with self._routing.mesh.held.place(self._original):
                     await turn.enter_async_context(quarantine.turn(self._original.tenant))
                 if ranks := self._usable():
                     self._attempt = self._submit_for_prefill(ranks)
@@ -209,8 +209,9 @@ class Attempts:
         if not mesh.has_served:
             raise RequestError(StatusCode.UNAVAILABLE, mesh.cause)
         self._was_held = True
+        can_give_way = not (self._resumed or self._original.routing.accepted)
         try:
-            with mesh.holding():
+            with mesh.held.place(self._original, self._account if can_give_way else None):
                 async with asyncio.timeout(seconds):
                     while not (ranks := self._usable()):
                         await mesh.wait_for_change()

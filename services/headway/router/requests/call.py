@@ -16,6 +16,7 @@ from headway.common.errors import RequestError, first_line
 from headway.common.service.logs import Fields, call_fields, log_request
 from headway.router.memory import Account, MemoryBudget
 from headway.router.metrics import RequestMetrics
+from headway.router.tenants import UNKNOWN, Tenant, fairness_id_of
 
 MAX_LOGGED_LENGTH = 400
 MAX_TRACEPARENT_LENGTH = 128
@@ -30,7 +31,8 @@ class Call:
     arrived: float  # By time.monotonic.
     traceparent: str
     account: Account
-    tenant: str = ""  # Set once its key has been checked.
+    tenant: Tenant = UNKNOWN  # Until its key has been checked.
+    fairness_id: str = ""
     request_id: str = ""
     started: bool = False  # From then on, each of its completions counts its own outcome.
 
@@ -60,6 +62,7 @@ async def open_call(
         arrived=time.monotonic(),
         traceparent=str(headers.get("traceparent", ""))[:MAX_TRACEPARENT_LENGTH],
         account=Account(budget, lambda: scope.reschedule(0)),
+        fairness_id=fairness_id_of(headers),
     )
     try:
         async with scope:
@@ -69,7 +72,7 @@ async def open_call(
     except BaseException as caught:
         error = call.account.error or as_request_error(caught, call.request_id)
         if not call.started:
-            metrics.ended(error.code.name.lower(), call.tenant)
+            metrics.ended(error.code.name.lower(), call.tenant.name)
         log_failure(error, call.request_id, started=call.started)
         drop_tracebacks(caught)
         raise error.with_traceback(None) from None

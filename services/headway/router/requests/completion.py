@@ -25,6 +25,7 @@ class Completion:
     ) -> None:
         request, submission = prepared.request, prepared.submission
         self._request_id = request.request_id
+        self._tenant = submission.tenant
         self._prompt = submission.prompt_token_ids
         self._scoring = request.HasField("prompt_logprobs")
         self._echo = request.return_prompt_token_ids
@@ -90,7 +91,7 @@ class Completion:
             room_wait_seconds=admission.queue_seconds - admission.step_wait_seconds,
             prefill_seconds=admission.prefill_seconds,
         )
-        self._metrics.first_token(self.timings)
+        self._metrics.first_token(self.timings, self._tenant)
 
     def _account(self, response: GenerateResponse, count: int) -> None:
         now = time.monotonic()

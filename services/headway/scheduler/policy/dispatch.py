@@ -1,12 +1,14 @@
 """Decides when the next batch is formed."""
 
+import math
 from collections.abc import Callable
 
+from headway.common.shares import Shares
 from headway.scheduler.policy.core import Scheduler
 from headway.scheduler.policy.grammars import Grammars
 from headway.scheduler.policy.request import Progress, Request
 from headway.v1.batch_pb2 import Batch, ForwardComplete
-from headway.v1.scheduler_pb2 import Load
+from headway.v1.scheduler_pb2 import Load, Waiting
 from headway.v1.worker_pb2 import AttachResponse
 
 
@@ -36,8 +38,25 @@ class Dispatcher:
         return len(self.scheduler.waiting) + unqueued
 
     @property
+    def unqueued(self) -> list[Request]:
+        """The waiting requests that have yet to join the queue."""
+        for_prefixes = (wait.waiter for wait in self.scheduler.waits.requests.values())
+        return [*self.grammars.pending.values(), *self._held.values(), *for_prefixes]
+
+    def waiting_by_tenant(self) -> Shares:
+        shares = Shares((one.tenant, 1, one.weight) for one in self.unqueued)
+        for name, tenant in self.scheduler.queue.tenants.items():
+            shares.add(name, len(tenant.waiting), tenant.weight)
+        return shares
+
+    @property
     def empty(self) -> bool:
         return not (self.waiting or self._in_flight or self.scheduler.pool.in_use)
+
+    @property
+    def alarm(self) -> float:
+        """When to call `advance`, so that waits for prefixes end even if no step runs."""
+        return math.inf if self._in_flight else self.scheduler.waits.next_due
 
     def load(self) -> Load:
         scheduler = self.scheduler
@@ -45,18 +64,21 @@ class Dispatcher:
         if self._next_is_fixed:  # A new request is too late for the next step too.
             committed = min(backlog, committed + scheduler.budget)
         held = sum(request.remaining for request in self._held.values())
+        waiting = self.waiting_by_tenant().holdings() if self.waiting else []
         return Load(
             requests_waiting=self.waiting,
-            requests_running=scheduler.holding,
+            tenants={name: Waiting(requests=n, weight=weight) for name, n, weight in waiting},
+            requests_running=scheduler.queue.holding,
             kv_blocks_in_use=scheduler.pool.in_use,
             backlog_tokens=backlog + held + self.grammars.backlog,
             committed_tokens=committed,
             step_token_budget=scheduler.budget,
-            step_gap_seconds=scheduler.gap_seconds,
+            step_gap_seconds=scheduler.model.latest.gap_seconds,
             fetch_cost=scheduler.fetch_costs.peer_ratio,
         )
 
-    def submit(self, request: Request, now: float) -> None:
+    def submit(self, request: Request, now: float, *, more: bool = False) -> None:
+        """With `more` on their way, it is for the caller to `advance` once they have come."""
         request.arrival_step = self._last_step
         if self._in_flight:
             self._arrivals[request.id] = request
@@ -67,13 +89,14 @@ class Dispatcher:
         self.scheduler.add(request)
         if self._in_flight and new:
             self._next_is_fixed = self._eager
-        self._advance(now)
+        if not more:
+            self.advance(now)
 
     def cancel(self, request_id: int, now: float) -> None:
         self._held.pop(request_id, None)
         self._arrivals.pop(request_id, None)
         self.scheduler.cancel(request_id)
-        self._advance(now)
+        self.advance(now)
 
     def hear(self, message: AttachResponse, now: float) -> None:
         """Acts on a message about a prefix, a transfer or a mask."""
@@ -87,7 +110,7 @@ class Dispatcher:
                 self.scheduler.transfer_ended(message.transfer_ended, now)
             case "mask_ready":
                 self.scheduler.mask_ready(message.mask_ready)
-        self._advance(now)
+        self.advance(now)
 
     def wake(self, step: int, now: float) -> None:
         if step > self._last_step and not self._in_flight:
@@ -101,17 +124,17 @@ class Dispatcher:
             _, request = self._arrivals.popitem()
             request.step_wait = now - request.arrived
         progress = self.scheduler.complete(result)
-        self._advance(now)
+        self.advance(now)
         return progress
 
-    def _advance(self, now: float) -> None:
+    def advance(self, now: float) -> None:
         """Requests may wait with no step in flight, for blocks that transfers hold."""
         if not self._in_flight:
             if not self._form_batch(now) and self._let_held_in():
                 self._form_batch(now)
-            self.scheduler.saves.start_next()  # Only now, so that requests get their blocks first.
+            self.scheduler.transfers.start_save()  # Only now, so that requests get blocks first.
         if self._in_flight:
-            self.scheduler.start_fetches(self._last_step + 1, now)
+            self.scheduler.queue.start_fetches(self._last_step + 1, now)
 
     def _form_batch(self, now: float, *, even_empty: bool = False) -> bool:
         batch = self.scheduler.form_batch(self._last_step + 1, now, even_empty=even_empty)

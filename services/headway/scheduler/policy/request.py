@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from enum import Enum, auto
 
 from headway.scheduler.policy.lookup import Lookup
 from headway.v1.batch_pb2 import Admission, Outcome
@@ -11,15 +11,13 @@ from headway.v1.sampling_pb2 import Sampling
 from headway.v1.scheduler_pb2 import FirstAdmission, Submission
 from headway.v1.transfer_pb2 import Lease, PrefixHint, Source
 
-Place = tuple[float, int]  # In the queue; see order.py. Ties go to the lower request id.
 
-
-class Jump(NamedTuple):
-    """Says which waiting requests another was admitted ahead of, when they found no blocks."""
-
-    joins: int  # `WaitingQueue.joins` at the time. It passed nobody who joined later.
-    place: Place | None  # It passed every lower one. None if it took an overdue request's turn.
-    ids: frozenset[int]  # It passed these too, whatever their places.
+class Status(Enum):
+    NEW = auto()  # It waits for its grammar, or for a prefix.
+    WAITING = auto()  # For its turn, a place and blocks.
+    FETCHING = auto()
+    RUNNING = auto()
+    ENDED = auto()  # At this rank. A step or a lease may still hold its blocks.
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -43,13 +41,23 @@ class Request(Holder):
     max_length: int
     stop_ids: frozenset[int]
     sampling: Sampling
+    tenant: str
+    weight: float
+    party: str
     priority: int
+    status: Status = Status.NEW  # Only `Queue.move` changes it.
+    since: float  # When it began to wait for its next turn.
+    work: int = 0  # The tokens that it has to compute, as of then. 0 if it needs no turn.
+    ticket: int = 0  # Rises with every change of any request's status.
+    passed: bool = False  # Whether it was admitted ahead of one that found no room.
+    preempted: bool = False  # At least once.
+    accepted: bool  # Its call can no longer be refused.
     salt: str
     arrived: float
     arrival_step: int = 0  # The last step whose batch was formed before it came.
     step_wait: float = 0.0  # Seconds until that step ended.
-    precedence: float = 0.0  # See order.py.
-    computed: int = 0
+    computed: int = 0  # It moves when a chunk ends.
+    chunk: int = 0  # Tokens of its prompt that are on their way through the layers.
     scored: int = 0  # Prompt log-probabilities delivered.
     passed_blocks: int = 0  # Those before `window_blocks`, which its window no longer reaches.
     forks: set[int] = field(default_factory=set)  # Where other prompts part from it, in blocks.
@@ -65,9 +73,6 @@ class Request(Holder):
     fetch_end: int = 0  # The position up to which its latest admission fetches its blocks.
     fetched_lease: bool = False
     deferred: bool = False  # It joins no batch until the worker has its grammar's next mask.
-    preempted: bool = False  # At least once.
-    joined: int = 0  # `WaitingQueue.joins` when it last joined the queue.
-    jump: Jump | None = None  # If its latest admission was out of turn.
     lease: Lease | None = None  # What to keep its blocks under, after its first token.
 
     @staticmethod
@@ -80,7 +85,12 @@ class Request(Holder):
             max_length=len(prompt) + submission.max_tokens,
             stop_ids=frozenset(submission.stop_token_ids),
             sampling=deepcopy(submission.sampling),  # A view would keep the whole message alive.
+            tenant=submission.tenant,
+            weight=submission.weight or 1.0,
+            party=submission.party,
             priority=submission.priority,
+            since=now,
+            accepted=routing.accepted,
             salt=submission.cache_salt,
             arrived=now,
             scored=submission.resumed.scored,
@@ -95,6 +105,11 @@ class Request(Holder):
     def is_taken_over(self) -> bool:
         """Whether another rank has handed it off, and its blocks are still there."""
         return self.source is not None and self.source.HasField("lease")
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether its client has had a token, from any rank."""
+        return len(self.tokens) > self.prompt_length
 
     @property
     def remaining(self) -> int:

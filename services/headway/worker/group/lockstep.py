@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from headway.engine.step import Placement, Step
-from headway.v1.batch_pb2 import Batch, Demand
+from headway.engine.step import Placement, Step, header_of
+from headway.v1.batch_pb2 import Batch
 from headway.v1.exchange_pb2 import PeerMessage, StepHeader
 
 
@@ -68,17 +68,17 @@ class Lockstep:
             return None
         headers = self._headers.setdefault((self.epoch, self._step), {})
         if self._rank not in headers:
-            own = StepHeader(step=self._step, tokens=sum(batch.token_counts), demand=batch.demand)
+            own = header_of(batch, self._step)
             headers[self._rank] = own
             self._tell_peers(PeerMessage(epoch=self.epoch, header=own))
         if len(headers) < len(self.placement.members):
             return None
         self._running = True
-        counts = {member: headers[member].tokens for member in self.placement.members}
-        demand = _add_up([headers[member].demand for member in self.placement.members])
-        return Step(batch, counts, self._step, self.placement, demand)
+        in_order = {member: headers[member] for member in self.placement.members}
+        return Step(batch, in_order, self._step, self.placement)
 
     def complete(self) -> None:
+        """It passes over a step that it did not give, or whose epoch has ended."""
         if not self._running:
             return
         del self._headers[self.epoch, self._step]
@@ -93,13 +93,3 @@ class Lockstep:
 
     def _forget(self, epoch: int) -> None:
         self._headers = {key: got for key, got in self._headers.items() if key[0] != epoch}
-
-
-def _add_up(demands: list[Demand]) -> Demand:
-    return Demand(
-        arrivals=sum(one.arrivals for one in demands),
-        arrival_tokens=[tokens for one in demands if one.arrivals for tokens in one.arrival_tokens],
-        decoding=sum(one.decoding for one in demands),
-        prefill_tokens=sum(one.prefill_tokens for one in demands),
-        prefilling_ranks=sum(one.prefilling_ranks for one in demands),
-    )

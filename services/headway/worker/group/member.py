@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from headway.engine.step import Placement, ProtocolError, Step
+from headway.engine.step import Placement, ProtocolError, Step, header_of
 from headway.v1.batch_pb2 import Batch, ForwardComplete
 from headway.v1.exchange_pb2 import Experts, LayerExperts, PeerMessage, Proposal, Stance
 from headway.v1.worker_pb2 import AttachResponse, Membership
@@ -177,16 +177,16 @@ class Member:
         """The step of `batch`, once every member has a batch for it. `end_step` must follow."""
         if self.batch is None or self._step is not None or self.is_connecting:
             return None
-        if self.batch.sequence_ids or self.lockstep.opened:
+        # A rank whose chunk waits for its peers' slices opens the step too.
+        if self.batch.sequence_ids or self.batch.demand.prefill_tokens or self.lockstep.opened:
             self._step = self.lockstep.take_step(self.batch)
         else:  # The step that it was formed for has gone, with its epoch.
-            self._step = Step(self.batch, {self._rank: 0})
+            self._step = Step(self.batch, {self._rank: header_of(self.batch)})
         return self._step
 
     def end_step(self, result: ForwardComplete | None, cause: str = "") -> None:
         """With no result, the step broke for this `cause`, and its batch will run again."""
         assert self._step is not None
-        was_shared = bool(self._step.tokens)
         self._step = None
         if result is None:
             self.lockstep.leave()
@@ -196,8 +196,7 @@ class Member:
         else:
             self._drop_batch()
             self.session.complete(result)
-            if was_shared:
-                self.lockstep.complete()
+            self.lockstep.complete()
         self._advance()
 
     def end_connecting(self, epoch: int, *, connected: bool) -> None:

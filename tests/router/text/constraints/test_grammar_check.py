@@ -56,6 +56,21 @@ def test_a_cheap_grammar_overtakes_a_burst_of_slow_ones():
     assert asyncio.run(run()) == 0
 
 
+def test_one_tenants_burst_leaves_room_for_anothers_grammar():
+    async def run():
+        checker = GrammarChecker((trial(waiting=4),))
+        grammars = [LLMatcher.grammar_from_regex(f"b{index}") for index in range(6)]
+        burst = [asyncio.create_task(checker.check(one, tenant="flood")) for one in grammars]
+        with pytest.raises(RequestError, match="RESOURCE_EXHAUSTED: 4 constraints"):
+            await burst.pop()
+        await checker.check(CHEAP, tenant="quiet")
+        ended = sum(task.done() for task in burst)
+        await cancel(burst)
+        return ended
+
+    assert asyncio.run(run()) == 1
+
+
 def test_the_oldest_waiter_moves_up_however_many_come_after_it():
     queue, served = grammar_check.TrialQueue(trial()), []
 
@@ -145,7 +160,7 @@ def test_a_failed_check_is_not_held_against_the_grammar(monkeypatch, owner, name
 def test_the_verdict_that_was_used_longest_ago_is_forgotten(monkeypatch):
     checker, tried = GrammarChecker(), []
 
-    async def judge(job, grammar):
+    async def judge(job, grammar, tenant):
         tried.append(grammar)
         return grammar_check.Verdict()
 

@@ -123,7 +123,7 @@ class _ChoicesReply(Reply):
             return self._spell(index, rendered, response, of_choice, of_prompt)
 
         gathered.account.reserve(JSON_GROWTH * gathered.size)
-        text = await self._router.thread_pools.run(gathered.size, spell)
+        text = await self._router.thread_pools.run(gathered.account.tenant, gathered.size, spell)
         gathered.account.release(JSON_GROWTH * gathered.size)
         gathered.clear()
         return text

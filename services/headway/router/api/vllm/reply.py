@@ -60,7 +60,7 @@ class TokenizeReply(Reply):
             }
             return dumps(reply)
 
-        text = await self._router.thread_pools.run(response.ByteSize(), render)
+        text = await self._router.thread_pools.run(call.tenant.name, response.ByteSize(), render)
         await writer.write(text, last=True)
 
 
@@ -73,5 +73,6 @@ class DetokenizeReply(Reply):
 
     async def send(self, call: Call, writer: HttpWriter) -> None:
         text = (await tokenizing.detokenize(self._router, self._asked, call, field="tokens")).text
-        reply = await self._router.thread_pools.run(len(text), partial(dumps, {"prompt": text}))
+        render = partial(dumps, {"prompt": text})
+        reply = await self._router.thread_pools.run(call.tenant.name, len(text), render)
         await writer.write(reply, last=True)

@@ -31,7 +31,7 @@ class VllmService:
 
     async def _generate(self, request: Any, call: Call, writer: GrpcWriter) -> None:
         call.request_id = request.request_id
-        name = call.tenant, request.request_id  # No tenant can abort another's request.
+        name = call.tenant.name, request.request_id  # No tenant can abort another's request.
         aborted = self._aborts.setdefault(name, asyncio.Event())
         call.account.admit(request.ByteSize())  # It stays beside its translation.
         self._last_call = time.time()
@@ -62,7 +62,7 @@ class VllmService:
     async def Abort(self, request: Any, context: Context) -> Any:
         async with grpc_call(self._router, context) as call:
             for request_id in request.request_ids:
-                if aborted := self._aborts.pop((call.tenant, request_id), None):
+                if aborted := self._aborts.pop((call.tenant.name, request_id), None):
                     aborted.set()
         return vllm.AbortResponse()
 
@@ -106,5 +106,5 @@ class VllmService:
             timestamp=datetime.now(UTC).isoformat(),
             version=f"headway {version('headway')}",
             dp_rank_count=1,
-            loads=[messages.load(mesh.ready, mesh.held)],
+            loads=[messages.load(mesh.ready, mesh.held.shares.total)],
         )

@@ -3,7 +3,8 @@ keep it busy for minutes. Only one that has passed reaches a worker. GBNF is con
 the same way, since that can take minutes too.
 
 A grammar gets a quick trial, and a full one only if that was not enough. Each has its own queue, so
-a cheap grammar never waits for the whole check of a costly one.
+a cheap grammar never waits for the whole check of a costly one. Each tenant has its own
+queues too, and their first grammars take turns.
 """
 
 import asyncio
@@ -31,7 +32,7 @@ class Limits(NamedTuple):
     processes: int
     cpu_seconds: float  # For each process, as is the memory.
     memory_bytes: int
-    waiting: int
+    waiting: int  # Of each tenant.
 
 
 QUICK = Limits(processes=2, cpu_seconds=1, memory_bytes=192 << 20, waiting=1024)
@@ -59,7 +60,7 @@ class TrialQueue:
     tried soon, and the oldest still moves up."""
 
     def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+        self._limits = limits
         self._free = limits.processes
         self._waiting: deque[asyncio.Event] = deque()
         self._ends = cycle([self._waiting.pop, self._waiting.popleft])
@@ -70,7 +71,7 @@ class TrialQueue:
         if self._free:
             self._free -= 1
             granted.set()
-        elif (count := len(self._waiting)) < self.limits.waiting:
+        elif (count := len(self._waiting)) < self._limits.waiting:
             self._waiting.append(granted)
         else:
             full = f"{count} constraints as costly as this one are waiting to be checked"
@@ -90,34 +91,35 @@ class TrialQueue:
 
 class GrammarChecker:
     def __init__(self, trials: tuple[Limits, ...] = (QUICK, FULL)) -> None:
-        self._queues = [TrialQueue(limits) for limits in trials]
+        self._trials = [(limits, asyncio.Semaphore(limits.processes)) for limits in trials]
+        self._queues = WeakValueDictionary[tuple[str, Limits], TrialQueue]()  # By tenant and trial.
         self._locks = WeakValueDictionary[bytes, asyncio.Lock]()  # One for each grammar in hand.
         self._verdicts: dict[Job, dict[bytes, Verdict]] = defaultdict(dict)  # The oldest first.
 
-    async def check(self, grammar: str, salt: str = "") -> int:
+    async def check(self, grammar: str, salt: str = "", tenant: str = "") -> int:
         """The bytes that it takes once compiled. Raises RequestError."""
-        return (await self._passed("compile", grammar, salt)).size
+        return (await self._passed("compile", grammar, salt, tenant)).size
 
     async def usable(
-        self, grammar: str, simpler: Callable[[], str], salt: str = ""
+        self, grammar: str, simpler: Callable[[], str], salt: str = "", tenant: str = ""
     ) -> tuple[str, int]:
         """The grammar, or else the simpler one, with its bytes. Raises RequestError."""
         try:
-            return grammar, await self.check(grammar, salt)
+            return grammar, await self.check(grammar, salt, tenant)
         except RequestError as error:
             if error.code is not StatusCode.INVALID_ARGUMENT:
                 raise
         grammar = await asyncio.to_thread(simpler)
-        return grammar, await self.check(grammar, salt)
+        return grammar, await self.check(grammar, salt, tenant)
 
-    async def as_lark(self, grammar: str, salt: str = "") -> str:
+    async def as_lark(self, grammar: str, salt: str = "", tenant: str = "") -> str:
         """A client's grammar, which is in Lark or in GBNF. Raises RequestError."""
         check_size([grammar])
         if _IS_LARK.search(grammar):
             return grammar
-        return (await self._passed("convert", grammar, salt)).lark
+        return (await self._passed("convert", grammar, salt, tenant)).lark
 
-    async def _passed(self, job: Job, grammar: str, salt: str) -> Verdict:
+    async def _passed(self, job: Job, grammar: str, salt: str, tenant: str) -> Verdict:
         """Only a fault of the grammar itself is remembered, and not a failure to check it.
         A quick answer shows that somebody sent it, so a verdict is shared as a cached prefix is."""
         key = hashlib.sha256(f"{job} {salt}\n{grammar}".encode()).digest()
@@ -125,7 +127,7 @@ class GrammarChecker:
         try:
             # Of the requests with one grammar, the first has it tried. If it leaves, the next does.
             async with asyncio.timeout(CHECK_SECONDS), self._locks.setdefault(key, asyncio.Lock()):
-                verdict = verdicts.pop(key, None) or await self._judge(job, grammar)
+                verdict = verdicts.pop(key, None) or await self._judge(job, grammar, tenant)
                 verdicts[key] = verdict
         except TimeoutError:
             late = f"the router is too busy to check the constraint within {CHECK_SECONDS} s"
@@ -140,12 +142,13 @@ class GrammarChecker:
             raise invalid(f"the constraint cannot be used: {verdict.fault}")
         return verdict
 
-    async def _judge(self, job: Job, grammar: str) -> Verdict:
-        for queue in self._queues:
-            async with queue.turn():
-                status, printed, complaint = await _probe(job, grammar, queue.limits)
+    async def _judge(self, job: Job, grammar: str, tenant: str) -> Verdict:
+        for limits, processes in self._trials:
+            queue = self._queues.setdefault((tenant, limits), TrialQueue(limits))
+            async with queue.turn(), processes:
+                status, printed, complaint = await _probe(job, grammar, limits)
             if status == -signal.SIGPROF:
-                cause = f"it takes over {queue.limits.cpu_seconds:g} s to compile"
+                cause = f"it takes over {limits.cpu_seconds:g} s to compile"
             elif status == -signal.SIGABRT:  # Out of memory.
                 cause = TOO_LARGE
             elif status == -signal.SIGSEGV:  # Out of stack, which is the same in every trial.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from headway.common.steps.block_hash import extend_hashes
+from headway.common.steps.block_hash import MIN_SHARED_TOKENS, extend_hashes
 from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.cache.states import States
 from headway.scheduler.policy.cache.windows import Windows
@@ -60,6 +60,13 @@ class BlockManager:
         """If it were admitted now."""
         claim = self._claim(request)
         return len(request.tokens) - (claim.fetch_end or len(claim.cached) * self.block_size)
+
+    def is_overtaken(self, request: Request) -> bool:
+        """Whether another has computed so much more of its prompt that it should start afresh."""
+        following = request.hashes[request.computed // self.block_size :][:1]
+        if request.chunk or not self.pool.lookup(following):
+            return False
+        return request.remaining - self.tokens_to_compute(request) >= MIN_SHARED_TOKENS
 
     def hold(self, id: int, hashes: list[bytes]) -> Holder:
         """Keeps a whole hit from being evicted, until the result is released. See `can_hold`."""

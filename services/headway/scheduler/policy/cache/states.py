@@ -18,15 +18,18 @@ class States:
     the target at `computed` takes over. A state at a block boundary is *saved*: it stays in the
     pool under that block's hash, and any number of requests can start from it.
 
-    Only `capacity` requests hold slots at once, so that a step always finds those that it needs.
+    Each holder has a claim to some slots, so that a step always finds those that it needs.
     """
 
     def __init__(self, slots: int, block_size: int, *, caching: bool) -> None:
         self.pool = BlockPool(slots, watched=False)
-        self.capacity = slots // SLOTS_PER_REQUEST
         self._block_size = block_size
         self._caching = caching
-        self._holders: set[int] = set()
+        self._claims: dict[int, int] = {}  # By holder.
+
+    @property
+    def _unclaimed(self) -> int:
+        return self.pool.size - sum(self._claims.values())
 
     def longest_hit(self, hashes: list[bytes], cached: int) -> int:
         """The most blocks, up to `cached`, after which a state is saved."""
@@ -35,12 +38,14 @@ class States:
 
     def would_admit(self, preempted: Collection[Holder]) -> bool:
         """During a step, the states that it saves may take every free slot."""
-        has_place = len(self._holders) - len(preempted) < self.capacity
+        has_place = (
+            self._unclaimed + sum(self._claims[one.id] for one in preempted) >= SLOTS_PER_REQUEST
+        )
         return has_place and self.pool.available > 0
 
     def admit(self, request: Request) -> None:
         """It starts from the state saved at `computed`, or fetches the one at `fetch_end`."""
-        self._holders.add(request.id)
+        self._claims[request.id] = SLOTS_PER_REQUEST
         if request.fetch_end:
             request.state_targets = {request.fetch_end: self.pool.take_one()}
         elif request.computed:
@@ -48,19 +53,27 @@ class States:
 
     def hold(self, holder: Holder, digest: bytes) -> None:
         """Keeps the state that is saved under this hash."""
-        self._holders.add(holder.id)
+        self._claims[holder.id] = SLOTS_PER_REQUEST
         [holder.state_slot] = self.pool.take(self.pool.lookup([digest]), 0)
 
     def plan(self, counts: dict[Request, int], batch: Batch) -> None:
-        """Gives each request the slots that its step writes, and tells the worker."""
-        for request, count in counts.items():
+        """Gives each request the slots that its step writes, and tells the worker. A chunk keeps
+        its slots from slice to slice, so it must claim them."""
+        fresh = {request: count for request, count in counts.items() if not request.state_targets}
+        for request, count in fresh.items():
             for position in self._may_stand(request, count):
                 request.state_targets[position] = self.pool.take_one()
+        first_sliced = len(counts) - batch.slice.sequences
         first_row = 0
-        for request, count in counts.items():
-            for position in self._worth_saving(request, count):
-                if position not in request.state_targets and self.pool.available:
+        for index, (request, count) in enumerate(counts.items()):
+            for position in self._worth_saving(request, count) if request in fresh else ():
+                claims = (
+                    index >= first_sliced and len(request.state_targets) + 1 >= SLOTS_PER_REQUEST
+                )
+                has_room = self.pool.available and (not claims or self._unclaimed)
+                if position not in request.state_targets and has_room:
                     request.state_targets[position] = self.pool.take_one()
+                    self._claims[request.id] += claims
             batch.states.sources.append(-1 if request.state_slot is None else request.state_slot)
             for position, slot in request.state_targets.items():
                 batch.states.target_rows.append(first_row + position - request.computed - 1)
@@ -69,6 +82,7 @@ class States:
 
     def advance(self, request: Request) -> None:
         """Its targets have been written, and `computed` says how many of its tokens stand."""
+        self._claims[request.id] = SLOTS_PER_REQUEST
         targets = request.state_targets
         request.state_targets = {}
         written = sorted(targets.items())
@@ -82,7 +96,7 @@ class States:
                 self.pool.release([slot])
 
     def release(self, holder: Holder) -> None:
-        self._holders.discard(holder.id)
+        self._claims.pop(holder.id, None)
         self._release_state(holder)
         self.pool.release([*holder.state_targets.values()])
         holder.state_targets = {}

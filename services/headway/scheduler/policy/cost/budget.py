@@ -1,152 +1,144 @@
-"""How many tokens a batch may hold."""
+"""How much of its prompts a batch may hold, and how thinly a long prompt is sliced."""
 
 import math
+from bisect import bisect_right
 from typing import NamedTuple
 
+from headway.common.steps.cost import context
 from headway.common.steps.limits import BUDGET_CEILING
-from headway.scheduler.policy.cost.arrivals import Arrivals
-from headway.scheduler.policy.cost.step_times import Costs, StepTimes
-from headway.scheduler.policy.cost.ttft_model import best_chunk
+from headway.scheduler.policy.cost.model import CostModel
+from headway.scheduler.policy.cost.traffic import Traffic
 from headway.scheduler.settings import Scheduling
-from headway.v1.batch_pb2 import Demand, ForwardComplete
+from headway.v1.batch_pb2 import Capacity, Demand, Work
 
-FLOOR = 32  # Prefill tokens that a batch may have, however slow steps are.
+FLOOR = 32  # Prompt tokens that a batch may have, however slow steps are.
 START = 64  # Before any step has been timed.
-GROWTH = 8  # A budget is at most this many times the largest batch that has been timed.
-NEWEST_GAP_WEIGHT = 0.125
-PLAN_SECONDS = 0.25  # How long a plan is kept. Making one takes about a millisecond.
+GROWTH = 8  # A step has at most so many times the tokens, or the context, of a timed one.
+PLAN_SECONDS = 0.25  # How long the best size is kept. Finding it takes about a millisecond.
+
+LEAST_SLICE_SECONDS = 0.02
+SLICED_STEP = 0.7  # Of a short prompt's time. One that waits for all of it takes under twice that.
+LONG_SLICES = 2
+# A slice lasts at least so many times what a further step costs: its gap, and its streams.
+GAPS_ALONE, GAPS_IN_COMPANY = 60, 8
+STREAMS, STREAMS_IF_CONTESTED = 1.8, 0.6
 
 
 class Plan(NamedTuple):
-    costs: Costs  # The fixed cost includes the gap between steps, and the requests that decode.
-    chunk: int  # Prompt tokens in a full batch, or in a full step if the ranks share their cores.
-    most: int  # Prompt tokens that a step has time for.
-    expires: float
+    """For the prompts of one batch. Times are for going through all the layers."""
+
+    tokens: int
+    seconds: float
+    per_token: float
+    per_position: float
+    reading: float  # Of the weights that the group's streams leave unread.
+    slice_seconds: float
+    long_seconds: float  # A prompt that takes longer than this is *long*.
+    chunk_seconds: float
+    chunk_tokens: int  # For one long prompt.
+    is_contested: bool  # If so, all the prompts of a tenant with a backlog count as long.
+
+    def cost(self, start: int, tokens: int) -> float:
+        return self.per_token * tokens + self.per_position * context(start, tokens)
+
+    def fitting(self, start: int, tokens: int, seconds: float, least: int = FLOOR) -> int:
+        """How many of these tokens take no longer than that, but no fewer than the `least`."""
+        in_time = bisect_right(range(1, tokens + 1), seconds, key=lambda n: self.cost(start, n))
+        return max(in_time, min(least, tokens))
 
 
-def make_budget(settings: Scheduling) -> "TimedBudget | FirstTokenBudget":
-    if settings.target_step_ms:
-        return TimedBudget(settings.target_step_ms / 1000)
-    return FirstTokenBudget(settings.max_step_ms / 1000)
+class Budget:
+    """Sizes steps for the lowest mean time to first token, unless flags say otherwise. It goes by
+    what the whole group has had, and not by its own queue: a step lasts as long as its largest
+    batch, so all ranks must choose alike."""
 
+    def __init__(self, settings: Scheduling, model: CostModel, capacity: Capacity) -> None:
+        self._settings = settings
+        self._model = model
+        self._capacity = capacity
+        self.traffic = Traffic()
+        self._best, self._best_of, self._expires = FLOOR, 0, 0.0  # Of at most so many tokens.
 
-class Peers:
-    """What the latest step told of the other ranks' prompts."""
+    def plan(self, own: Demand, streams_context: int, now: float) -> Plan:
+        """`own` has the streams of the coming batch, and the prompts that it could take."""
+        settings, model, cost = self._settings, self._model, self._model.cost()
+        group, capacity = model.latest.group_demand, self._capacity
+        work = model.work(own.decoding, streams_context, model.peers.decoding)
+        streams = cost.seconds(work)
+        reading = cost.seconds(Work(layers=1 - work.layers, experts=1 - work.experts))
+        sharers = 1 + (model.peers.prefilling_ranks if group.prefill_tokens else 0)
+        per_token = (cost.token_us + cost.shared_token_us * sharers / model.latest.ranks) / 1e6
+        longest = (settings.target_step_ms or settings.max_step_ms) / 1e3 - model.gap - streams
+        longest = max(longest, 1e-6)
+        is_contested = bool(own.contested_ranks or group.contested_ranks)
+        aim, chunk_seconds = self._slicing(streams, reading, longest, now, contested=is_contested)
+        # Until longer contexts have been timed, their arithmetic says what they cost at least.
+        untimed = min(aim, longest) / (GROWTH * model.most_context + 1)
+        least = min(untimed, per_token * capacity.position_share)
+        per_position = max(cost.context_ns / 1e9, least)
 
-    def __init__(self) -> None:
-        self.tokens = 0  # That they have yet to compute.
-        self.sharers = 1  # This rank, and those that are likely to have a prompt in the next step.
-
-    def observe(self, result: ForwardComplete, own: Demand) -> None:
-        """`own` is this rank's part of the result's `group_demand`."""
-        group = result.group_demand
-        self.tokens = max(0, group.prefill_tokens - own.prefill_tokens)
-        self.sharers = 1 + max(0, group.prefilling_ranks - own.prefilling_ranks)
-
-    def forget_if_idle(self, own_tokens: int) -> None:
-        """With no prompt left anywhere, the next step may be far off, and this one no guide."""
-        if not own_tokens and not self.tokens:
-            self.sharers = 1
-
-
-class TimedBudget:
-    """Makes a full step take about `target_seconds`.
-
-    It estimates how many tokens the whole group gets through in the target time. Scaling a step's
-    tokens by target / duration never overshoots while cost per token falls with size, and settles
-    where the duration meets the target, whatever a step's fixed cost is.
-    """
-
-    def __init__(self, target_seconds: float) -> None:
-        self._target = target_seconds
-        self._group_tokens = float(START)
-        self._peers = Peers()
-
-    def tokens(self, decoding: int, prefill_tokens: int, now: float) -> int:
-        self._peers.forget_if_idle(prefill_tokens)
-        share = round(self._group_tokens / self._peers.sharers)
-        return max(min(share, BUDGET_CEILING), decoding + FLOOR)
-
-    def observe(self, result: ForwardComplete, own: Demand) -> None:
-        total, seconds = sum(result.group_token_counts), result.seconds
-        self._peers.observe(result, own)
-        if total <= 0 or seconds <= 0:
-            return
-        reach = min(total * self._target / seconds, BUDGET_CEILING * len(result.group_token_counts))
-        # A small, quick step is mostly fixed cost: it can raise the estimate, but not lower it.
-        if reach > self._group_tokens or 2 * total >= self._group_tokens or seconds > self._target:
-            self._group_tokens += (reach - self._group_tokens) / 2
-
-
-class FirstTokenBudget:
-    """Sizes steps for the lowest mean time to first token.
-
-    Every rank of a group sees the same steps and the same arrivals, so all choose the same size.
-    That matters, since a step lasts as long as its largest batch.
-    """
-
-    def __init__(self, longest_seconds: float) -> None:
-        self._longest = longest_seconds
-        self._times = StepTimes()
-        self._arrivals = Arrivals()
-        self._plan: Plan | None = None
-        self._latest_batch = math.inf  # When it was formed,
-        self._previous_batch = math.inf  # and the one before. Its arrivals came in between.
-        self._ranks = 1
-        self._decoding = 0  # Requests, in the whole group.
-        self._peers = Peers()
-        self._gap = 0.0  # Seconds between two steps, as a running mean.
-        self._work_left = False  # After the latest step. If so, the next gap holds no idle time.
-
-    def tokens(self, decoding: int, prefill_tokens: int, now: float) -> int:
-        self._previous_batch = min(self._latest_batch, now)
-        self._latest_batch = now
-        self._peers.forget_if_idle(prefill_tokens)
-        # A step that only decodes has no use for a new plan, which would lengthen the gap.
-        if prefill_tokens and (self._plan is None or now >= self._plan.expires):
-            self._plan = self._make_plan(now)
-        chunk = START if self._plan is None else self._chunk(self._plan, prefill_tokens)
-        return max(min(decoding + chunk, BUDGET_CEILING), decoding + FLOOR)
-
-    def observe(self, result: ForwardComplete, own: Demand) -> None:
-        group = result.group_demand
-        if max(result.group_token_counts, default=0) > self._times.most_tokens:
-            self._plan = None  # It was made with less knowledge of large steps.
-        self._times.observe(result.group_token_counts, result.seconds)
-        if self._work_left:
-            self._gap += NEWEST_GAP_WEIGHT * (result.gap_seconds - self._gap)
-        self._work_left = group.prefill_tokens > 0
-        self._arrivals.add(
-            group.arrivals, group.arrival_tokens, self._previous_batch, self._latest_batch
+        known = max(START, model.most_tokens) * (GROWTH if model.most_tokens else 1)
+        ceiling, seconds = BUDGET_CEILING - own.decoding, longest - reading
+        tokens = max(FLOOR, round(min(seconds / per_token, known, ceiling)))
+        if not settings.target_step_ms and model.most_tokens:
+            tokens = self._quickest(tokens, model.gap + streams + reading, own.prefill_tokens, now)
+        chunk = round(min(known * capacity.layers, ceiling)) if chunk_seconds > aim else tokens
+        if settings.max_step_tokens:
+            tokens = chunk = settings.max_step_tokens - own.decoding
+            seconds = chunk_seconds = math.inf
+        return Plan(
+            tokens=tokens,
+            seconds=seconds,
+            per_token=per_token,
+            per_position=per_position,
+            reading=reading,
+            slice_seconds=aim,
+            # A prompt is no longer for the share of the cores that its peers take.
+            long_seconds=LONG_SLICES * aim * (1 if model.are_ranks_apart else sharers),
+            chunk_seconds=chunk_seconds - reading,
+            chunk_tokens=chunk,
+            is_contested=is_contested,
         )
-        self._ranks = max(1, len(result.group_token_counts))
-        self._decoding = group.decoding
-        self._peers.observe(result, own)
 
-    def _make_plan(self, now: float) -> Plan | None:
-        costs = self._times.fit()
-        traffic = self._arrivals.traffic()
-        if costs is None or traffic is None:
-            return None
-        servers = 1 if costs.shared else self._ranks
-        costs = costs._replace(fixed=self._gap + costs.seconds(self._decoding / servers))
-        in_time = (self._longest - costs.fixed) / costs.per_token
-        batches = self._ranks if costs.shared else 1  # That divide a chunk among them.
-        most = max(FLOOR, round(min(in_time, batches * self._largest_batch())))
-        chunk = best_chunk(traffic, costs, servers, FLOOR, most)
-        return Plan(costs, chunk, most, now + PLAN_SECONDS)
+    def _slicing(
+        self, streams: float, reading: float, longest: float, now: float, *, contested: bool
+    ) -> tuple[float, float]:
+        """The time of a slice, and of a chunk. A chunk leaves room for the thinnest slices."""
+        settings, model, cost = self._settings, self._model, self._model.cost()
+        if settings.slice_ms:
+            aim = min(settings.slice_ms / 1e3, longest)
+            return aim, aim * self._capacity.layers
+        if settings.slice_ms == 0 or settings.target_step_ms or not model.most_tokens:
+            return math.inf, math.inf
+        short = cost.seconds(model.work(FLOOR))
+        thinnest = max(SLICED_STEP * short - streams, LEAST_SLICE_SECONDS)
+        is_calm = streams < short / 2 and self.traffic.is_calm(short)
+        # Ranks with a device each must line their slices up, and so wait for one another.
+        slices = 1 if model.are_ranks_apart and not is_calm else self._capacity.layers
+        if contested:
+            repeated = reading if slices == 1 else 0  # In every step.
+            least = repeated + STREAMS_IF_CONTESTED * (streams + repeated)
+            aim = min(max(thinnest, least), longest)
+            return aim, aim * slices
+        has_company = streams or self.traffic.has_had_a_short_prompt(now)
+        # Once the streams take as long as a short prompt, thin slices would only slow everybody.
+        for_streams = STREAMS * streams * short / (short - streams) if streams < short else math.inf
+        least = max(for_streams, model.gap * (GAPS_IN_COMPANY if has_company else GAPS_ALONE))
+        aim = max(thinnest, least * max(1, model.latest.group_demand.prompts))
+        if slices == 1 or for_streams >= longest:
+            return math.inf, math.inf
+        return min(aim, longest), min(max(thinnest, for_streams), longest) * slices
 
-    def _chunk(self, plan: Plan, own_tokens: int) -> int:
-        """The plan is for steady traffic. A burst is cleared sooner by several chunks a step."""
-        costs = plan.costs
-        waiting = own_tokens + self._peers.tokens
-        if not costs.shared:
-            waiting = max(own_tokens, waiting // self._ranks)
+    def _quickest(self, most: int, fixed: float, waiting: int, now: float) -> int:
+        """The best size is for steady traffic. A backlog is cleared sooner by a multiple of it."""
+        latest, cost = self._model.latest, self._model.cost()
+        per_token = (cost.token_us + cost.shared_token_us) / 1e6
+        if now >= self._expires or most > 2 * self._best_of:
+            sizes = range(FLOOR, most + 1)
+            self._best = self.traffic.best_tokens(sizes, fixed, per_token, latest.ranks)
+            self._best_of, self._expires = most, now + PLAN_SECONDS
+        if self._model.peers.prefilling_ranks:
+            waiting = latest.group_demand.prefill_tokens // latest.group_demand.prefilling_ranks
         # The waiting prompts end soonest, on average, with steps of this many tokens.
-        for_burst = math.sqrt(waiting * costs.fixed / costs.per_token)
-        tokens = min(plan.chunk * max(1, int(for_burst / plan.chunk)), plan.most)
-        sharers = self._peers.sharers if costs.shared else 1
-        return min(tokens // sharers, self._largest_batch())
-
-    def _largest_batch(self) -> int:
-        return min(GROWTH * max(START, self._times.most_tokens), BUDGET_CEILING)
+        for_backlog = math.sqrt(waiting * fixed / per_token)
+        return min(self._best * max(1, round(for_backlog / self._best)), most)

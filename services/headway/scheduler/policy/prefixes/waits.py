@@ -1,35 +1,35 @@
 """What a new request waits for to get its prefix, and the answers to peers that ask for one."""
 
+import math
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from headway.common.steps.block_hash import MIN_SHARED_TOKENS
 from headway.scheduler.policy.cache.block_manager import BlockManager
 from headway.scheduler.policy.cost.fetch_costs import FetchCosts
 from headway.scheduler.policy.prefixes.transfers import Transfers
-from headway.scheduler.policy.queue import order
 from headway.scheduler.policy.request import Request
 from headway.v1.transfer_pb2 import Find, Found, Inquiry
 from headway.v1.worker_pb2 import CommandRequest
 
-PATIENCE = 2  # A request follows a leader that is up to this many times as long as itself.
-
-Waiter = TypeVar("Waiter", Request, Inquiry)
+Waiter = TypeVar("Waiter", bound=Request | Inquiry)
 
 
-class Wait(NamedTuple, Generic[Waiter]):
+@dataclass(slots=True)
+class Wait(Generic[Waiter]):
     waiter: Waiter
-    leader: Request
-    blocks: int  # The leading ones, which it expects the leader to bring.
+    leader: Request  # The waiter itself, while the worker looks for its prefix elsewhere.
+    start: int  # The positions that the leader is to bring.
+    end: int
+    since: float = math.inf  # The first batch that the waiter could have been in.
+    due: float = 0.0  # When to look at the leader's progress again.
 
 
 class Waits:
-    """A *leader* is a request that will compute or fetch its prompt. Another request, or a peer,
-    *follows* it until it has come past the blocks that they share, or has left, and then starts
-    afresh. A leader waits too, for itself, while the worker looks for its prefix elsewhere.
-
-    A request that waits is not in the queue, and holds no blocks.
-    """
+    """A block's *leader* is the request that last set out to compute or fetch it. Another request,
+    or a peer, *follows* the leader, and holds no blocks meanwhile. It gives up once it has lost as
+    much time as computing the prefix would take. The leader's work on that prefix is no loss."""
 
     def __init__(
         self,
@@ -38,87 +38,58 @@ class Waits:
         costs: FetchCosts,
         command: Callable[[CommandRequest], None],
         has_store: bool,
+        overdue_seconds: float,
     ) -> None:
         self._blocks = blocks
         self._transfers = transfers
         self._costs = costs
         self._command = command
         self._has_store = has_store
+        self._overdue_seconds = overdue_seconds
         self._size = blocks.block_size
-        self._crowded = False
         self._leaders: dict[int, Request] = {}
-        self._leader_of: dict[bytes, Request] = {}  # By block. The latest request takes it over.
+        self._leader_of: dict[bytes, Request] = {}  # By block.
         self.requests: dict[int, Wait[Request]] = {}
         self._peers: dict[int, Wait[Inquiry]] = {}
 
     @property
     def backlog(self) -> int:
         """The tokens that the requests are likely to compute."""
-        waits = self.requests.values()
-        return sum(len(wait.waiter.tokens) - wait.blocks * self._size for wait in waits)
+        return sum(len(wait.waiter.tokens) - wait.end for wait in self.requests.values())
 
-    def begin(self, request: Request, now: float) -> bool:
+    @property
+    def next_due(self) -> float:
+        dues = (wait.due for waits in (self.requests, self._peers) for wait in waits.values())
+        return min(dues, default=math.inf)
+
+    def begin(self, request: Request, now: float, *, follow: bool = True) -> bool:
         """Returns whether it joins the queue at once."""
-        if request.source is not None or len(request.tokens) < MIN_SHARED_TOKENS:
+        if request.is_taken_over or len(request.tokens) < MIN_SHARED_TOKENS:
             return True
         hashes = self._blocks.reusable_hashes(request)
-        cached = self._blocks.longest_hit(hashes)
-        if (len(hashes) - cached) * self._size < MIN_SHARED_TOKENS:
-            return True
-        wait = self._behind_leader(request, hashes, cached)
-        if wait is not None and self._is_worth_following(wait.leader, request, cached):
-            _follow(wait, self.requests)
+        if follow and (wait := self._behind_leader(request, hashes)):
+            self._follow(wait, self.requests)
         else:
-            self._leaders[request.id] = request
-            self._leader_of |= dict.fromkeys(request.hashes[cached:], request)
-            self._look_elsewhere(request, hashes, cached, now)
+            self.lead(request)
+            self._look_elsewhere(request, hashes, now)
         return request.id not in self.requests
 
-    def on_found(self, found: Found, now: float) -> Request | None:
-        """Returns the request, which joins the queue, unless it has been cancelled."""
-        if (wait := self.requests.pop(found.id, None)) is None:
-            return None
-        request = wait.waiter
-        hashes = self._blocks.reusable_hashes(request)
-        gain = (found.blocks - self._blocks.longest_hit(hashes)) * self._size
-        source = found.source.WhichOneof("kind")
-        if source and found.blocks <= len(hashes) and self._pays(source, gain, now):
-            request.source = found.source
-            request.source_tokens = found.blocks * self._size
-            request.forks.add(found.blocks)
-        return request
-
-    def on_inquiry(self, inquiry: Inquiry) -> None:
-        if inquiry.HasField("fetch"):
-            if not self._transfers.lend([*inquiry.fetch.hashes], inquiry.id):
-                self._command(CommandRequest(answer=Found(id=inquiry.id)))
-            return
-        hashes = [*inquiry.find.hashes]
-        cached = self._blocks.longest_hit(hashes)
-        wait = self._behind_leader(inquiry, hashes, cached) if inquiry.find.wait else None
-        if wait is not None and self._may_keep_a_peer(wait):
-            _follow(wait, self._peers)
+    def steps_aside(self, request: Request) -> bool:
+        """At its turn in the queue, it follows a leader that has got its blocks meanwhile."""
+        if request.drawn or request.is_taken_over:
+            return False
+        wait = self._behind_leader(request, self._blocks.reusable_hashes(request))
+        if wait is not None and wait.leader.blocks:
+            self._follow(wait, self.requests)
         else:
-            self._command(CommandRequest(answer=Found(id=inquiry.id, blocks=cached)))
+            self.lead(request)
+        return request.id in self.requests
 
-    def end_due(self, now: float) -> list[Request]:
-        """Returns the followers that join the queue. They go before peers, whom they may lead."""
-        ready = []
-        for wait in [*self.requests.values()]:
-            if wait.leader is not wait.waiter and self._is_over(wait):
-                del self.requests[wait.waiter.id]
-                if self.begin(wait.waiter, now):
-                    ready.append(wait.waiter)
-        self.answer_peers(crowded=self._crowded)
-        return ready
-
-    def answer_peers(self, *, crowded: bool) -> None:
-        """The rank is `crowded` while requests wait for room here."""
-        self._crowded = crowded
-        for wait in [*self._peers.values()]:
-            if self._is_over(wait) or not self._may_keep_a_peer(wait):
-                del self._peers[wait.waiter.id]
-                self.on_inquiry(wait.waiter)
+    def lead(self, request: Request) -> None:
+        if not request.drawn:
+            self._leaders[request.id] = request
+            ahead = request.hashes[request.computed // self._size :]
+            self._leader_of |= dict.fromkeys(ahead, request)
 
     def forget(self, request_id: int) -> None:
         """It waits and leads no longer."""
@@ -128,54 +99,85 @@ class Waits:
                 if self._leader_of.get(digest) is leader:
                     del self._leader_of[digest]
 
-    def _behind_leader(
-        self, waiter: Waiter, hashes: list[bytes], cached: int
-    ) -> Wait[Waiter] | None:
+    def on_found(self, found: Found, now: float) -> Request | None:
+        """Returns the request, which joins the queue, unless it has been cancelled or given up."""
+        if (wait := self.requests.get(found.id)) is None or wait.leader is not wait.waiter:
+            return None
+        request = self.requests.pop(found.id).waiter
+        hashes = self._blocks.reusable_hashes(request)
+        start, end = self._blocks.longest_hit(hashes) * self._size, found.blocks * self._size
+        source = found.source.WhichOneof("kind")
+        if source and found.blocks <= len(hashes) and self._pays(source, start, end, now):
+            request.source, request.source_tokens = found.source, end
+            request.forks.add(found.blocks)
+        return request
+
+    def on_inquiry(self, inquiry: Inquiry, *, follow: bool = True) -> None:
+        hashes = [*inquiry.find.hashes]
+        if inquiry.HasField("fetch") and self._transfers.lend([*inquiry.fetch.hashes], inquiry.id):
+            return
+        if follow and inquiry.find.wait and (wait := self._behind_leader(inquiry, hashes)):
+            self._follow(wait, self._peers)
+        else:
+            found = Found(id=inquiry.id, blocks=self._blocks.longest_hit(hashes))
+            self._command(CommandRequest(answer=found))
+
+    def end_due(self, now: float) -> list[Request]:
+        """Before each batch: returns the requests that join the queue. They go before peers, whom
+        they may lead."""
+        ready = []
+        for waits in self.requests, self._peers:
+            for wait in [*waits.values()]:
+                waiter, leader = wait.waiter, wait.leader
+                is_over = 0 < wait.end <= leader.computed or leader.id not in self._leaders
+                if not is_over and self._goes_on(wait, now):
+                    continue
+                del waits[waiter.id]
+                if isinstance(waiter, Inquiry):
+                    self.on_inquiry(waiter, follow=is_over)
+                elif waiter is leader or self.begin(waiter, now, follow=is_over):
+                    ready.append(waiter)
+        return ready
+
+    def _goes_on(self, wait: Wait[Waiter], now: float) -> bool:
+        """A chunk's work counts as soon as it has begun, and a search's or a fetch's likewise."""
+        if now >= wait.due:
+            leader, costs = wait.leader, self._costs
+            is_copying = leader.id in self.requests or leader.id in self._transfers.arriving
+            reached = wait.end if is_copying else min(leader.computed + leader.chunk, wait.end)
+            work = costs.limit_seconds if leader is wait.waiter else costs.computing_seconds
+            loss = min(costs.computing_seconds(wait.start, wait.end), self._overdue_seconds)
+            wait.since = min(wait.since, now)
+            wait.due = wait.since + work(wait.start, max(wait.start, reached)) + loss
+        return now < wait.due
+
+    def _behind_leader(self, waiter: Waiter, hashes: list[bytes]) -> Wait[Waiter] | None:
         """For the leader that will bring the most of these blocks, if they are enough."""
-        least = cached + -(-MIN_SHARED_TOKENS // self._size)
-        for blocks in range(len(hashes), least - 1, -1):
-            if (leader := self._leader_of.get(hashes[blocks - 1])) is not None:
-                wait = Wait(waiter, leader, blocks)
-                return None if self._is_over(wait) else wait
+        start = self._blocks.longest_hit(hashes) * self._size
+        for end in range(len(hashes) * self._size, start + MIN_SHARED_TOKENS - 1, -self._size):
+            leader = self._leader_of.get(hashes[end // self._size - 1])
+            if leader is not None and leader is not waiter:
+                wait = Wait(waiter, leader, start, end)
+                is_less_urgent = isinstance(waiter, Request) and leader.priority > waiter.priority
+                return None if is_less_urgent or leader.computed >= end else wait
         return None
 
-    def _is_over(self, wait: Wait[Waiter]) -> bool:
-        leader = wait.leader
-        return leader.computed >= wait.blocks * self._size or leader.id not in self._leaders
+    def _follow(self, wait: Wait[Waiter], waits: dict[int, Wait[Waiter]]) -> None:
+        wait.leader.forks.add(wait.end // self._size)  # So that its window or state there is kept.
+        waits[wait.waiter.id] = wait
 
-    def _is_worth_following(self, leader: Request, request: Request, cached: int) -> bool:
-        """Not if the leader's place in the queue is far behind what its own would be."""
-        start = cached * self._size
-        theirs, _ = order.place(leader, len(leader.tokens) - max(leader.computed, start))
-        own, _ = order.place(request, PATIENCE * (len(request.tokens) - start))
-        return theirs <= own
-
-    def _may_keep_a_peer(self, wait: Wait[Inquiry]) -> bool:
-        """Not if the leader finds no room, since the peer may have some. Nor if they could wait in
-        a circle: a chain of waits ends if each is for a shorter prefix than the one before."""
-        leader = wait.leader
-        if self._crowded and not leader.blocks:
-            return False
-        waits_for_a_peer = leader.id in self.requests and leader.hint and leader.hint.computing
-        return not waits_for_a_peer or self.requests[leader.id].blocks < wait.blocks
-
-    def _look_elsewhere(
-        self, request: Request, hashes: list[bytes], cached: int, now: float
-    ) -> None:
+    def _look_elsewhere(self, request: Request, hashes: list[bytes], now: float) -> None:
+        cached = self._blocks.longest_hit(hashes)
         start, end = cached * self._size, len(hashes) * self._size
-        if request.hint is not None and not self._pays("peer", request.hint.tokens - start, now):
-            request.hint = None
-        hint, disk = request.hint, self._has_store and self._pays("disk", end - start, now)
-        if hint is not None or disk:
-            expected = min(hint.tokens, end) // self._size if hint else cached
-            self.requests[request.id] = Wait(request, request, expected)
+        hint, request.hint = request.hint, None
+        if hint is not None and not self._pays("peer", start, hint.tokens, now):
+            hint = None
+        disk = self._has_store and self._pays("disk", start, end, now)
+        if request.source is None and (hint is not None or disk):
+            expected = min(hint.tokens, end) if hint else start
+            self.requests[request.id] = Wait(request, request, start, expected)
             find = Find(id=request.id, hashes=hashes, skipped_blocks=cached, hint=hint, disk=disk)
             self._command(CommandRequest(find=find))
 
-    def _pays(self, source: str, tokens: int, now: float) -> bool:
-        return tokens >= MIN_SHARED_TOKENS and self._costs.pays(source, tokens, now)
-
-
-def _follow(wait: Wait[Waiter], waits: dict[int, Wait[Waiter]]) -> None:
-    wait.leader.forks.add(wait.blocks)  # So that its window or its state there is kept.
-    waits[wait.waiter.id] = wait
+    def _pays(self, source: str, start: int, end: int, now: float) -> bool:
+        return end - start >= MIN_SHARED_TOKENS and self._costs.pays(source, start, end, now)

@@ -1,1 +1,1 @@
-"""The order in which waiting requests are served."""
+"""Who waits, in what order, and who gets room."""

@@ -1,77 +1,81 @@
-"""Whose prefill goes next: priority first, then the shortest, with ageing.
+"""The order of one tenant's prompts."""
 
-All three are counted in tokens and added up into one place, lowest first. Age is the work that the
-rank has done since a request came, so it needs no clock and suits any device; and since everyone
-ages alike, places never change and a sorted list can hold them.
-"""
+import heapq
+import math
+from bisect import insort
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, takewhile
 
-from bisect import bisect_left, insort
-from collections.abc import Iterable
-
-from headway.scheduler.policy.request import Jump, Place, Request
-
-LONGEST = 16_384  # Longer prefills rank as equally long. One level of priority outweighs this.
-AGEING = 0.25  # A request gains one token of precedence for every four that the rank computes.
+from headway.scheduler.policy.request import Request
 
 
-def precedence(priority: int, tokens_computed: int) -> float:
-    """A request's place before its length counts. `tokens_computed` is the rank's, at arrival."""
-    return priority * (LONGEST + 1) + tokens_computed * AGEING
+@dataclass(slots=True)
+class Party:
+    service: int  # In prompt tokens.
+    line: list[Request] = field(default_factory=list)  # By key.
+
+    def key(self, request: Request) -> tuple[bool, int, int, int]:
+        return not request.has_begun, request.priority, self.service + request.work, request.id
+
+    def keyed(self) -> Iterator[tuple[tuple[int, ...], Request]]:
+        return ((self.key(request), request) for request in self.line.copy())
 
 
-def place(request: Request, remaining: int) -> Place:
-    return request.precedence + min(remaining, LONGEST), request.id
+class Tenant:
+    """A request is *pending* while it needs a *turn*: a chunk of its prompt, or its admission."""
 
-
-class WaitingQueue:
     def __init__(self) -> None:
-        self.requests: dict[int, Request] = {}
-        self.tokens = 0  # To compute, in all.
-        self.remaining: dict[int, int] = {}  # Of each request, when it joined the queue.
-        self.joins = 0  # How often a request has joined.
-        self._by_place: list[Place] = []
-        self._by_length: list[Place] = []  # Without those that have been preempted.
+        self.weight = 1.0
+        self.service = 0.0  # Prompt tokens, for its weight.
+        self.called_at = self.turn_at = -math.inf
+        self.waiting: dict[int, Request] = {}
+        self.pending: list[Request] = []  # The longest wait first.
+        self.parties: dict[str, Party] = {}  # Those that have a pending request.
+        self._clock = 0  # The service with which a party begins, so that none banks credit.
+        self._favours_overdue = self._will_favour_overdue = True
+        self._oldest: list[Request] = []  # The overdue one whose turn it is, if any.
 
-    def __len__(self) -> int:
-        return len(self.requests)
+    def push(self, request: Request, work: int) -> None:
+        request.work = work
+        party = self.parties.setdefault(request.party, Party(self._clock))
+        insort(party.line, request, key=party.key)
+        insort(self.pending, request, key=lambda one: (one.since, one.id))
 
-    def push(self, request: Request, remaining: int) -> None:
-        self.requests[request.id] = request
-        self.remaining[request.id] = remaining
-        self.tokens += remaining
-        self.joins += 1
-        request.joined = self.joins
-        insort(self._by_place, self.place_of(request))
-        if not request.preempted:
-            insort(self._by_length, (len(request.tokens), request.id))
+    def discard(self, request: Request) -> None:
+        if request.work:
+            request.work = 0
+            self.pending.remove(request)
+            self.parties[request.party].line.remove(request)
+            if not self.parties[request.party].line:
+                del self.parties[request.party]
 
-    def first(self) -> Request | None:
-        """The request in the lowest place."""
-        return self.requests[self._by_place[0][1]] if self._by_place else None
+    def note_service(self) -> None:
+        self._will_favour_overdue = not self._favours_overdue
 
-    def place_of(self, request: Request) -> Place:
-        return place(request, self.remaining[request.id])
+    def end_turn(self, request: Request, tokens: int, now: float) -> None:
+        party = self.parties[request.party]
+        self._clock = max(self._clock, party.service)
+        party.service += tokens
+        self.turn_at = now if request in self._oldest or not self._oldest else self.turn_at
+        request.since = now
+        self.discard(request)
 
-    def candidates(self, count: int) -> list[Request]:
-        """Those that may fit when the first does not, in order: so many from the lowest places,
-        and so many of the shortest, however many others stand before them."""
-        ids = {request_id for _, request_id in self._by_place[:count] + self._by_length[:count]}
-        return sorted((self.requests[request_id] for request_id in ids), key=self.place_of)
+    def begin_batch(self, due: float) -> None:
+        """Those that have waited since `due` are *overdue*. They go first in every second batch
+        that serves the tenant, and the oldest of them for as long as it lacks room."""
+        candidates = self._oldest + (self.pending[:1] if self._will_favour_overdue else [])
+        self._oldest = [one for one in candidates if one.work and one.since <= due][:1]
+        self._favours_overdue = self._will_favour_overdue and bool(self._oldest)
 
-    def passers(self, request: Request, admitted: Iterable[Request]) -> list[Request]:
-        """Those of `admitted` that jumped ahead of a waiting request."""
-        return [one for one in admitted if one.jump and self._was_passed(request, one.jump)]
-
-    def discard(self, request_id: int) -> None:
-        if (request := self.requests.pop(request_id, None)) is None:
-            return
-        del self._by_place[bisect_left(self._by_place, self.place_of(request))]
-        if not request.preempted:
-            del self._by_length[bisect_left(self._by_length, (len(request.tokens), request_id))]
-        self.tokens -= self.remaining.pop(request_id)
-
-    def _was_passed(self, request: Request, jump: Jump) -> bool:
-        if request.joined > jump.joins:
-            return False
-        stood_before = jump.place is not None and self.place_of(request) < jump.place
-        return stood_before or request.id in jump.ids
+    def in_order(self, due: float) -> Iterator[Request]:
+        """Requests may be admitted meanwhile."""
+        by_wait = self.pending.copy() if self._favours_overdue else []
+        overdue = takewhile(lambda one: one.since <= due, by_wait)
+        by_key = heapq.merge(*(party.keyed() for party in self.parties.values()))
+        seen = set()
+        first = [one for one in self._oldest if self._favours_overdue or one.id in self.waiting]
+        for request in chain(first, overdue, (one for _, one in by_key)):
+            if request.work and request not in seen:
+                seen.add(request)
+                yield request
