@@ -212,6 +212,11 @@ class Group:
         for channels in self.channels:
             channels.close("a rank has left")
 
+    def change_epoch(self):
+        """Between two steps, as when experts move."""
+        self._end_epoch()
+        self._begin_epoch()
+
     def step(self, batches, on_layer=lambda rank: None):
         """Each rank's result, or None if its step broke. A new epoch follows that."""
 
@@ -256,6 +261,8 @@ def run_at_random(group, expected, seed, seen):
         for one in schedulers:
             if one.batch is None:
                 one.form_batch(session=seed + 1)
+        if rng.random() < 0.2:
+            group.change_epoch()
         victim = rng.randrange(len(schedulers)) if rng.random() < 0.15 else None
         layers_left = iter(range(rng.randrange(spec.layers)))
         slices = {(one.batch.slice.first_layer, one.batch.slice.end_layer) for one in schedulers}

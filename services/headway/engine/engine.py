@@ -58,11 +58,13 @@ class Engine:
             return step.new_result(self.capacity)
         self.model.ops.copies.wait()  # On a new thread, this also selects the worker's GPU.
         self._place_experts(step)
+        result = None
         try:
-            return self._run_pass(step, Meter(self._transport.begin(step, channels)), on_layer)
+            result = self._run_pass(step, Meter(self._transport.begin(step, channels)), on_layer)
         finally:
             self.model.ops.copies.wait()  # Even a broken step must have left the KV blocks.
-            self._transport.end()
+            self._transport.end(completed=result is not None)
+        return result
 
     def run_alone(self, batch: Batch) -> ForwardComplete:
         """For the only rank of a group, which has nothing to agree on with anybody."""

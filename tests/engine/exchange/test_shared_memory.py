@@ -1,4 +1,4 @@
-"""The life of a segment, between two ranks in this process."""
+"""The life of a segment, between ranks in this process."""
 
 import gc
 import mmap
@@ -32,39 +32,75 @@ def mappings(monkeypatch):
     return made
 
 
-def pair(model):
+def transports_of(model, ranks=2):
     spec = ModelConfig(model).spec
-    return [shared_memory.SharedExchange(spec, rank, CpuOps(1), 1) for rank in range(2)]
+    return {rank: shared_memory.SharedExchange(spec, rank, CpuOps(1), 1) for rank in range(ranks)}
 
 
-def begin_epoch(transports, epoch):
-    def deliver(sender, message):
-        channels[1 - sender].deliver(sender, message)
+def run_epoch(transports, epoch, rank_0="completes"):
+    """Of one step. `rank_0` says what becomes of that rank's."""
+
+    def deliver(sender, peer, message):
+        channels[peer].deliver(sender, message)
+
+    def outboxes(rank):
+        peers = transports.keys() - {rank}
+        return {peer: SimpleNamespace(put=partial(deliver, rank, peer)) for peer in peers}
 
     def step(rank):
-        transports[rank].begin(
-            Step(Batch(), dict.fromkeys((0, 1), StepHeader(tokens=1))), channels[rank]
-        )
-        transports[rank].end()
+        fate = "completes" if rank else rank_0
+        for number in (1, 2) if fate == "runs another" else (1,):
+            transports[rank].begin(Step(Batch(), headers, number), channels[rank])
+            if fate == "outlives the epoch":
+                channels[rank].close("a link is lost")
+            transports[rank].end(completed=fate != "breaks")
 
-    outboxes = [SimpleNamespace(put=partial(deliver, rank)) for rank in range(2)]
-    channels = [PeerChannels(epoch, {1 - rank: outboxes[rank]}) for rank in range(2)]
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(step, range(2)))
-    return [channels.pop(), channels.pop()]
+    headers = dict.fromkeys(transports, StepHeader(tokens=1))
+    channels = {rank: PeerChannels(epoch, outboxes(rank)) for rank in transports}
+    with ThreadPoolExecutor(len(transports)) as pool:
+        list(pool.map(step, transports))
+    return [channels.pop(rank) for rank in transports]
 
 
-def test_a_new_epoch_ends_the_mappings_of_the_last(tiny_model, mappings):
-    transports = pair(tiny_model)
+def ended(mappings):
+    return [memory() is None for memory in mappings]
+
+
+def test_ranks_that_completed_the_same_step_keep_their_segment(tiny_model, mappings):
+    transports = transports_of(tiny_model, 3)
     for epoch in (1, 2, 3):
-        begin_epoch(transports, epoch)
-    assert [memory() is None for memory in mappings] == [True] * 4 + [False] * 2
+        for channels in run_epoch(transports, epoch):
+            channels.close("experts have moved")
+    assert ended(mappings) == [False] * 3
+
+
+@pytest.mark.parametrize("rank_0", ["breaks", "outlives the epoch", "runs another"])
+def test_after_any_other_step_a_new_segment_ends_the_last(tiny_model, mappings, rank_0):
+    transports = transports_of(tiny_model)
+    for epoch in (1, 2, 3):
+        run_epoch(transports, epoch, rank_0)
+    assert ended(mappings) == [True] * 4 + [False] * 2
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_rank_that_may_only_be_frozen_is_left_with_the_old_segment(
+    tiny_model, mappings, is_replaced
+):
+    transports = transports_of(tiny_model, 3)
+    run_epoch(transports, 1)
+    frozen = transports.pop(2)
+    if is_replaced:
+        transports[2] = transports_of(tiny_model, 3)[2]
+    run_epoch(transports, 2)
+    assert sorted(ended(mappings[:3])) == [False, True, True]
+    assert ended(mappings[3:]) == [False] * len(transports)
+    del frozen
 
 
 def test_a_mapping_does_not_end_with_its_tensors_inside_paddles_lock(tiny_model, mappings):
-    transports = pair(tiny_model)
-    begin_epoch(transports, 1)
-    exchanges = [weakref.ref(transport) for transport in transports]
+    transports = transports_of(tiny_model)
+    run_epoch(transports, 1)
+    exchanges = [weakref.ref(transport) for transport in transports.values()]
     transports.clear()
     gc.collect()
     assert [exchange() for exchange in exchanges] == [None, None]
@@ -73,7 +109,7 @@ def test_a_mapping_does_not_end_with_its_tensors_inside_paddles_lock(tiny_model,
 
 def test_whoever_keeps_the_channels_of_an_old_epoch_keeps_no_mapping(tiny_model, mappings):
     """As the watchdog does between two checks."""
-    transports, kept = pair(tiny_model), []
+    transports, kept = transports_of(tiny_model), []
     for epoch in (1, 2):
-        kept += begin_epoch(transports, epoch)
-    assert [memory() is None for memory in mappings] == [True] * 2 + [False] * 2
+        kept += run_epoch(transports, epoch, "breaks")
+    assert ended(mappings) == [True] * 2 + [False] * 2

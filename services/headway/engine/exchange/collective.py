@@ -55,7 +55,7 @@ class CollectiveExchange:
         self._rows = int(padded[self._rank])
         self._traffic = padded[:, None] * (1 - np.eye(len(counts), dtype=int))  # [from, to]
 
-    def end(self) -> None:
+    def end(self, *, completed: bool) -> None:
         self._communicator.end()
 
     def send(self, layer: int, own: Tokens) -> None:

@@ -61,7 +61,7 @@ class GrpcExchange:
         self.turns = [OWN_TURN] if self._serves_own and not self._joint else []
         self.turns += [PEERS_TURN] if self._senders else []
 
-    def end(self) -> None:
+    def end(self, *, completed: bool) -> None:
         """Nothing is left in flight that the next step could mistake for its own."""
 
     def send(self, layer: int, own: Tokens) -> None:

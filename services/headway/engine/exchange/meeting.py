@@ -26,17 +26,21 @@ class Meeting(NamedTuple):
 
 @contextmanager
 def meet(
-    channels: PeerChannels, rank: int, ranks: Sequence[int], size: int, threads: int
-) -> Iterator[Meeting]:
-    """Each rank takes the segment of the lowest rank whose segment it can open."""
+    channels: PeerChannels, rank: int, ranks: Sequence[int], size: int, offer: SegmentOffer
+) -> Iterator[Meeting | None]:
+    """Each rank takes the segment of the lowest rank whose segment it can open. None if they all
+    keep the one they have. `offer` lacks only the file."""
     with ExitStack() as files:
         name = f"headway-{secrets.token_hex(16)}"
         fd = os.memfd_create(name)
         files.callback(os.close, fd)
         os.fchmod(fd, 0o600)
-        offer = SegmentOffer(pid=os.getpid(), fd=fd, name=name, threads=threads)
+        offer.pid, offer.fd, offer.name = os.getpid(), fd, name
         answers = _tell_all(channels, rank, ranks, PeerMessage(segment_offer=offer))
         offers = {peer: answer.segment_offer for peer, answer in answers.items()}
+        if offer.completed.epoch and all(o.completed == offer.completed for o in offers.values()):
+            yield None
+            return
 
         chosen = rank
         cause = ""

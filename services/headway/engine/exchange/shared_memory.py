@@ -24,6 +24,7 @@ from headway.engine.step import Step
 from headway.models.exchange import PEERS_TURN, Exchange, Tokens
 from headway.models.spec import ModelSpec
 from headway.ops.native import NativeOps
+from headway.v1.exchange_pb2 import SegmentOffer, StepId
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,8 @@ _mappings: set[mmap.mmap] = set()
 class SharedExchange:
     """Its turns are those through the segment, and then that of the peers on other hosts.
 
-    Each epoch has a new segment, so a rank that wakes up in an old one can harm nobody.
+    A segment passes to the next epoch only if the same ranks have all completed the same step. So
+    its counters agree, and a rank that wakes up in an old one can harm nobody.
     """
 
     def __init__(self, spec: ModelSpec, rank: int, ops: NativeOps, threads: int) -> None:
@@ -46,9 +48,13 @@ class SharedExchange:
         self._ops = ops
         self._threads = threads
         self._epoch = 0
-        self._segment: Any = None  # Of that epoch, if a peer shares it.
+        self._ranks: list[int] = []  # Of that epoch.
+        self._completed: StepId | None = (
+            None  # The last step, unless it broke or outlived its epoch.
+        )
+        self._segment: Any = None  # If a peer shares it.
         self._rows: Any = None  # Gives a range of its rows as `Tokens`.
-        self._channels: PeerChannels | None = None  # Only in a step through the segment.
+        self._channels: PeerChannels | None = None  # Only in a step, once the ranks have met.
         self._remote = GrpcExchange(spec, rank)
         self._said = ""
         self.turns = range(0)
@@ -57,9 +63,9 @@ class SharedExchange:
         if channels.epoch != self._epoch:
             self._meet(channels, list(step.headers))
             _close_unused_mappings()
+        self._channels, self._step = channels, step.number
         if self._segment is None:
             return self._remote.begin(step, channels)
-        self._channels = channels
         channels.check()
         remote = [rank for rank in step.headers if rank not in self._members]
         self._remote.begin(step, channels, remote)
@@ -81,8 +87,11 @@ class SharedExchange:
         senders = sum(1 << member for member, share in enumerate(shares) if share)
         self._segment.begin(first_row=self._first_row, rows=self._share, senders=senders)
 
-    def end(self) -> None:
-        self._channels = None
+    def end(self, *, completed: bool) -> None:
+        channels, self._channels = self._channels, None
+        self._completed = None
+        if completed and channels is not None and not channels.ended.done():
+            self._completed = StepId(epoch=channels.epoch, number=self._step)
         if self._segment is not None:
             self._segment.end()
 
@@ -132,24 +141,30 @@ class SharedExchange:
 
     def _abort_if_running(self, ended: object) -> None:
         """Between steps it leaves the segment alone: the others may be finishing the last one."""
-        if self._channels is not None:
+        if self._channels is not None and self._segment is not None:
             self._segment.abort()
 
     def _meet(self, channels: PeerChannels, ranks: list[int]) -> None:
         spec, module = self._spec, self._ops.module
         shape = module.SegmentShape(rows=SEGMENT_ROWS, width=spec.hidden_size, top_k=spec.top_k)
-        with meet(channels, self._rank, ranks, shape.bytes, self._threads) as meeting:
-            # Dropping a segment ends its waits, so the old one has stayed until all have left it.
-            self._segment = self._batch = self._rows = None
-            self._members = meeting.members
-            cause = meeting.cause or "they did not open this rank's segment"
-            if len(self._members) > module.MAX_MEMBERS:
-                cause = f"at most {module.MAX_MEMBERS} ranks can share a segment"
-                self._members = [self._rank]
-            if len(self._members) > 1:
-                self._open(meeting, shape)
-                channels.ended.add_done_callback(self._abort_if_running)
-        self._epoch = channels.epoch
+        completed = self._completed if ranks == self._ranks else None
+        offer = SegmentOffer(threads=self._threads, completed=completed)
+        with meet(channels, self._rank, ranks, shape.bytes, offer) as meeting:
+            if meeting is not None:
+                self._replace_segment(meeting, ranks, shape)
+        channels.ended.add_done_callback(self._abort_if_running)
+        self._epoch, self._ranks = channels.epoch, ranks
+
+    def _replace_segment(self, meeting: Meeting, ranks: list[int], shape: Any) -> None:
+        # Dropping a segment ends its waits, so the old one has stayed until all have left it.
+        self._segment = self._batch = self._rows = None
+        self._members = meeting.members
+        cause = meeting.cause or "they did not open this rank's segment"
+        if len(self._members) > (most := self._ops.module.MAX_MEMBERS):
+            cause = f"at most {most} ranks can share a segment"
+            self._members = [self._rank]
+        if len(self._members) > 1:
+            self._open(meeting, shape)
         self._log_choice(ranks, cause)
 
     def _open(self, meeting: Meeting, shape: Any) -> None:
