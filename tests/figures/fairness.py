@@ -52,6 +52,8 @@ def fairness(model: str, spec: ModelSpec) -> Figures:
         title = f"Emulated, {name}, {ranks} rank{'s' * (ranks > 1)}"
         with _emulated(model, ranks, *costs) as address:
             yield from asyncio.run(beside_a_flood(title, address, ranks))
+        # The rate would change in mid-measurement, once the quiet tenant has been forgotten.
+        with _emulated(model, ranks, *costs) as address:
             yield from asyncio.run(shares("long prompts", address, ranks, LONG_PROMPTS))
         with _emulated(model, ranks, *costs, *FEW_PLACES) as address:
             yield from asyncio.run(shares("long outputs", address, ranks, LONG_OUTPUTS))
