@@ -114,6 +114,27 @@ def test_a_rank_that_is_slow_to_read_its_results_keeps_them(deep, expected, monk
     assert drawn == [expected[0][0], expected[2][0]]
 
 
+def test_a_segment_is_kept_until_a_step_breaks_on_even_one_rank(deep, expected, monkeypatch):
+    def give_back_or_break(layer, *rest):
+        if layer == LAYERS - 1:
+            time.sleep(0.3)  # Its peer has no rows to wait for, and completes the step.
+            raise GroupBrokenError("on purpose")
+        give_back(layer, *rest)
+
+    group = Group([load(deep, rank, 2, exchange="shm") for rank in range(2)])
+    transport, batches = group.engines[0]._transport, [batch_of([Request(2)]), Batch()]
+    group.step([batch_of([Request(0)]), Batch()])
+    first, give_back = transport._segment, transport.give_back
+    group.change_epoch()
+    with monkeypatch.context() as patch:
+        patch.setattr(transport, "give_back", give_back_or_break)
+        assert group.step(batches)[0] is None
+    assert transport._segment is first
+
+    assert group.step(batches)[0].outcomes[0].logprobs == expected[2][0]
+    assert transport._segment is not first
+
+
 @pytest.mark.parametrize("broken", range(LAYERS))
 def test_a_step_that_broke_in_any_layer_gives_the_same_when_it_is_run_again(deep, expected, broken):
     def break_off(rank):

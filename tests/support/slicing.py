@@ -271,6 +271,7 @@ def run_at_random(group, expected, seed, seen):
             one.batch.sequence_ids for one in schedulers
         )
         results = group.step([one.batch for one in schedulers], break_off)
+        assert victim is not None or None not in results, "a step broke with no cause"
         for one, result in zip(schedulers, results, strict=True):
             if result is None:
                 seen["run again"] += one.batch.slice.first_layer > 0

@@ -97,6 +97,14 @@ def test_a_rank_that_may_only_be_frozen_is_left_with_the_old_segment(
     del frozen
 
 
+def test_a_rank_that_returns_from_an_older_epoch_keeps_no_segment(tiny_model, mappings):
+    transports = transports_of(tiny_model)
+    run_epoch(transports, 1)
+    run_epoch(transports | {1: transports_of(tiny_model)[1]}, 2)
+    run_epoch(transports, 3)
+    assert len(mappings) == 6
+
+
 def test_a_mapping_does_not_end_with_its_tensors_inside_paddles_lock(tiny_model, mappings):
     transports = transports_of(tiny_model)
     run_epoch(transports, 1)

@@ -2,6 +2,7 @@
 ranks that die, leave and return, links that are cut, and checkpoints that cannot be read."""
 
 import itertools
+import random
 from collections import Counter, defaultdict, deque
 from functools import partial
 
@@ -396,3 +397,18 @@ def test_group():
     Group.TestCase().runTest()
     print(SEEN)
     assert len(SEEN) == 13 and min(SEEN.values()) > 10, SEEN
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_moving_experts_breaks_no_step(seed):
+    group = Group()
+    group.start(size=2 + seed % 2, spares=0, room=2, eager=False, rng=random.Random(seed))
+    for _ in range(60):
+        group.load_shifts(tidy=True)
+        for _ in range(100):
+            if not any(rank.live for rank in group.ranks.values()):
+                group.arrive(range(group.size), 0)
+            group.time_passes(1)
+            for rank in group.ranks.values():
+                assert rank.break_off not in rank.events()
+    assert len({epoch for epoch, _ in group.steps}) > 10

@@ -38,7 +38,8 @@ def meet(
         offer.pid, offer.fd, offer.name = os.getpid(), fd, name
         answers = _tell_all(channels, rank, ranks, PeerMessage(segment_offer=offer))
         offers = {peer: answer.segment_offer for peer, answer in answers.items()}
-        if offer.completed.epoch and all(o.completed == offer.completed for o in offers.values()):
+        are_level = all(one.completed == offer.completed for one in offers.values())
+        if offer.HasField("completed") and are_level:
             yield None
             return
 

@@ -49,9 +49,9 @@ class SharedExchange:
         self._threads = threads
         self._epoch = 0
         self._ranks: list[int] = []  # Of that epoch.
-        self._completed: StepId | None = (
-            None  # The last step, unless it broke or outlived its epoch.
-        )
+        self._members = [rank]  # Those of them that share its segment.
+        self._step = 0  # The last that it began.
+        self._completed: StepId | None = None  # That step, unless it broke or outlived its epoch.
         self._segment: Any = None  # If a peer shares it.
         self._rows: Any = None  # Gives a range of its rows as `Tokens`.
         self._channels: PeerChannels | None = None  # Only in a step, once the ranks have met.
@@ -88,7 +88,7 @@ class SharedExchange:
         self._segment.begin(first_row=self._first_row, rows=self._share, senders=senders)
 
     def end(self, *, completed: bool) -> None:
-        channels, self._channels = self._channels, None
+        channels, self._channels = self._channels, None  # First, so that no abort comes unnoticed.
         self._completed = None
         if completed and channels is not None and not channels.ended.done():
             self._completed = StepId(epoch=channels.epoch, number=self._step)

@@ -277,7 +277,7 @@ class Member:
                 self._propose()
             if (plan := rounds.agreed_plan) is not None:
                 self._adopt(plan, rounds.clique)
-        if self._is_pending and self._step is None:
+        if self._is_pending and not self._is_in_step:
             self._enter()
 
     def _needs_round(self) -> bool:
@@ -290,6 +290,11 @@ class Member:
         holdings = self.holdings
         has_loaded = holdings.changed and not (holdings.is_busy or holdings.has_job)
         return has_loaded or self.lockstep.epoch != self._planned_epoch
+
+    @property
+    def _is_in_step(self) -> bool:
+        """From when it sends its header, since a peer may begin the step on that."""
+        return self._step is not None or self.lockstep.announced
 
     @property
     def _drains_with_group(self) -> bool:
@@ -326,6 +331,10 @@ class Member:
         self.plan = plan
         self._planned_round = self.rounds.number
         self.holdings.wanted = plan.wanted[self._rank]
+        # A member that skipped this epoch will neither join its step nor say that it has left.
+        entered = {one.rank for one in proposals if one.epoch == self.lockstep.epoch}
+        if self._step is None and not entered.issuperset(self.lockstep.placement.members):
+            self.lockstep.leave()
         placement, epochs = plan.placement, {one.epoch for one in proposals}
         if placement is None or self._rank not in placement.members:
             self._planned_epoch = 0
@@ -369,8 +378,7 @@ class Member:
 
     def _follow_session(self) -> None:
         session = self.session
-        is_awaited = self._step is not None or self.lockstep.announced
-        if self.batch is not None and not session.id and not is_awaited:
+        if self.batch is not None and not session.id and not self._is_in_step:
             self._drop_batch()
         can_begin = session.attached and self.lockstep.epoch and not self._leaving
         if can_begin and not session.id and self.batch is None:
