@@ -83,6 +83,11 @@ class Step:
         """If there are none, the step is this rank's alone, and has no forward pass."""
         return sum(self.token_counts.values())
 
+    @property
+    def counts_as_load(self) -> bool:
+        """The slices of a chunk count as one step, since together they read each expert once."""
+        return any(self.token_counts_in(0).values())
+
     def token_counts_in(self, layer: int) -> dict[int, int]:
         return {
             rank: one.tokens + one.slice.tokens * has_slice_in(one, layer)

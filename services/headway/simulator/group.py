@@ -152,13 +152,12 @@ class SimulatedGroup:
     def _complete(self, taken: list[tuple[_Worker, Step]], outline: ForwardComplete) -> None:
         """`outline` has what the ranks' results have in common."""
         simulating = self._simulating
-        # As at a real worker, the slices of a chunk count as one step.
-        counts_as_step = any(taken[0][1].token_counts_in(0).values())
+        counts_as_load = taken[0][1].counts_as_load  # The same for every member.
         for worker, step in sorted(taken, key=lambda pair: pair[0].rank):
             if worker.step is not step or not self._is_alive(worker):
                 continue
             self._ended = self._clock.now
-            worker.load.steps += counts_as_step
+            worker.load.steps += counts_as_load
             tokens = _mean_tokens(step.headers[worker.rank], outline, simulating.layers)
             worker.load.choices += tokens * simulating.expert_share * simulating.experts
             result = ForwardComplete()

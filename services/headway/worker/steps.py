@@ -68,8 +68,7 @@ class Steps:
         flush()
         if step and step.tokens:
             self._metrics.note_step(batch, result, engine.exchange_seconds)
-            # The slices of a chunk count as one step, since together they read each expert once.
-            if self._load is not None and any(step.token_counts_in(0).values()):
+            if self._load is not None and step.counts_as_load:
                 self._load.note_step(engine.tokens_by_expert)
         return result
 

@@ -27,9 +27,8 @@ NEWEST_WEIGHT = 0.05
 
 class Traffic:
     def __init__(self) -> None:
-        self._arrivals = deque[tuple[float, int]](
-            maxlen=REMEMBERED
-        )  # Since when, and `_count` then.
+        # Since when, and `_count` then.
+        self._arrivals = deque[tuple[float, int]](maxlen=REMEMBERED)
         self._lengths = deque[int](maxlen=REMEMBERED)
         self._known_until, self._count = math.inf, 0  # The arrivals until then.
         self._latest_short = -math.inf
