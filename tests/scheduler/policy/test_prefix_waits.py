@@ -113,9 +113,9 @@ def test_a_burst_that_has_given_up_behind_other_work_still_computes_it_once(rank
 class IdleRank:
     """No step has been timed, so it takes a token to need about 5 ms."""
 
-    def __init__(self):
+    def __init__(self, kv_blocks=40, **settings):
         self.batches, self.commands = [], []
-        self.core = scheduler(Scheduling(), 40, 16, command=self.commands.append)
+        self.core = scheduler(Scheduling(**settings), kv_blocks, 16, command=self.commands.append)
         self.dispatcher = Dispatcher(self.core, 1, self.batches.append)
         self.seconds = self.core.fetch_costs.computing_seconds
 
@@ -154,3 +154,27 @@ def test_a_peer_that_never_answers_gets_twice_the_time_and_a_follower_waits_only
     rank.dispatcher.submit(request(2, [1] * 64 + [2]), 0.0)
     assert rank.wait() == pytest.approx(2 * rank.seconds(0, 64))
     assert rank.core.waits.next_due == pytest.approx(2 * rank.seconds(0, 592))
+
+
+def behind_a_fetch_that_hangs(prompt, **settings):
+    """Its leader fetches 592 tokens, and the peer has all the blocks of both."""
+    rank = IdleRank(200, **settings)
+    for id, tokens in enumerate([[1] * 600, prompt], 1):
+        hint = {"address": "peer", "tokens": len(tokens) // 16 * 16}
+        rank.dispatcher.submit(request(id, tokens, routing={"hint": hint}), 0.0)
+    found = {"id": 1, "blocks": 37, "source": {"peer": "peer"}}
+    rank.dispatcher.hear(AttachResponse(found=found), 0.0)
+    assert [*rank.core.transfers.arriving] == [1]
+    return rank
+
+
+@pytest.mark.parametrize(("own_tokens", "searches"), [(8, 0), (400, 1)])
+def test_a_follower_that_gives_up_on_a_fetch_searches_only_if_it_needs_more(own_tokens, searches):
+    rank = behind_a_fetch_that_hangs([1] * 592 + [2] * own_tokens)
+    rank.wait()
+    assert sum(one.HasField("find") for one in rank.commands) == searches
+
+
+def test_told_to_fetch_always_a_follower_waits_however_quick_computing_would_be():
+    rank = behind_a_fetch_that_hangs([1] * 64 + [2], prefix_fetch="always", overdue_seconds=7)
+    assert rank.wait() == pytest.approx(rank.seconds(0, 64) + 7)

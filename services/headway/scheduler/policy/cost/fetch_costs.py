@@ -43,6 +43,10 @@ class FetchCosts:
         fixed, per_token = self._fetches[source].costs()
         return fixed + per_token * (end - start) < self.computing_seconds(start, end)
 
+    def worth_seconds(self, start: int, end: int) -> float:
+        """The time that a wait for these tokens may cost."""
+        return math.inf if self._mode == "always" else self.computing_seconds(start, end)
+
     def limit_seconds(self, start: int, end: int) -> float:
         """A fetch is given up once it has taken as long as computing would."""
         return min(max(self.computing_seconds(start, end), MIN_LIMIT_SECONDS), MAX_LIMIT_SECONDS)

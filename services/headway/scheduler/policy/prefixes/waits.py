@@ -62,16 +62,18 @@ class Waits:
         dues = (wait.due for waits in (self.requests, self._peers) for wait in waits.values())
         return min(dues, default=math.inf)
 
-    def begin(self, request: Request, now: float, *, follow: bool = True) -> bool:
+    def begin(self, request: Request, now: float, given_up: Wait[Request] | None = None) -> bool:
         """Returns whether it joins the queue at once."""
         if request.is_taken_over or len(request.tokens) < MIN_SHARED_TOKENS:
             return True
         hashes = self._blocks.reusable_hashes(request)
-        if follow and (wait := self._behind_leader(request, hashes)):
+        if given_up is None and (wait := self._behind_leader(request, hashes)):
             self._follow(wait, self.requests)
         else:
             self.lead(request)
-            self._look_elsewhere(request, hashes, now)
+            arriving = self._transfers.arriving
+            late = given_up.end if given_up and given_up.leader.id in arriving else 0
+            self._look_elsewhere(request, hashes, late, now)
         return request.id not in self.requests
 
     def steps_aside(self, request: Request) -> bool:
@@ -135,7 +137,7 @@ class Waits:
                 del waits[waiter.id]
                 if isinstance(waiter, Inquiry):
                     self.on_inquiry(waiter, follow=is_over)
-                elif waiter is leader or self.begin(waiter, now, follow=is_over):
+                elif waiter is leader or self.begin(waiter, now, None if is_over else wait):
                     ready.append(waiter)
         return ready
 
@@ -146,7 +148,7 @@ class Waits:
             is_copying = leader.id in self.requests or leader.id in self._transfers.arriving
             reached = wait.end if is_copying else min(leader.computed + leader.chunk, wait.end)
             work = costs.limit_seconds if leader is wait.waiter else costs.computing_seconds
-            loss = min(costs.computing_seconds(wait.start, wait.end), self._overdue_seconds)
+            loss = min(costs.worth_seconds(wait.start, wait.end), self._overdue_seconds)
             wait.since = min(wait.since, now)
             wait.due = wait.since + work(wait.start, max(wait.start, reached)) + loss
         return now < wait.due
@@ -166,13 +168,14 @@ class Waits:
         wait.leader.forks.add(wait.end // self._size)  # So that its window or state there is kept.
         waits[wait.waiter.id] = wait
 
-    def _look_elsewhere(self, request: Request, hashes: list[bytes], now: float) -> None:
+    def _look_elsewhere(self, request: Request, hashes: list[bytes], late: int, now: float) -> None:
+        """A fetch of its first `late` tokens is under way, so a second one would gain nothing."""
         cached = self._blocks.longest_hit(hashes)
         start, end = cached * self._size, len(hashes) * self._size
         hint, request.hint = request.hint, None
-        if hint is not None and not self._pays("peer", start, hint.tokens, now):
+        if hint is not None and not self._pays("peer", max(start, late), hint.tokens, now):
             hint = None
-        disk = self._has_store and self._pays("disk", start, end, now)
+        disk = self._has_store and self._pays("disk", max(start, late), end, now)
         if request.source is None and (hint is not None or disk):
             expected = min(hint.tokens, end) if hint else start
             self.requests[request.id] = Wait(request, request, start, expected)
