@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-CXX_SOURCES := $(wildcard kernels/*/*.cpp kernels/*/*.h)
+CXX_SOURCES := $(wildcard kernels/*/*.cpp kernels/*/*.h kernels/cpu/carriers/*)
 CXX_FORMATTED := $(CXX_SOURCES) $(wildcard tests/isa/*/*.cpp tests/isa/*/*.h)
 PROTOS := $(wildcard protos/headway/v1/*.proto)
 # The image sets this to nothing, so that it holds an installed wheel and no source tree.

@@ -6,6 +6,9 @@
 
 namespace headway {
 
+// The stages of attention, as bits. Between two calls, the cache can take other ranks' rows.
+constexpr int kCache = 1, kAttend = 2, kBothStages = kCache | kAttend;
+
 // Sequence s owns rows [row_starts[s], row_starts[s + 1]), which have consecutive positions. Its
 // blocks are listed from block_ids[block_starts[s]] on.
 struct Sequences {

@@ -5,6 +5,7 @@
 
 #include "../common/module.h"
 #include "attention.h"
+#include "carriers/bindings.h"
 #include "ceilings.h"
 #include "delta.h"
 #include "dots.h"
@@ -12,7 +13,6 @@
 #include "moe.h"
 #include "norm.h"
 #include "sample.h"
-#include "segment.h"
 
 namespace nb = nanobind;
 
@@ -178,7 +178,7 @@ class Kernels {
   }
 
   void attention(In qkv, In rotation, const Layout& layout, In cache, float scale, In out,
-                 const Buffer* sinks) {
+                 const Buffer* sinks, int stages) {
     const Heads shape = check_attention(qkv, rotation, layout, cache, scale, out);
     const int64_t size = shape.size, heads = shape.queries, kv_heads = shape.keys;
     const int64_t head_elements = layout.block_size * size;
@@ -192,13 +192,14 @@ class Kernels {
       using T = decltype(element);
       const KvCache<T> kv{cache.on_host<T>("cache", {kAny, 2, kv_heads, head_elements}), kv_heads,
                           layout.block_size, size};
-      rotate_and_cache(pool_, inputs, heads, angles, shape.rotary_size, layout.sequences, kv);
-      attend(pool_, inputs, heads, scale, sink_logits, layout.sequences, kv, outputs);
+      const Sequences& batch = layout.sequences;
+      if (stages & kCache) rotate_and_cache(pool_, inputs, heads, angles, shape.rotary_size, batch, kv);
+      if (stages & kAttend) attend(pool_, inputs, heads, scale, sink_logits, batch, kv, outputs);
     });
   }
 
   void latent_attention(In queries, In latents, In rotation, const Layout& layout, In cache,
-                        const Packed& key_up, const Packed& value_up, float scale, In out) {
+                        const Packed& key_up, const Packed& value_up, float scale, In out, int stages) {
     const int count = key_up.count, rank = key_up.columns, rotary_size = rotation.size(1);
     check_latent_attention(rotation, layout, cache, key_up, value_up, scale);
     const LatentHeads heads{
@@ -213,8 +214,8 @@ class Kernels {
         out.on_host<float>("out", {layout.rows, count * heads.value_up.columns})};
     with_elements(cache, [&](auto element) {
       using T = decltype(element);
-      attend_latent(pool_, heads, batch,
-                    cache.on_host<T>("cache", {kAny, layout.block_size, heads.width()}));
+      T* blocks = cache.on_host<T>("cache", {kAny, layout.block_size, heads.width()});
+      attend_latent(pool_, heads, batch, blocks, stages);
     });
   }
 
@@ -275,8 +276,6 @@ class Kernels {
                     read_draws(draws, rows, vocabulary, out.top_width), out);
   }
 
-  Pool& pool() { return pool_; }
-
   double burn_flops(int64_t rounds) { return headway::burn_flops(pool_, rounds); }
 
   double read_memory(In data, int streams) {
@@ -284,88 +283,19 @@ class Kernels {
     return headway::read_memory(pool_, data.on_host<float>("data", {kAny}), data.size(0), streams);
   }
 
- private:
-  Pool pool_;
-};
-
-// nanobind tells classes apart by their names, so each module needs types of its own.
-struct BoundShape : SegmentShape {
-  BoundShape(int64_t rows, int64_t width, int64_t top_k) : SegmentShape{rows, width, top_k} {}
-};
-
-// A member's tokens go through the segment in turns, `own_rows` at a time.
-class BoundSegment : public Segment {
- public:
-  BoundSegment(int fd, const BoundShape& shape, int member, int members, int own_threads,
-               int total_threads, Kernels& kernels)
-      : Segment(fd, shape, checked_member(member, members), members, {own_threads, total_threads},
-                kernels.pool()) {}
-
-  void begin(int64_t first_row, int64_t rows, uint32_t senders) {
-    require(first_row >= 0 && rows >= 0 && rows <= shape.rows - first_row,
-            "the rows lie beyond the segment");
-    Segment::begin(first_row, rows, senders);
-  }
-
-  void send(In x, In ids, int turn) {
-    const auto [first, count] = rows_of_turn(x, turn);
-    const int rows = x.size(0);
-    Segment::send(x.on_host<float>("x", {rows, shape.width}) + first * shape.width,
-                  ids.on_host<int32_t>("ids", {rows, shape.top_k}) + first * shape.top_k, count);
-  }
-
-  void copy_results(In out, int turn) const {
-    const auto [first, count] = rows_of_turn(out, turn);
-    float* slots = out.on_host<float>("out", {kAny, shape.top_k, shape.width});
-    Segment::copy_results(slots + first * shape.top_k * shape.width, count);
-  }
+ BoundPool& pool() { return pool_; }
 
  private:
-  static int checked_member(int member, int members) {
-    require(0 <= member && member < members && members <= kMaxMembers, "no such member");
-    return member;
-  }
-
-  // The first row and the count. The last layer has fewer rows than the step was planned for.
-  std::pair<int64_t, int64_t> rows_of_turn(In tensor, int turn) const {
-    require(turn >= 0, "the turn must not be negative");
-    const int64_t rows = tensor.size(0), first = std::min(turn * own_rows(), rows);
-    return {first, std::min(own_rows(), rows - first)};
-  }
+  BoundPool pool_;
 };
-
-void define_segment(nb::module_& m) {
-  using namespace nb::literals;
-  m.attr("MAX_MEMBERS") = kMaxMembers;
-  nb::class_<BoundShape>(m, "SegmentShape")
-      .def(nb::init<int64_t, int64_t, int64_t>(), "rows"_a, "width"_a, "top_k"_a)
-      .def_ro("rows", &BoundShape::rows)
-      .def_ro("width", &BoundShape::width)
-      .def_ro("top_k", &BoundShape::top_k)
-      .def_ro_static("x", &BoundShape::kX)
-      .def_prop_ro("ids", &BoundShape::ids)
-      .def_prop_ro("out", &BoundShape::out)
-      .def_prop_ro("bytes", &BoundShape::bytes);
-  nb::class_<BoundSegment>(m, "Segment")
-      .def(nb::init<int, const BoundShape&, int, int, int, int, Kernels&>(), "fd"_a, "shape"_a,
-           "member"_a, "members"_a, "own_threads"_a, "total_threads"_a, "kernels"_a,
-           nb::keep_alive<1, 8>())
-      .def("begin", &BoundSegment::begin, "first_row"_a, "rows"_a, "senders"_a)
-      .def("end", &BoundSegment::end)
-      .def("send", &BoundSegment::send, "x"_a, "ids"_a, "turn"_a)
-      .def("gather", &BoundSegment::gather, kNoGil)
-      .def("give_back", &BoundSegment::give_back)
-      .def("collect", &BoundSegment::collect, kNoGil)
-      .def("copy_results", &BoundSegment::copy_results, "out"_a, "turn"_a, kNoGil)
-      .def("abort", &BoundSegment::abort);
-}
 
 void define(nb::module_& m) {
   define_operations<Kernels, Layout, CheckedSlots>(m)
       .def(nb::init<int>(), nb::arg("threads"))
+      .def_prop_ro("pool", &Kernels::pool)
       .def("burn_flops", &Kernels::burn_flops, nb::arg("rounds"), kNoGil)
       .def("read_memory", &Kernels::read_memory, nb::arg("data"), nb::arg("streams"), kNoGil);
-  define_segment(m);
+  define_carriers(m);
   m.def("instruction_sets", &instruction_sets);
   m.def("advise_pages", &advise_pages);
   m.def("release_matrix", &release_matrix, nb::arg("stack"), nb::arg("index"), kNoGil);

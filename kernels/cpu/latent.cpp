@@ -175,17 +175,20 @@ void attend_slice(Pool& pool, const LatentHeads& heads, const LatentBatch& batch
 }  // namespace
 
 template <class T>
-void attend_latent(Pool& pool, const LatentHeads& heads, const LatentBatch& batch, T* cache) {
+void attend_latent(Pool& pool, const LatentHeads& heads, const LatentBatch& batch, T* cache, int stages) {
   const int64_t rows = batch.sequences.row_starts[batch.sequences.count];
-  pool.for_each(rows, rows * heads.width() * 8,
+  if (stages & kCache) {
+    pool.for_each(rows, rows * heads.width() * 8,
                 [&](int64_t row) { cache_latent(heads, batch, row, cache); });
+  }
+  if (!(stages & kAttend)) return;
   for (int64_t first = 0; first < rows; first += kSliceRows) {
     attend_slice<T>(pool, heads, batch, cache, first, std::min(kSliceRows, rows - first));
   }
 }
 
-template void attend_latent(Pool&, const LatentHeads&, const LatentBatch&, float*);
-template void attend_latent(Pool&, const LatentHeads&, const LatentBatch&, Bf16*);
-template void attend_latent(Pool&, const LatentHeads&, const LatentBatch&, F16*);
+template void attend_latent(Pool&, const LatentHeads&, const LatentBatch&, float*, int);
+template void attend_latent(Pool&, const LatentHeads&, const LatentBatch&, Bf16*, int);
+template void attend_latent(Pool&, const LatentHeads&, const LatentBatch&, F16*, int);
 
 }  // namespace headway

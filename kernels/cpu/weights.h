@@ -1,6 +1,8 @@
 // How weight matrices lie in memory, in each format.
 #pragma once
 
+#include <cfloat>
+
 #include "../common/formats.h"
 #include "int4.h"
 #include "pool.h"
@@ -100,21 +102,29 @@ inline Vec bfloat16_operand(Vec x) {
   return Vec(Bits(x) & 0x7fffffffu) < kLeastOperand ? Vec{} : round_to_bfloat16(x);
 }
 
-// Rounds kGroup values to whole multiples of one scale, the largest to +-`most`, and returns the
-// scale. If a value is not finite, that is NaN and the multiples are 0.
-inline float quantise(const float* values, float most, Wholes* rounded) {
+// Of kGroup values. If one is not finite, nor is this.
+inline float largest_size(const float* values) {
   const auto larger = [](Wholes a, Wholes b) { return a > b ? a : b; };
   Wholes largest{};  // As integers, the bits of sizes keep their order, and NaN comes last.
   UNROLL for (int i = 0; i < kGroup; i += kLanes) {
     largest = larger(largest, Wholes(load(values + i)) & INT32_MAX);
   }
-  const int32_t top_bits = fold(largest, larger);
-  const float top = read_as<float>(&top_bits);
-  const bool finite = top_bits < 0x7f800000;
-  const float inverse = top > 1e-30f ? most / top : 0;
+  const int32_t bits = fold(largest, larger);
+  return read_as<float>(&bits);
+}
+
+// Otherwise a group whose largest size is `top` rounds to zeros.
+inline bool has_levels(float top) { return top > 1e-30f && top <= FLT_MAX; }
+
+// Rounds kGroup values to whole multiples of one scale, the largest to +-`most`, and returns the
+// scale. If a value is not finite, that is NaN and the multiples are 0.
+inline float quantise(const float* values, float most, Wholes* rounded) {
+  const float top = largest_size(values);
+  const bool counts = has_levels(top);
+  const float inverse = counts ? most / top : 0;
   UNROLL for (int i = 0; i < kGroup / kLanes; ++i) {
     const Bits shifted = Bits(load(values + i * kLanes) * inverse + kRounder);
-    rounded[i] = finite ? Wholes(shifted - Bits(splat(kRounder))) : Wholes{};
+    rounded[i] = counts ? Wholes(shifted - Bits(splat(kRounder))) : Wholes{};
   }
   return top / most + top * 0.0f;
 }

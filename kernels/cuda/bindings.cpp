@@ -163,7 +163,7 @@ class Kernels {
   }
 
   void attention(In qkv, In rotation, const Layout& layout, In cache, float scale, In out,
-                 const Buffer* sinks) {
+                 const Buffer* sinks, int stages) {
     const int rows = layout.batch.rows, block_size = layout.checked.block_size;
     if (rows == 0) return;
     check_current(layout);
@@ -181,13 +181,14 @@ class Kernels {
                               as<float>(qkv, "qkv", {rows, shape.qkv_width()}),
                               as<float>(out, "out", {rows, heads * size})};
     const cudaStream_t on = stream();
-    rotate_and_cache(on, attention, as<float>(rotation, "rotation", {kAny, shape.rotary_size}),
-                     shape.rotary_size);
+    const float* angles = as<float>(rotation, "rotation", {kAny, shape.rotary_size});
+    if (stages & kCache) rotate_and_cache(on, attention, angles, shape.rotary_size);
+    if (!(stages & kAttend)) return;
     attend(on, attention, context_.scratch<float>("partials", partial_floats(attention)));
   }
 
   void latent_attention(In queries, In latents, In rotation, const Layout& layout, In cache,
-                        const Packed& key_up, const Packed& value_up, float scale, In out) {
+                        const Packed& key_up, const Packed& value_up, float scale, In out, int stages) {
     const int rows = layout.batch.rows, block_size = layout.checked.block_size;
     if (rows == 0) return;
     check_current(layout);
@@ -217,7 +218,7 @@ class Kernels {
                   {tile_rows, tiles, context_.scratch<Tile>("tiles", tiles),
                    context_.scratch<int32_t>("slots", row_heads),
                    operand("x", row_heads, std::max(rank, plain_size)),
-                   context_.scratch<float>("partials", partial_floats(latent.attention))});
+                   context_.scratch<float>("partials", partial_floats(latent.attention))}, stages & kAttend);
   }
 
   // Valid until the next one.

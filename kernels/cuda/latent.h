@@ -28,6 +28,7 @@ struct LatentScratch {
   float* partials;   // For `attend`.
 };
 
-void attend_latent(cudaStream_t stream, const Latent& latent, const LatentScratch& scratch);
+// It always writes the cache, which can be done twice.
+void attend_latent(cudaStream_t stream, const Latent& latent, const LatentScratch& scratch, bool attends);
 
 }  // namespace headway

@@ -73,8 +73,8 @@ class OverChannels:
         assert len(sent) == traffic[self._rank].sum()
         parts = np.split(sent.numpy(), traffic[self._rank].cumsum())
         for peer in self._peers:
-            self._channels.send(peer, PeerMessage(tokens={"values": parts[peer].tobytes()}))
-        arrived = b"".join(self._channels.receive(peer).tokens.values for peer in self._peers)
+            self._channels.send(peer, PeerMessage(frames=parts[peer].tobytes()))
+        arrived = b"".join(self._channels.receive(peer).frames for peer in self._peers)
         shape = traffic[:, self._rank].sum(), sent.shape[1]
         return paddle.to_tensor(np.frombuffer(arrived, np.float32).reshape(shape))
 
@@ -115,13 +115,14 @@ def test_a_rank_that_is_slow_to_read_its_results_keeps_them(deep, expected, monk
 
 
 def test_a_segment_is_kept_until_a_step_breaks_on_even_one_rank(deep, expected, monkeypatch):
-    def give_back_or_break(layer, *rest):
-        if layer == LAYERS - 1:
+    def give_back_or_break(turn):
+        if next(layers) == LAYERS - 1:
             time.sleep(0.3)  # Its peer has no rows to wait for, and completes the step.
             raise GroupBrokenError("on purpose")
-        give_back(layer, *rest)
+        give_back(turn)
 
-    group = Group([load(deep, rank, 2, exchange="shm") for rank in range(2)])
+    layers = iter(range(LAYERS))
+    group = Group([load(deep, rank, 2, exchange="shm", share_rows="off") for rank in range(2)])
     transport, batches = group.engines[0]._transport, [batch_of([Request(2)]), Batch()]
     group.step([batch_of([Request(0)]), Batch()])
     first, give_back = transport._segment, transport.give_back

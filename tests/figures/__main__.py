@@ -20,6 +20,7 @@ from tests.figures import (
     families,
     footprint,
     formats,
+    hosts,
     instruction_sets,
     long_prompts,
     mesh,
@@ -69,6 +70,7 @@ def benchmarks(
         "layer": instruction_sets.layer,
         "families": families.families,
         "ranks": ranks.ranks,
+        "hosts": partial(hosts.hosts, only=only, rounds=rounds),
         "behind": partial(behind.behind, only=only, rounds=rounds),
         "fairness": fairness.fairness,
         "grid": partial(simulated.grid, rounds=rounds),
@@ -109,14 +111,14 @@ def main() -> None:
         type=int,
         choices=range(1, 100),
         metavar="N",
-        help="of defaults, ceilings, 16-bit, int8, int4 and behind; the seeds of grid and parts",
+        help="of defaults, ceilings, 16-bit, int8, int4, hosts and behind; the seeds of grid and parts",
     )
     parser.add_argument(
         "--only",
         nargs="+",
         default=[],
-        choices=[word for words in behind.CHOICES for word in words],
-        help="these weights, sizes or parts of behind",
+        choices=sorted({word for words in (*behind.CHOICES, *hosts.CHOICES) for word in words}),
+        help="these weights, sizes or parts of behind; weights, links or carriers of hosts",
     )
     for flag, (weights, slots) in PEER_FLAGS.items():
         purpose = f"a llama-server with the model in {weights}, and --parallel {slots}"

@@ -1,20 +1,15 @@
 """Services on separate hosts: network namespaces on a private bridge. Needs root and iproute2."""
 
-import ctypes
 import json
-import os
-import shutil
 import socket
-import subprocess
 import sys
-import threading
 from contextlib import ExitStack
-from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.support.cluster import PATIENCE, Cluster, Front, wait_until
+from tests.support.lab import Lab
 
 pytestmark = pytest.mark.interop
 
@@ -23,66 +18,13 @@ QUICK = ("--host", "0.0.0.0", "--liveness-seconds", 3)
 LONG = {"max_tokens": 500, "seed": 7, "logprobs": 1, "ignore_eos": True}
 
 
-class Lab:
-    """Nothing in it has a route to the real host's network."""
-
-    def __init__(self, stack, hosts_file):
-        self._prefix, self._hosts_file = f"headway{os.getpid()}-", hosts_file
-        for name in ("switch", *HOSTS):
-            subprocess.run(["ip", "netns", "add", self._prefix + name], check=True)
-            stack.callback(subprocess.run, ["ip", "netns", "delete", self._prefix + name])
-        self.ip("switch", "link add br0 up type bridge")
-        for name, address in HOSTS.items():
-            self.ip(
-                "switch",
-                f"link add {name} master br0 up type veth peer eth0 netns {self._prefix}{name}",
-            )
-            for command in (
-                f"address add {address}/24 dev eth0",
-                "link set eth0 up",
-                "link set lo up",
-            ):
-                self.ip(name, command)
-
-    def ip(self, name, command):
-        subprocess.run(["ip", "-n", self._prefix + name, *command.split()], check=True)
-
-    def on(self, name):
-        """Runs a command on that host, with the lab's own /etc/hosts."""
-        script = f'mount --bind {self._hosts_file} /etc/hosts && exec "$@"'
-        return {"prefix": ["ip", "netns", "exec", self._prefix + name, "sh", "-c", script, "sh"]}
-
-    def publish(self, *names):
-        """What the name `schedulers` stands for, as a headless Service's would."""
-        self._hosts_file.write_text("".join(f"{HOSTS[name]} schedulers\n" for name in names))
-
-    def watch_from(self, name, work):
-        """Runs `work` on a thread that has moved to that host."""
-        failures = []
-
-        def moved():
-            try:
-                with Path(f"/run/netns/{self._prefix}{name}").open() as namespace:
-                    assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-                work()
-            except BaseException as error:
-                failures.append(error)
-
-        thread = threading.Thread(target=moved, daemon=True)
-        thread.start()
-        thread.join()
-        for error in failures:
-            raise error
-
-
 def test_groups_join_and_leave_by_dns_and_a_cut_link_heals(
     tiny_model, reference, tmp_path, monkeypatch
 ):
-    assert shutil.which("ip") and os.geteuid() == 0, "this test needs root and iproute2"
     expected = reference.client.complete("hello", **LONG)
     monkeypatch.setenv("HEADWAY_MESH_SECRET", "between the hosts")
     with ExitStack() as stack:
-        lab = Lab(stack, tmp_path / "hosts")
+        lab = Lab(stack, tmp_path / "hosts", HOSTS)
         lab.publish("a0")
         cluster, workers = stack.enter_context(Cluster(tmp_path)), {}
         for name in ("a0", "a1", "b0"):
@@ -140,7 +82,8 @@ def test_groups_join_and_leave_by_dns_and_a_cut_link_heals(
             front.wait_for("rank_ready", [1])
             assert stream()() == scores
 
-        lab.watch_from("router", scenario)
+        with lab.visiting("router"):
+            scenario()
         assert [worker.output.count("loaded") for worker in workers.values()] == [1, 1, 1]
 
 
@@ -163,9 +106,9 @@ def test_another_host_cannot_reach_the_store_of_a_group_on_loopback(tmp_path):
             socket.create_connection((HOSTS["a0"], 7001), PATIENCE)
 
     with ExitStack() as stack:
-        lab = Lab(stack, tmp_path / "hosts")
-        lab.publish()
+        lab = Lab(stack, tmp_path / "hosts", HOSTS)
         cluster = stack.enter_context(Cluster(tmp_path))
         stores = cluster.run("stores", sys.executable, "-c", STORES, **lab.on("a0"))
         wait_until(lambda: "both are open" in stores.output or stores.process.poll())
-        lab.watch_from("a1", connect)
+        with lab.visiting("a1"):
+            connect()

@@ -37,7 +37,7 @@ def times(requests, scheduling=PINNED, **settings):
 def test_a_step_has_four_costs():
     cost = Simulating(step_ms=1, token_us=10, shared_token_us=100, experts_ms=64, expert_share=0.5)
     assert cost.seconds(
-        measure([StepHeader(tokens=3), StepHeader(tokens=1)], 1, cost.expert_share)
+        measure({0: StepHeader(tokens=3), 1: StepHeader(tokens=1)}, 1, cost.expert_share)
     ) == pytest.approx((1 + 0.03 + 0.2 + 60) / 1000)
 
 

@@ -9,7 +9,7 @@ from headway.v1.exchange_pb2 import StepHeader
 def step(cost, counts, start=0, gap=0.0, **group):
     """The result of a step in which each rank has so many tokens of one sequence."""
     headers = [StepHeader(tokens=count, context=context(start, count)) for count in counts]
-    work = measure(headers, 1, cost.expert_share)
+    work = measure(dict(enumerate(headers)), 1, cost.expert_share)
     demand = {"prefilling_ranks": sum(count > 1 for count in counts)} | group
     seconds = cost.seconds(work)
     return ForwardComplete(

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 
 from headway.engine.exchange.channels import PeerChannels
-from headway.engine.exchange.grpc_exchange import GrpcExchange
+from headway.engine.exchange.linked import LinkedExchange, StagedExchange
 from headway.engine.kv_cache import new_cache
 from headway.engine.step import Step
 from headway.models.decoder import Decoder, Share
@@ -49,7 +49,9 @@ def lone_rank(source, ops, positions):
     spec = source.config.spec
     model = Decoder(source, ops, Share(0, 1, range(spec.experts), spec.experts), positions)
     model.expert_map.place([[[(0, e)] for e in range(spec.experts)] for _ in spec.sparse_layers])
-    exchange = GrpcExchange(spec, 0, ops.copies)
+    exchange = (
+        LinkedExchange(spec, 0) if ops.copies.on_host else StagedExchange(spec, 0, ops.copies)
+    )
     exchange.begin(Step(Batch(), {0: StepHeader(tokens=1)}), PeerChannels(1, {})).enter({0: 1})
     return model, exchange
 

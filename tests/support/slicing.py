@@ -5,21 +5,22 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
 from unittest import mock
 
-from headway.engine.exchange.channels import GroupBrokenError, PeerChannels
+from headway.engine.exchange.channels import GroupBrokenError
 from headway.engine.hardware import runtime
 from headway.engine.settings import Compute
 from headway.engine.startup import Startup
 from headway.engine.step import Placement, Step, header_of
 from headway.ops.cpu import CpuOps
 from headway.v1.batch_pb2 import Batch
+from tests.support.links import Wires
 
-BLOCK, BLOCKS_EACH, REQUESTS, DRAWS = 7, 5, 6, 4
+BLOCK, BLOCKS_EACH, REQUESTS, DRAWS = 3, 11, 6, 4
 PATIENCE = 30  # Seconds. Only a failing test waits this long.
 # What a run must have had, for its test to mean anything.
 EVENTS = {"slices", "beside whole rows", "parked twice", "left", "put off", "run again"}
+SHARING = {"a slice shared", "shared beside other rows", "shared and run again"}
 
 
 def load(folder, rank=0, ranks=1, make_ops=lambda: CpuOps(1), **options):
@@ -111,7 +112,7 @@ class Scheduler:
     def form_batch(self, session):
         rng, batch = self._rng, Batch(session=session)
         self.batch, self._running = batch, None
-        if rng.random() < 0.15:
+        if rng.random() < 0.3:
             return
         for chunk in self._chunks:
             if chunk.layer and len(chunk.counts) > 1 and rng.random() < 0.15:
@@ -137,9 +138,18 @@ class Scheduler:
             self._chunks.append(Chunk(counts))
         if self._chunks and rng.random() < 0.9:
             self._slice(batch, rng.choice(self._chunks))
+        self._offer(batch)
+
+    def _offer(self, batch):
+        unscored = [index for index, id in enumerate(batch.sequence_ids) if id % 2 == 0]
+        if (index := max(unscored, key=batch.token_counts.__getitem__, default=None)) is None:
+            return
+        batch.offer.sequence, batch.offer.tokens = index, batch.token_counts[index]
+        batch.offer.start = self._requests[batch.sequence_ids[index]].computed
+        batch.offer.sliced = index >= len(batch.sequence_ids) - batch.slice.sequences
 
     def _some_of(self, request):
-        return min(self._rng.randint(1, 20), len(request.prompt) - request.computed)
+        return min(self._rng.randint(1, 26), len(request.prompt) - request.computed)
 
     def _decode(self, batch, request):
         left = len(request.prompt) + DRAWS - request.known
@@ -187,8 +197,9 @@ class Scheduler:
 
 
 class Group:
-    def __init__(self, engines):
+    def __init__(self, engines, wires=None):
         self.engines = engines
+        self.wires = wires or Wires(len(engines))
         self._epoch = 0
         layer = [((rank, slot),) for rank, one in enumerate(engines) for slot in slots_of(one)]
         layers = (tuple(layer),) * engines[0].room.layers
@@ -196,21 +207,19 @@ class Group:
         self._begin_epoch()
 
     def _begin_epoch(self):
-        def deliver(sender, peer, message):
-            channels[peer].deliver(sender, message)
-
-        def outboxes(rank):
-            peers = set(self._placement.members) - {rank}
-            return {peer: SimpleNamespace(put=partial(deliver, rank, peer)) for peer in peers}
-
         self._epoch += 1
         self._number = 0
-        channels = [PeerChannels(self._epoch, outboxes(rank)) for rank in self._placement.members]
-        self.channels = channels
+        self.channels = self.wires.channels(self._epoch)
 
     def _end_epoch(self):
         for channels in self.channels:
             channels.close("a rank has left")
+
+    @property
+    def deals(self):
+        """Of the last step."""
+        steps = [getattr(engine._teamwork, "_step", None) for engine in self.engines]
+        return next((step.deals for step in steps if step and step.headers is self._headers), ())
 
     def change_epoch(self):
         """Between two steps, as when experts move."""
@@ -230,7 +239,7 @@ class Group:
                     raise
 
         self._number += 1
-        headers = dict(enumerate(map(header_of, batches)))
+        self._headers = headers = dict(enumerate(map(header_of, batches)))
         with ThreadPoolExecutor(len(batches)) as pool:
             running = [pool.submit(run, rank) for rank in headers]
             if stuck := wait(running, PATIENCE).not_done:
@@ -271,6 +280,11 @@ def run_at_random(group, expected, seed, seen):
             one.batch.sequence_ids for one in schedulers
         )
         results = group.step([one.batch for one in schedulers], break_off)
+        for deal in group.deals:
+            batch = schedulers[deal.owner].batch
+            seen["a slice shared"] += batch.offer.sliced
+            seen["shared beside other rows"] += len(batch.sequence_ids) > 1
+            seen["shared and run again"] += results[deal.owner] is None
         assert victim is not None or None not in results, "a step broke with no cause"
         for one, result in zip(schedulers, results, strict=True):
             if result is None:
@@ -283,7 +297,7 @@ def run_at_random(group, expected, seed, seen):
 def check(group, expected, events=EVENTS):
     """Runs at random until all the `events` have happened."""
     seen = Counter()
-    for seed in range(20):
+    for seed in range(40):
         for scores in run_at_random(group, expected, seed, seen):
             assert scores == expected
         if events <= set(+seen):

@@ -3,21 +3,22 @@
 import time
 from collections.abc import Callable
 
-from headway.engine.exchange.channels import PeerChannels
+from headway.engine.exchange.channels import GroupBrokenError, PeerChannels
 from headway.engine.exchange.collective import CollectiveExchange
-from headway.engine.exchange.grpc_exchange import GrpcExchange
+from headway.engine.exchange.linked import LinkedExchange
 from headway.engine.exchange.meter import Meter
 from headway.engine.exchange.shared_memory import SharedExchange
 from headway.engine.forward import Forward
 from headway.engine.kv_cache import KvCache
 from headway.engine.sampling.grammars import GrammarStates
 from headway.engine.sampling.sequence import Sequence
-from headway.engine.step import ExpertRoom, Placement, Step, header_of
+from headway.engine.step import ExpertRoom, Placement, ProtocolError, Step, header_of
+from headway.engine.teamwork import Teamwork
 from headway.models.decoder import Decoder
 from headway.v1.batch_pb2 import Batch, Capacity, ForwardComplete
 
 # `begin` gives the exchange of a step. `end` follows it, even if the step fails.
-Transport = GrpcExchange | SharedExchange | CollectiveExchange
+Transport = LinkedExchange | SharedExchange | CollectiveExchange
 
 
 class Engine:
@@ -29,6 +30,7 @@ class Engine:
         kv: KvCache,
         grammars: GrammarStates,
         transport: Transport,
+        teamwork: Teamwork,
         room: ExpertRoom,
         capacity: Capacity,
     ) -> None:
@@ -43,6 +45,7 @@ class Engine:
         self.moves_experts = len(self.tokens_by_rank) > 1 and room.layers > 0 and not self.connect
         self.exchange_seconds = 0.0  # Of the last pass: sending to peers, and waiting for them.
         self._transport = transport
+        self._teamwork = teamwork
         self.capacity = capacity
         self._sequences: dict[int, Sequence] = {}
         self._applied = Batch()
@@ -58,12 +61,17 @@ class Engine:
             return step.new_result(self.capacity)
         self.model.ops.copies.wait()  # On a new thread, this also selects the worker's GPU.
         self._place_experts(step)
-        result = None
         try:
-            result = self._run_pass(step, Meter(self._transport.begin(step, channels)), on_layer)
-        finally:
-            self.model.ops.copies.wait()  # Even a broken step must have left the KV blocks.
-            self._transport.end(completed=result is not None)
+            started, result = self._run_pass(step, channels, on_layer)
+        except ConnectionAbortedError as error:
+            raise GroupBrokenError(str(error)) from None
+        except ConnectionError as error:
+            raise ProtocolError(str(error)) from None
+        result.gap_seconds = started - self._ended if step.number > 1 else 0.0
+        self._ended = time.perf_counter()
+        result.seconds = self._ended - started
+        if self.room.layers:
+            self.tokens_by_expert, self.tokens_by_rank = self.model.expert_map.counts()
         return result
 
     def run_alone(self, batch: Batch) -> ForwardComplete:
@@ -93,16 +101,22 @@ class Engine:
             self.model.expert_map.place(step.placement.layers)
             self._placement = step.placement
 
-    def _run_pass(self, step: Step, meter: Meter, on_layer: Callable[[], None]) -> ForwardComplete:
-        result = step.new_result(self.capacity)
-        forward = Forward(self.model, self.kv, step, self._sequences)
-        started = time.perf_counter()
-        forward.run(meter, on_layer, result)
-        self.model.ops.copies.wait()  # A step that samples nothing has only been queued so far.
-        result.gap_seconds = started - self._ended if step.number > 1 else 0.0
-        self._ended = time.perf_counter()
-        result.seconds = self._ended - started
+    def _run_pass(
+        self, step: Step, channels: PeerChannels, on_layer: Callable[[], None]
+    ) -> tuple[float, ForwardComplete]:
+        """Also gives the time at which the layers began."""
+        transport, teamwork, completed = self._transport, self._teamwork, False
+        try:
+            meter = Meter(transport.begin(step, channels))
+            step = teamwork.begin(step, channels, pooled=transport.pools_cores)
+            result = step.new_result(self.capacity)
+            forward = Forward(self.model, self.kv, step, self._sequences)
+            started = time.perf_counter()
+            forward.run(meter, teamwork, on_layer, result)
+            completed = True
+        finally:
+            self.model.ops.copies.wait()  # Even a broken step must have left the KV blocks.
+            transport.end(completed=completed)
+        teamwork.end_together()
         self.exchange_seconds = meter.seconds
-        if self.room.layers:
-            self.tokens_by_expert, self.tokens_by_rank = self.model.expert_map.counts()
-        return result
+        return started, result

@@ -1,16 +1,19 @@
 """One forward pass over a batch: from sequences to the arrays that the model takes, and back."""
 
 from collections.abc import Callable, Iterator, Mapping
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, chain, islice
 
 import numpy as np
 from paddle import Tensor
 
 from headway.common.steps.cost import stretches
-from headway.engine.kv_cache import KvCache
-from headway.engine.sampling.sampler import find_picks, sample
+from headway.engine.helping import Team
+from headway.engine.kv_cache import KvCache, locate
+from headway.engine.sampling.sampler import find_picks, logits_of, sample
 from headway.engine.sampling.sequence import Parked, Sequence
 from headway.engine.step import ProtocolError, Step
+from headway.engine.teamwork import Teamwork
 from headway.models.decoder import Decoder
 from headway.models.exchange import Exchange
 from headway.ops.delta import StateSlots
@@ -18,13 +21,16 @@ from headway.ops.draws import Ints
 from headway.ops.interface import Sequences
 from headway.v1.batch_pb2 import ForwardComplete
 
+Span = tuple[Sequence, range]  # Rows that stand at these positions of a sequence.
+
 
 class Forward:
     """A slice's sequences are the batch's last. So the rows of any layer are those of the batch's
     first so many sequences, and nothing moves when the slice joins or leaves.
 
-    It changes a sequence only once the model has run. So a broken pass can be run again: it writes
-    the same keys and values to the same blocks, and no state or parked row that it reads.
+    It changes a sequence only once it needs nothing more from its peers. So a broken pass can be
+    run again: it writes the same keys and values to the same blocks, and no state or parked row
+    that it reads.
     """
 
     def __init__(
@@ -33,6 +39,7 @@ class Forward:
         self._model = model
         self._kv = kv
         self._step = step
+        self._windows = {0, model.spec.window}
         batch = step.batch
         self._whole = len(batch.sequence_ids) - batch.slice.sequences
         self._sliced_layers = range(batch.slice.first_layer, batch.slice.end_layer)
@@ -44,7 +51,11 @@ class Forward:
         self._drafts = [drafts.get(sequence.id, []) for sequence in self._sequences]
 
     def run(
-        self, exchange: Exchange, on_layer: Callable[[], None], result: ForwardComplete
+        self,
+        exchange: Exchange,
+        teamwork: Teamwork,
+        on_layer: Callable[[], None],
+        result: ForwardComplete,
     ) -> None:
         """Adds the outcomes to `result`."""
         model, step = self._model, self._step
@@ -53,26 +64,84 @@ class Forward:
         wanted = [pick.row for pick in picks]
         hidden = last = self._input() if self._sequences else None
 
-        for layers in stretches(step.running.values(), model.spec.layers):
+        for layers in stretches(step.running.values(), model.spec.layers, step.deals):
             token_counts = step.token_counts_in(layers.start)
+            products = teamwork.products_for(token_counts)
             if not (group_tokens := sum(token_counts.values())):
                 continue
             model.expert_map.begin(step.number, group_tokens)
             exchange.enter(token_counts)
-            if count := self._sequences_in(layers.start):
-                own, in_pools = self._rows_of(hidden, count), self._locate(count)
-                states = self._state_slots(count) if model.spec.recurrent_layers else None
-                last = model.forward(
-                    layers, own, in_pools, self._kv.caches, exchange, wanted, on_layer, states
+            forward = partial(
+                model.forward, layers, exchange=exchange, products=products, on_layer=on_layer
+            )
+            count, team = self._sequences_in(layers.start), teamwork.team_in(layers.start)
+            if team and count:
+                last = self._share(team, layers, self._rows_of(hidden, count), wanted, forward)
+            elif team:
+                teamwork.help(team, layers, forward)
+            elif count:
+                last = forward(
+                    hidden=self._rows_of(hidden, count),
+                    sequences=self._locate(self._spans(count)),
+                    caches=self._kv.caches,
+                    wanted=wanted,
+                    states=self._state_slots(count) if model.spec.recurrent_layers else None,
                 )
             else:
-                model.forward_empty(layers, exchange, on_layer)
+                model.forward_empty(layers, exchange, products, on_layer)
 
+        parts = logits_of(model, last, picks, products)
+        first = [*islice(parts, 1)]  # Peers may compute some of its columns.
+        if not first:
+            products.serve(model.head)
         self._park(hidden, ending)
         for sequence, count, draft in self._first(ending):
             sequence.computed += count - len(draft)
             sequence.parked = None
-        sample(model, last, picks, result)
+        sample(model.ops, chain(first, parts), result)
+
+    def _share(
+        self,
+        team: Team,
+        layers: range,
+        hidden: Tensor,
+        wanted: list[int],
+        forward: Callable[..., Tensor],
+    ) -> Tensor:
+        """As `forward`, but the middle of one sequence's rows is with the helpers meanwhile."""
+        model, deal, index = self._model, team.deal, self._step.batch.offer.sequence
+        spans = self._spans(self._sequences_in(layers.start))
+        sequence, positions = spans[index]
+        first_run, last_run = deal.runs_of(deal.owner)
+        gap_start = self._row_starts[index] + len(first_run)
+        gap = range(gap_start, gap_start + last_run.start - first_run.stop)
+        if positions != range(first_run.start, last_run.stop) or any(r in gap for r in wanted):
+            raise ProtocolError("a batch offers other rows than its sequence can spare")
+        handed = {one: team.rows_of(one, self._row_starts[index]) for one in deal.members[1:]}
+        for helper, rows in handed.items():
+            team.send_rows(helper, hidden, rows)
+
+        copy_rows, after = model.ops.copies.copy_rows, hidden.shape[0] - gap.stop
+        own = model.space.get("kept rows", gap.start + after, hidden.shape[1])
+        copy_rows(hidden, 0, own, 0, gap.start)
+        copy_rows(hidden, gap.stop, own, gap.start, after)
+        spans[index : index + 1] = (sequence, first_run), (sequence, last_run)
+        tables = {
+            window: np.array(sequence.blocks_for(window), np.int32) for window in self._windows
+        }
+        last = forward(
+            hidden=own,
+            sequences=self._locate(spans),
+            caches=self._kv.caches,
+            wanted=[row - len(gap) * (row > gap.start) for row in wanted],
+            swap=partial(team.swap, tables),
+        )
+        if layers.stop < model.spec.layers:
+            copy_rows(own, 0, hidden, 0, gap.start)
+            copy_rows(own, gap.start, hidden, gap.stop, after)
+            for helper, rows in handed.items():
+                team.receive_rows(helper, hidden, rows)
+        return last
 
     def _sequences_in(self, layer: int) -> int:
         return len(self._sequences) if layer in self._sliced_layers else self._whole
@@ -116,25 +185,16 @@ class Forward:
             token_ids += sequence.tokens[sequence.computed : sequence.computed + tokens] + draft
         return np.array(token_ids, np.int32)
 
-    def _locate(self, count: int) -> list[Sequences]:
-        """Where the tokens of the first `count` sequences stand in each pool of blocks."""
-        positions: list[int] = []
-        for sequence, tokens, _ in self._first(count):
-            positions += range(sequence.computed, sequence.computed + tokens)
-        sequences = self._sequences[:count]
-        tables = {0: [sequence.blocks for sequence in sequences]}  # By window.
-        if window := self._model.spec.window:
-            tables[window] = [sequence.window_blocks for sequence in sequences]
+    def _spans(self, count: int) -> list[Span]:
+        """Those of the first `count` sequences."""
+        return [(one, range(one.computed, one.computed + n)) for one, n, _ in self._first(count)]
+
+    def _locate(self, spans: list[Span]) -> list[Sequences]:
+        """Where they stand in each pool of blocks."""
+        runs, size = [positions for _, positions in spans], self._kv.block_size
         return [
-            Sequences(
-                row_starts=np.array(self._row_starts[: count + 1], np.int32),
-                positions=np.array(positions, np.int32),
-                block_starts=np.array([0, *accumulate(map(len, own))], np.int32),
-                block_ids=np.frombuffer(bytearray().join(own), np.int32),
-                block_size=self._kv.block_size,
-                window=window,
-            )
-            for window, own in tables.items()
+            locate(runs, [sequence.blocks_for(window) for sequence, _ in spans], size, window)
+            for window in self._windows
         ]
 
     def _state_slots(self, count: int) -> StateSlots:

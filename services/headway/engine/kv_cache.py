@@ -1,6 +1,8 @@
 """A rank's KV tensors, and whole blocks of them as bytes."""
 
 from collections.abc import Sequence
+from itertools import accumulate, chain
+from typing import Any
 
 import numpy as np
 from paddle import Tensor
@@ -8,7 +10,7 @@ from paddle import Tensor
 from headway.engine.settings import Compute
 from headway.models.spec import Latents, LayerCache, ModelSpec, RecurrentState
 from headway.ops.draws import Ints
-from headway.ops.interface import Ops
+from headway.ops.interface import Ops, Sequences
 from headway.v1.batch_pb2 import Capacity
 
 
@@ -18,6 +20,18 @@ def new_cache(ops: Ops, layer: LayerCache, blocks: int, block_size: int, dtype: 
     if isinstance(layer, Latents):
         return ops.new_latent_cache(blocks, block_size, layer.width, dtype)
     return ops.new_cache(blocks, block_size, layer.kv_heads, layer.head_size, dtype)
+
+
+def locate(runs: Sequence[range], tables: Sequence[Any], block_size: int, window: int) -> Sequences:
+    """Each run of positions has a table, which is a buffer of int32 blocks."""
+    return Sequences(
+        row_starts=np.array([0, *accumulate(map(len, runs))], np.int32),
+        positions=np.array([*chain(*runs)], np.int32),
+        block_starts=np.array([0, *accumulate(map(len, tables))], np.int32),
+        block_ids=np.frombuffer(bytearray().join(tables), np.int32),
+        block_size=block_size,
+        window=window,
+    )
 
 
 class KvPool:

@@ -16,6 +16,7 @@ MAX_DEFAULT_BLOCKS = 1 << 17
 USABLE_PERCENT = 90  # Of what the weights leave, for the pool and for more experts together.
 # Up to this share, a GPU's pool gives way to a lost rank's experts, or else to a slot for moves.
 SLOTS_PERCENT = 25
+HELPING_PERCENT = 8  # Of what the pool leaves: the most for sharing the rows of a prompt.
 PLANNED_WINDOWS = 64  # Requests that the smallest default pool of window blocks has room for.
 PLANNED_STATES = 4  # Requests that the smallest default pool of state slots has room for.
 USEFUL_POOL_TOKENS = 4096  # What the advice in a refusal leaves room for.
@@ -25,6 +26,7 @@ class MemoryPlan(NamedTuple):
     kv_blocks: int
     slots: int  # The experts of each layer that the worker has room for.
     step_tokens: int  # The most that each rank of its group may have in a step.
+    helping_bytes: int  # For one layer's keys and values, while rows of a prompt change hands.
 
 
 class _Needs(NamedTuple):
@@ -75,14 +77,20 @@ def plan_memory(
     blocks = compute.kv_blocks or max(1, _most_blocks(spec, compute, for_pool, MAX_DEFAULT_BLOCKS))
     pool = pool_bytes(spec, blocks, compute)
 
+    helping = 0
+    if ranks > 1 and compute.share_rows != "off":
+        positions = min(spec.context_length, blocks * compute.block_size)
+        layer = positions * max(one.bytes_per_token(compute.kv_dtype) for one in spec.caches)
+        helping = min(ranks * layer, (spare - pool) * HELPING_PERCENT // 100)
+
     # Steps give way to the experts of one lost rank, and further experts give way to steps.
-    buffers, room = Buffers(spec, ranks, compute, on_gpu), memory - needs.weights - pool
+    buffers, room = Buffers(spec, ranks, compute, on_gpu), memory - needs.weights - pool - helping
     sizes, for_slots = buffers.step_sizes(), max(0, usable - pool)
     beside_steps = min(for_slots, room - buffers.total(min(BUDGET_CEILING, sizes[-1])))
     further = min(beside_steps // slot_bytes, spec.experts - own) if can_adopt else 0
     more_slots = max(for_losses(for_slots), further)
     fitting = bisect_right(sizes, room - more_slots * slot_bytes, key=buffers.total)
-    return MemoryPlan(blocks, own + more_slots, sizes[fitting - 1])
+    return MemoryPlan(blocks, own + more_slots, sizes[fitting - 1], helping)
 
 
 def weight_bytes(spec: ModelSpec, experts: int, compute: Compute) -> int:

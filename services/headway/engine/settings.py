@@ -1,6 +1,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from headway.common.errors import HeadwayError
+from headway.common.network.settings import Links
 from headway.common.options import option
 from headway.common.steps.limits import SLOTS_PER_REQUEST
 from headway.ops.precision import Precision
@@ -80,10 +82,16 @@ class Compute:
     cpu_isa: Literal["auto", "avx512", "avx2", "neon", "portable"] = option(
         "auto", "The instruction set of the native CPU kernels."
     )
-    exchange: Literal["auto", "shm", "grpc", "collective"] = option(
+    exchange: Literal["auto", "shm", "network", "grpc", "collective"] = option(
         "auto",
-        "What carries tokens between ranks: shared memory within a host, gRPC streams, or "
-        "paddle.distributed. auto takes shm where it can, and otherwise grpc.",
+        "What carries tokens between ranks: shared memory within a host, TCP sockets, gRPC "
+        "streams, or paddle.distributed. auto takes the first that it can, but no sockets under "
+        "mutual TLS.",
+    )
+    share_rows: Literal["auto", "always", "off"] = option(
+        "auto",
+        "Whether idle ranks take rows of a prompt, and ranks divide wide products by columns. "
+        "auto does both where the links are fast enough.",
     )
     redundant_experts: int = option(
         0,
@@ -111,3 +119,11 @@ class Compute:
         if self.activations == "auto":
             return Precision(self.quantize, unrounded.fitting_activations)
         return Precision(self.quantize, self.activations)
+
+
+def check_exchange(compute: Compute, links: Links) -> None:
+    if compute.exchange == "network" and links.mesh_cert:
+        raise HeadwayError(
+            "--exchange network would send in the clear what --mesh-cert encrypts: "
+            "use --exchange auto, which then takes grpc between hosts"
+        )

@@ -50,6 +50,7 @@ class Startup:
             raise HeadwayError("--redundant-experts does not work with --exchange collective")
         plan = memory.plan_memory(spec, ranks, compute, gpu.free_bytes if gpu else None)
         self._room = ExpertRoom(len(spec.sparse_layers), spec.experts, share, plan.slots)
+        self._helping_bytes = plan.helping_bytes
         self._folder = model_files.fetch(model, weights=compute.load_format != "dummy")
         self._source = source = ModelSource(self._folder, compute.load_format)
         weights_digest = source.tensors.pin()
@@ -86,6 +87,7 @@ class Startup:
         from headway.engine import warm_up
         from headway.engine.engine import Engine
         from headway.engine.kv_cache import KvCache
+        from headway.engine.teamwork import Teamwork
         from headway.models.decoder import Decoder, Share
 
         spec, compute, ops, capacity = self._spec, self._compute, self._ops, self.capacity
@@ -99,27 +101,27 @@ class Startup:
             warm_up.warm_up(model, kv, capacity.max_step_tokens, self._ranks)
             nccl_bytes = Buffers(spec, self._ranks, compute, on_gpu=True).nccl_bytes
             warm_up.check_room_for_nccl(self._gpu.number, nccl_bytes)
-        engine = Engine(model, kv, grammars, self._transport(), self._room, capacity)
+        teamwork = Teamwork(model, compute, self._rank, self._ranks, self._helping_bytes)
+        engine = Engine(model, kv, grammars, self._transport(), teamwork, self._room, capacity)
         self._log_loaded(engine, time.monotonic() - started)
         return engine
 
     def _transport(self) -> "Transport":
         from headway.engine.exchange.collective import CollectiveExchange
         from headway.engine.exchange.communicator import for_device
-        from headway.engine.exchange.grpc_exchange import GrpcExchange
+        from headway.engine.exchange.linked import LinkedExchange, StagedExchange
         from headway.engine.exchange.shared_memory import SharedExchange
         from headway.ops.cpu import CpuOps
 
         spec, ops, rank, choice = self._spec, self._ops, self._rank, self._compute.exchange
-        if self._ranks > 1 and spec.sparse_layers:
-            if choice == "collective":
-                communicator = for_device(rank, self._addresses)
-                return CollectiveExchange(spec, rank, self._ranks, communicator, ops.copies)
-            if choice != "grpc" and isinstance(ops, CpuOps):
-                return SharedExchange(spec, rank, ops, self._threads)
-            if choice == "auto":
-                log.info("the expert exchange uses grpc, because shm needs the native CPU kernels")
-        return GrpcExchange(spec, rank, ops.copies)
+        if self._ranks > 1 and choice == "collective" and spec.sparse_layers:
+            communicator = for_device(rank, self._addresses)
+            return CollectiveExchange(spec, rank, self._ranks, communicator, ops.copies)
+        if self._ranks > 1 and choice in ("auto", "shm") and isinstance(ops, CpuOps):
+            return SharedExchange(spec, rank, ops, self._threads)
+        if ops.copies.on_host:
+            return LinkedExchange(spec, rank)
+        return StagedExchange(spec, rank, ops.copies)
 
     def _log_loaded(self, engine: "Engine", seconds: float) -> None:
         spec, compute, capacity, room = self._spec, self._compute, self.capacity, self._room

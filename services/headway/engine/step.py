@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from headway.common.steps.cost import has_slice_in, measure
+from headway.common.steps.cost import loads_in, measure
+from headway.common.steps.deals import Deal
 from headway.v1.batch_pb2 import Batch, Capacity, Demand, ForwardComplete, Slice
 from headway.v1.exchange_pb2 import StepHeader
 
@@ -46,6 +47,7 @@ def header_of(batch: Batch, step: int = 1) -> StepHeader:
         slice=batch.slice if batch.HasField("slice") else None,
         context=batch.context,
         cuts_in=batch.cuts_in,
+        offer=batch.offer if batch.HasField("offer") else None,
     )
 
 
@@ -55,6 +57,7 @@ class Step:
     headers: dict[int, StepHeader]  # Of each member, in order of rank.
     number: int = 1  # In the epoch. The batch has its own, in the session.
     placement: Placement = field(default_factory=lambda: Placement(()))
+    deals: tuple[Deal, ...] = ()  # The engine adds them.
 
     @cached_property
     def puts_off_slices(self) -> bool:
@@ -69,13 +72,17 @@ class Step:
         if not self.puts_off_slices:
             return self.headers
         return {
-            rank: StepHeader(tokens=header.tokens, context=header.context)
-            for rank, header in self.headers.items()
+            rank: StepHeader(
+                tokens=one.tokens,
+                context=one.context,
+                offer=None if one.offer.sliced else one.offer,
+            )
+            for rank, one in self.headers.items()
         }
 
     @cached_property
     def token_counts(self) -> dict[int, int]:
-        """The most that each member has in any layer."""
+        """The most that each member has of its own in any layer."""
         return {rank: one.tokens + one.slice.tokens for rank, one in self.running.items()}
 
     @property
@@ -89,10 +96,7 @@ class Step:
         return any(self.token_counts_in(0).values())
 
     def token_counts_in(self, layer: int) -> dict[int, int]:
-        return {
-            rank: one.tokens + one.slice.tokens * has_slice_in(one, layer)
-            for rank, one in self.running.items()
-        }
+        return loads_in(self.running, layer, self.deals)[0]
 
     def new_result(self, model: Capacity) -> ForwardComplete:
         """With all that is known before the forward pass."""
@@ -101,7 +105,7 @@ class Step:
             step=self.batch.step,
             group_demand=_add_up([header.demand for header in self.headers.values()]),
             ranks=len(self.headers),
-            work=measure([*self.running.values()], model.layers, model.expert_share),
+            work=measure(self.running, model.layers, model.expert_share, self.deals),
             slice_put_off=self.puts_off_slices,
             leading_slice=self._leading_slice(model.layers),
         )
@@ -125,5 +129,6 @@ def _add_up(demands: list[Demand]) -> Demand:
         prefill_tokens=sum(one.prefill_tokens for one in demands),
         prompts=sum(one.prompts for one in demands),
         prefilling_ranks=sum(one.prefilling_ranks for one in demands),
+        continuing_ranks=sum(one.continuing_ranks for one in demands),
         contested_ranks=sum(one.contested_ranks for one in demands),
     )

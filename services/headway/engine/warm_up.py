@@ -4,33 +4,34 @@ import numpy as np
 
 from headway.common.errors import HeadwayError, first_line
 from headway.common.host.resources import format_bytes
-from headway.engine.exchange.grpc_exchange import GrpcExchange
+from headway.engine.exchange.linked import LinkedExchange
 from headway.engine.hardware import devices
 from headway.engine.kv_cache import KvCache
 from headway.engine.settings import LOGIT_ROWS
 from headway.models.decoder import Decoder
-from headway.models.exchange import OWN_TURN, PEERS_TURN, Tokens
+from headway.models.exchange import Tokens
 from headway.models.spec import ModelSpec
 from headway.ops.delta import StateSlots
 from headway.ops.interface import Copies, Sequences
+from headway.ops.weights import Packed
 
 ADVICE = "lower --kv-blocks or --memory-mib, or free some of the GPU's memory"
 
 
-class _FullPeers(GrpcExchange):
+class _FullPeers(LinkedExchange):
     """An exchange that sends nothing, and whose peers all send their largest batch. Its memory
     returns to the allocator, from which the real exchange then takes it."""
 
     def __init__(self, spec: ModelSpec, copies: Copies, rows: int) -> None:
-        super().__init__(spec, 0, copies)
-        self.turns = [OWN_TURN]
+        super().__init__(spec, 0)
+        self._dispatch = self._batch = None
+        self.turns = range(2 if rows else 1)
         if rows:
-            self.turns.append(PEERS_TURN)
-            self._theirs = self._room_for(rows)
-            copies.write(self._theirs.ids, np.full((rows, spec.top_k), -1, np.int32))
+            self._all = self._room_for(rows)
+            copies.write(self._all.ids, np.full((rows, spec.top_k), -1, np.int32))
 
-    def gather(self, layer: int, turn: int, own: Tokens | None) -> Tokens | None:
-        return own if turn == OWN_TURN else self._theirs
+    def gather(self, reader: Packed, turn: int, own: Tokens | None) -> Tokens | None:
+        return self._all if turn else own
 
 
 def warm_up(model: Decoder, kv: KvCache, tokens: int, ranks: int) -> None:
@@ -44,7 +45,7 @@ def warm_up(model: Decoder, kv: KvCache, tokens: int, ranks: int) -> None:
     ]
     states = StateSlots(starts, zeros - 1, zeros - 1) if spec.recurrent_layers else None
     try:
-        peers = _FullPeers(spec, copies, (ranks - 1) * tokens if spec.sparse_layers else 0)
+        peers = _FullPeers(spec, copies, ranks * tokens if ranks > 1 and spec.sparse_layers else 0)
         parked = model.ops.allocate([tokens, spec.hidden_size], "float32")  # As between slices.
         hidden, layers = model.new_hidden(tokens), range(spec.layers)
         model.embed(zeros, hidden)

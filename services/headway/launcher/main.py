@@ -9,6 +9,7 @@ from headway.common.errors import HeadwayError
 from headway.common.model import file_digests, model_files
 from headway.common.network import rpc
 from headway.engine.memory import plan_memory
+from headway.engine.settings import check_exchange
 from headway.launcher.child import Child
 from headway.launcher.display import Display, how_to_call
 from headway.launcher.layout import check_shape, plan_layout
@@ -31,6 +32,7 @@ def serve(model: str, tokenizer: Path | None, shape: Shape, settings: Settings) 
     display = Display()
     ports = Ports()
     check_shape(shape)
+    check_exchange(settings.compute, settings.links)
     host = survey(settings.compute)
     listening = replace(
         listening,

@@ -2,7 +2,7 @@
 
 from paddle import Tensor
 
-from headway.models.exchange import Tokens
+from headway.models.exchange import Products, Tokens
 from headway.models.spec import ModelSpec
 from headway.ops.workspace import Workspace
 
@@ -10,8 +10,11 @@ from headway.ops.workspace import Workspace
 class Activations:
     """The tensors of some layers that have the same rows. Each layer uses them in turn."""
 
-    def __init__(self, spec: ModelSpec, hidden: Tensor, space: Workspace) -> None:
+    def __init__(
+        self, spec: ModelSpec, hidden: Tensor, space: Workspace, products: Products
+    ) -> None:
         self.hidden = hidden
+        self.products = products
         self._space = space
         self._rows = hidden.shape[0]
         self._tensors: dict[str, Tensor] = {}

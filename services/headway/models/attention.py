@@ -1,15 +1,27 @@
 """The attention half of a layer."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from paddle import Tensor
 
 from headway.models.activations import Activations
 from headway.models.spec import ModelSpec
-from headway.ops.interface import Ops
+from headway.ops.interface import ATTEND, BOTH_STAGES, CACHE, Ops
 from headway.weights.table import Slots
 
 LATENT_NORM_EPSILON = 1e-6  # Whatever rms_norm_eps says.
+
+Swap = Callable[[], None] | None  # It brings the keys and values of other ranks' rows to the cache.
+
+
+def _stages(swap: Swap) -> Iterator[int]:
+    if swap is None:
+        yield BOTH_STAGES
+    else:
+        yield CACHE
+        swap()
+        yield ATTEND
 
 
 class Attention:
@@ -23,22 +35,25 @@ class Attention:
         self.sinks = slots.floats.get("sinks")
         self.gate = slots.matrices.get("attention_gate")
         self.out = slots.matrices["out"]
+        self.wide = self.qkv, self.out
 
-    def forward(self, act: Activations, rotation: Tensor, layout: Any, cache: Tensor) -> None:
+    def forward(
+        self, act: Activations, rotation: Tensor, layout: Any, cache: Tensor, swap: Swap
+    ) -> None:
         spec, ops = self.spec, self.ops
         qkv, attended = act.get("qkv", self.qkv.rows), act.get("attended", self.out.depth)
-        ops.linear(act.normed, self.qkv, qkv)
+        act.products.linear(act.normed, self.qkv, qkv)
         if self.qk_norm is not None:
             widths = spec.query_width, spec.key_width
             ops.norm_qk(qkv, self.qk_norm, *widths, spec.qk_group, spec.norm_epsilon)
-        ops.attention(
-            qkv, rotation, layout, cache, spec.attention_scale, attended, sinks=self.sinks
-        )
+        scale, sinks = spec.attention_scale, self.sinks
+        for stages in _stages(swap):
+            ops.attention(qkv, rotation, layout, cache, scale, attended, sinks=sinks, stages=stages)
         if self.gate is not None:
             scores = act.get("attention gate", self.gate.rows)
             ops.linear(act.normed, self.gate, scores)
             ops.gate(attended, scores)
-        ops.linear(attended, self.out, act.hidden, spec.residual_scale, accumulate=True)
+        act.products.linear(attended, self.out, act.hidden, spec.residual_scale, accumulate=True)
 
 
 class LatentAttention:
@@ -55,20 +70,24 @@ class LatentAttention:
         self.key_up = slots.matrices["key_up"]
         self.value_up = slots.matrices["value_up"]
         self.out = slots.matrices["out"]
+        self.wide = self.queries, self.out
 
-    def forward(self, act: Activations, rotation: Tensor, layout: Any, cache: Tensor) -> None:
+    def forward(
+        self, act: Activations, rotation: Tensor, layout: Any, cache: Tensor, swap: Swap
+    ) -> None:
         spec, ops = self.spec, self.ops
         queries = act.get("queries", self.queries.rows)
         latents = act.get("latents", self.latents.rows)
         attended = act.get("attended", self.out.depth)
-        ops.linear(self._query_input(act), self.queries, queries)
+        act.products.linear(self._query_input(act), self.queries, queries)
         ops.linear(act.normed, self.latents, latents)
         ops.norm_qk(latents, self.latent_norm, self.value_up.depth, 0, 0, LATENT_NORM_EPSILON)
-        up = self.key_up, self.value_up
-        ops.latent_attention(
-            queries, latents, rotation, layout, cache, *up, spec.attention_scale, attended
-        )
-        ops.linear(attended, self.out, act.hidden, spec.residual_scale, accumulate=True)
+        up, scale = (self.key_up, self.value_up), spec.attention_scale
+        for stages in _stages(swap):
+            ops.latent_attention(
+                queries, latents, rotation, layout, cache, *up, scale, attended, stages=stages
+            )
+        act.products.linear(attended, self.out, act.hidden, spec.residual_scale, accumulate=True)
 
     def _query_input(self, act: Activations) -> Tensor:
         if self.query_down is None or self.query_norm is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from paddle import Tensor
 from headway.models.activations import Activations
 from headway.models.attention import Attention, LatentAttention
 from headway.models.delta import GatedDelta
-from headway.models.exchange import Exchange
+from headway.models.exchange import Exchange, Products, WholeProducts
 from headway.models.experts import ExpertMap
 from headway.models.loading.source import ModelSource
 from headway.models.mixture import Mixture, Mlp
@@ -58,11 +59,12 @@ class Decoder:
         self.spec = spec = source.config.spec
         self.ops = ops
         self.space = Workspace()
+        self.whole_products: Products = WholeProducts(ops)
         self.weights = WeightTable(source.tensors)
         ends = self.weights.fill(ops, "ends", source.layout.ends())
         self._embedding = ends.matrices["embedding"]
         self._final_norm = ends.floats["final_norm"]
-        self._head = ends.matrices.get("head", self._embedding)
+        self.head = ends.matrices.get("head", self._embedding)
         self.rotation = paddle.to_tensor(spec.rope.table(spec.rotary_size, positions))
         self.expert_map = ExpertMap(spec, ops, share.rank, share.ranks)
         self._layout = source.layout
@@ -120,15 +122,19 @@ class Decoder:
         wanted: list[int],
         on_layer: Callable[[], None] = lambda: None,
         states: StateSlots | None = None,
+        products: Products | None = None,
+        swap: Callable[[int, Tensor], None] | None = None,
     ) -> Tensor:
         """Takes `hidden` through `layers`, in place. But if the model ends with them, the result
         is only in what it returns: the `wanted` rows, which rise. Valid until the next pass.
 
         `sequences` has the batch once for each window that a layer's cache has. A model with
-        recurrent layers also needs `states`.
+        recurrent layers also needs `states`. If other ranks have rows of the same sequence, `swap`
+        gets each layer and its cache, once that has the keys and values of these.
         """
         spec, ops, space = self.spec, self.ops, self.space
-        act = Activations(spec, hidden, space)
+        products = products or self.whole_products
+        act = Activations(spec, hidden, space, products)
         layouts = {one.window: ops.layout(one) for one in sequences}
         state_layout = None if states is None else ops.state_layout(states)
         rotation = self.rotation
@@ -143,28 +149,36 @@ class Decoder:
             if isinstance(parts.attention, GatedDelta):
                 parts.attention.forward(act, state_layout, caches[layer])
             else:
-                parts.attention.forward(act, rotation, layouts[self._windows[layer]], caches[layer])
+                layout, cache = layouts[self._windows[layer]], caches[layer]
+                own_swap = None if swap is None else partial(swap, layer, cache)
+                parts.attention.forward(act, rotation, layout, cache, own_swap)
             if kept is not None and layer == spec.layers - 1:
                 # No key or value needs the last MLP. Peers expect tokens, so one row stays.
-                act = Activations(spec, paddle.index_select(act.hidden, kept), space)
+                act = Activations(spec, paddle.index_select(act.hidden, kept), space, products)
             ops.rms_norm(act.hidden, parts.mlp_norm, spec.norm_epsilon, act.normed)
             if isinstance(parts.mlp, Mixture):
                 parts.mlp.forward(act, layer, exchange)
             else:
-                parts.mlp.forward(act)
+                parts.mlp.forward(act, products)
             on_layer()
         return act.hidden
 
     def forward_empty(
-        self, layers: range, exchange: Exchange, on_layer: Callable[[], None]
+        self, layers: range, exchange: Exchange, products: Products, on_layer: Callable[[], None]
     ) -> None:
         """For layers in which only the other ranks have rows."""
         for layer in layers:
-            if isinstance(mlp := self._layers[layer].mlp, Mixture):
-                mlp.run_experts(layer, exchange, None)
+            parts = self._layers[layer]
+            for weight in parts.attention.wide:
+                products.serve(weight)
+            if isinstance(parts.mlp, Mixture):
+                parts.mlp.run_experts(exchange, None)
+            else:
+                for weight in parts.mlp.wide:
+                    products.serve(weight)
             on_layer()
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, products: Products | None = None) -> Tensor:
         """[rows, vocab_size], valid until the next call."""
         spec = self.spec
         ops = self.ops
@@ -172,5 +186,5 @@ class Decoder:
         normed = self.space.get("final", rows, spec.hidden_size)
         logits = self.space.get("logits", rows, spec.vocab_size)
         ops.rms_norm(hidden, self._final_norm, spec.norm_epsilon, normed)
-        ops.linear(normed, self._head, logits, spec.logit_scale)
+        (products or self.whole_products).linear(normed, self.head, logits, spec.logit_scale)
         return logits

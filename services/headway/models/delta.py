@@ -25,12 +25,13 @@ class GatedDelta:
             floats["convolution"], floats["a_log"], floats["dt_bias"], floats["gated_norm"]
         )
         self.out = slots.matrices["out"]
+        self.wide = self.qkvz, self.out
 
     def forward(self, act: Activations, layout: Any, states: Tensor) -> None:
         spec, ops, weights = self.spec, self.ops, self.weights
         qkvz, ba = act.get("qkvz", self.qkvz.rows), act.get("ba", self.ba.rows)
         recalled = act.get("recalled", self.out.depth)
-        ops.linear(act.normed, self.qkvz, qkvz)
+        act.products.linear(act.normed, self.qkvz, qkvz)
         ops.linear(act.normed, self.ba, ba)
         ops.gated_delta(qkvz, ba, self.shape, weights, layout, states, spec.norm_epsilon, recalled)
-        ops.linear(recalled, self.out, act.hidden, spec.residual_scale, accumulate=True)
+        act.products.linear(recalled, self.out, act.hidden, spec.residual_scale, accumulate=True)

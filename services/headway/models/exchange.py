@@ -1,11 +1,12 @@
-"""What the decoder asks of expert parallelism, whatever carries the tokens."""
+"""What the decoder asks of the other ranks, whatever carries the rows."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from paddle import Tensor
 
-OWN_TURN, PEERS_TURN = 0, 1  # Of an exchange that takes a rank's own tokens before its peers'.
+from headway.ops.interface import Ops
+from headway.ops.weights import Packed
 
 
 class Tokens(NamedTuple):
@@ -24,7 +25,8 @@ class Exchange(Protocol):
             give_back(turn)
         collect(own)
 
-    A rank with no rows in the layer has no `own`, and leaves out `send` and `collect`.
+    A rank with no rows in the layer has no `own`, and leaves out `send` and `collect`. The
+    `reader` is the stack of matrices that will read the tokens.
     """
 
     @property
@@ -34,14 +36,38 @@ class Exchange(Protocol):
     def enter(self, token_counts: Mapping[int, int]) -> None:
         """Every rank calls it before the same layers: in those, each has at most so many rows."""
 
-    def send(self, layer: int, own: Tokens) -> None:
+    def send(self, reader: Packed, own: Tokens) -> None:
         """Starts sending this rank's tokens to the ranks that hold their experts."""
 
-    def gather(self, layer: int, turn: int, own: Tokens | None) -> Tokens | None:
+    def gather(self, reader: Packed, turn: int, own: Tokens | None) -> Tokens | None:
         """Waits for the tokens of this turn, which may be the rank's own, its peers' or both."""
 
-    def give_back(self, layer: int, turn: int, own: Tokens | None) -> None:
+    def give_back(self, turn: int) -> None:
         """Sends the results of the tokens that `gather` gave to where those came from."""
 
-    def collect(self, layer: int, own: Tokens) -> Tensor:
+    def collect(self, own: Tokens) -> Tensor:
         """Waits until every slot of the rank's tokens is filled, and gives those slots."""
+
+
+class Products(Protocol):
+    """The products with a layer's `wide` matrices, which the ranks may divide by columns. Every
+    rank goes through them in the same order. One that has no rows for a product serves it."""
+
+    def linear(
+        self, x: Tensor, weight: Packed, out: Tensor, scale: float = 1.0, accumulate: bool = False
+    ) -> None: ...
+
+    def swiglu(self, x: Tensor, gate_up: Packed, out: Tensor) -> None: ...
+
+    def serve(self, weight: Packed) -> None: ...
+
+
+class WholeProducts:
+    """Each rank computes its own."""
+
+    def __init__(self, ops: Ops) -> None:
+        self.linear = ops.linear
+        self.swiglu = ops.swiglu
+
+    def serve(self, weight: Packed) -> None:
+        """No peer needs this rank."""

@@ -1,7 +1,7 @@
 """The MLP half of a layer: a mixture of experts, or one dense MLP."""
 
 from headway.models.activations import Activations
-from headway.models.exchange import Exchange, Tokens
+from headway.models.exchange import Exchange, Products, Tokens
 from headway.models.experts import ExpertMap
 from headway.models.spec import ModelSpec
 from headway.ops.interface import Ops
@@ -18,15 +18,16 @@ class Mlp:
         self.down = slots.matrices["down"]
         self.gate = slots.matrices.get("mlp_gate")  # Its product's sigmoid scales a token's output.
         self.size = self.down.depth
+        self.wide = self.gate_up, self.down
 
-    def forward(self, act: Activations) -> None:
+    def forward(self, act: Activations, products: Products | Ops) -> None:
         inner = act.get(f"inner {self.size}", self.size)
-        self.ops.swiglu(act.normed, self.gate_up, inner)
+        products.swiglu(act.normed, self.gate_up, inner)
         if self.gate is not None:
             scores = act.get("gate", 1)
             self.ops.linear(act.normed, self.gate, scores)
             self.ops.gate(inner, scores)
-        self.ops.linear(inner, self.down, act.hidden, self.spec.residual_scale, accumulate=True)
+        products.linear(inner, self.down, act.hidden, self.spec.residual_scale, accumulate=True)
 
 
 class Mixture:
@@ -64,20 +65,20 @@ class Mixture:
             scale=routing.scale,
         )
         self.expert_map.locate(layer, own.ids)
-        exchange.send(layer, own)
-        self.run_experts(layer, exchange, own)
+        exchange.send(self.gate_up, own)
+        self.run_experts(exchange, own)
         if self.shared is not None:  # While the peers' results are on their way.
-            self.shared.forward(act)
-        ops.combine(exchange.collect(layer, own), act.shares, spec.residual_scale, act.hidden)
+            self.shared.forward(act, ops)
+        ops.combine(exchange.collect(own), act.shares, spec.residual_scale, act.hidden)
 
-    def run_experts(self, layer: int, exchange: Exchange, own: Tokens | None) -> None:
+    def run_experts(self, exchange: Exchange, own: Tokens | None) -> None:
         """Runs this rank's experts on the tokens of the whole group."""
         gate_up, down, first = self.gate_up, self.down, self.expert_map.first_place
         clamp = self.spec.expert_clamp
         for turn in exchange.turns:
-            tokens = exchange.gather(layer, turn, own)
+            tokens = exchange.gather(gate_up, turn, own)
             if tokens is not None:
                 self.ops.experts(
                     tokens.x, tokens.ids, gate_up, down, first, tokens.out, clamp=clamp
                 )
-            exchange.give_back(layer, turn, own)
+            exchange.give_back(turn)

@@ -1,8 +1,10 @@
 """The `cpu` back end: Paddle owns the memory, and the vector kernels in kernels/cpu compute."""
 
 import platform
+from dataclasses import replace
 from typing import Self
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -11,7 +13,9 @@ from headway.ops.interface import Copies
 from headway.ops.native import NativeOps
 from headway.ops.precision import UNROUNDED, Precision
 from headway.ops.weights import Packed
-from headway.ops.workspace import HOST_COPIES
+from headway.ops.workspace import HOST_COPIES, host_view
+
+PANEL_COLUMNS = 32  # In every instruction set, a packed matrix can be cut at a multiple of these.
 
 
 class CpuOps(NativeOps):
@@ -41,6 +45,20 @@ class CpuOps(NativeOps):
 
     def release(self, packed: Packed, index: int) -> None:
         self.module.release_matrix(packed.tensor, index)
+
+    def columns_of(self, packed: Packed, columns: range) -> Packed:
+        """The matrix that gives only these columns of a product. Its weights are not copied."""
+
+        def panels(count: int) -> int:
+            shape = count, packed.depth, packed.gated, packed.format
+            return count and self.module.packed_shape(1, *shape)[1]
+
+        weights = host_view(packed.tensor)[:, panels(columns.start) : panels(columns.stop)]
+        bias = packed.bias
+        if bias is not None:
+            bias = host_view(bias).reshape(-1, packed.columns)[:, columns.start : columns.stop]
+            bias = np.ascontiguousarray(bias).reshape(1, -1)
+        return replace(packed, tensor=weights, rows=len(columns) * (1 + packed.gated), bias=bias)
 
     def beside(self) -> Self:
         """A pool of threads runs one loop at a time, so it has its own."""

@@ -15,6 +15,10 @@ from headway.ops.storage import Storage
 from headway.ops.tensor import Tensor
 from headway.ops.weights import Packed
 
+# The stages of attention, as bits. Between two calls, the cache can take other ranks' rows.
+CACHE, ATTEND = 1, 2
+BOTH_STAGES = CACHE | ATTEND
+
 
 class Sequences(NamedTuple):
     """Where a batch's rows stand. Each sequence's rows are adjacent, at consecutive positions."""
@@ -121,6 +125,7 @@ class Kernels(Protocol):
         out: Tensor,
         *,
         sinks: Tensor | None = None,
+        stages: int = BOTH_STAGES,
     ) -> None:
         """Rotary embedding, cache write and causal attention. It may overwrite `qkv`.
 
@@ -128,6 +133,7 @@ class Kernels(Protocol):
         rotation: [positions, rotary_size], each row the cosines and then the sines. Column i of a
         head turns with column i + rotary_size / 2, and those from rotary_size on do not turn.
         sinks: [heads], one more logit in each softmax, which is not scaled and has no value.
+        stages: CACHE does the first two, and ATTEND then the last, with the same arguments.
         A row depends on no position after it or before its window, and on no unwritten slot, even
         if those are not finite.
         """
@@ -143,6 +149,8 @@ class Kernels(Protocol):
         value_up: Packed,
         scale: float,
         out: Tensor,
+        *,
+        stages: int = BOTH_STAGES,
     ) -> None:
         """As `attention` with no window, but every head's key and value come from one latent.
 

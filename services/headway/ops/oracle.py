@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from headway.ops.bfloat16 import Bits, narrow, widen
 from headway.ops.delta import L2_EPSILON, DeltaShape, DeltaWeights, StateSlots
 from headway.ops.draws import Drawn, Draws, Floats, Ints
-from headway.ops.interface import Clamp, Kernels, Sequences
+from headway.ops.interface import ATTEND, BOTH_STAGES, Clamp, Kernels, Sequences
 from headway.ops.storage import Storage
 from headway.ops.tensor import Tensor
 from headway.ops.weights import Fp8, Mxfp4, Packed, Stack, WeightFormat
@@ -153,6 +153,7 @@ class Oracle(Storage, Kernels):
         out: Tensor,
         *,
         sinks: Tensor | None = None,
+        stages: int = BOTH_STAGES,
     ) -> None:
         xp = self._xp
         _, _, kv_heads, size = cache.shape
@@ -163,6 +164,8 @@ class Oracle(Storage, Kernels):
             angles = rotation[positions][:, None]
             keys = self._rotate(own[:, heads:-kv_heads], angles)
             self._store(cache, slots[-count:], keys, values=own[:, -kv_heads:])
+            if not stages & ATTEND:
+                continue
 
             stored = self._float(cache[slots])
             queries = self._rotate(own[:, :heads], angles).reshape([count, kv_heads, -1, size])
@@ -187,6 +190,8 @@ class Oracle(Storage, Kernels):
         value_up: Packed,
         scale: float,
         out: Tensor,
+        *,
+        stages: int = BOTH_STAGES,
     ) -> None:
         """It makes every key and value, which the kernels never do."""
         xp, plain_size, rank = self._xp, key_up.depth, key_up.rows
@@ -197,6 +202,8 @@ class Oracle(Storage, Kernels):
             entries = self._as_cached(own)
             for slot, entry in zip(slots[-count:].tolist(), entries, strict=True):
                 cache[slot] = entry
+            if not stages & ATTEND:
+                continue
 
             stored = self._float(cache[slots])
             keys = xp.einsum("kr,hrd->khd", stored[:, :rank], self._float(key_up.tensor))

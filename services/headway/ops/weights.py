@@ -1,5 +1,6 @@
 """Weight matrices: as they reach a back end, and as it keeps them."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
@@ -89,6 +90,10 @@ class Packed:
     def columns(self) -> int:
         """Of a product's result."""
         return self.rows // 2 if self.gated else self.rows
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.tensor.shape) * (2 if self.format == "bfloat16" else 1)
 
     def sensitive(self) -> Self:
         """For the logits and for what attention reads, where 8-bit inputs cost most accuracy."""

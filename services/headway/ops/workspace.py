@@ -19,11 +19,12 @@ class Workspace:
 
     def __init__(self) -> None:
         self._storage: dict[tuple[str, int], Tensor] = {}
-        self._views: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+        self._views: dict[tuple[str, tuple[int, ...], int], Tensor] = {}
 
-    def get(self, name: str, *shape: int, dtype: str = "float32") -> Tensor:
-        """Its content is undefined, and it may share memory with earlier tensors of this name."""
-        if (view := self._views.get((name, shape))) is not None:
+    def get(self, name: str, *shape: int, dtype: str = "float32", rows: int = 0) -> Tensor:
+        """Its content is undefined, and it may share memory with earlier tensors of this name. With
+        `rows`, it is only the first so many of the tensor that has this shape."""
+        if (view := self._views.get((name, shape, rows))) is not None:
             return view
         if len(self._views) >= VIEWS_KEPT:
             self._views.clear()
@@ -35,7 +36,8 @@ class Workspace:
             self._views.clear()  # They would keep the old memory.
             storage = paddle.empty([bucket * math.prod(shape[1:])], dtype)
             self._storage[key] = storage
-        view = self._views[name, shape] = storage[:size].reshape(shape)
+        view = storage[:size].reshape(shape)
+        view = self._views[name, shape, rows] = view[:rows] if rows else view
         return view
 
 
@@ -56,6 +58,7 @@ _TYPES = {
     paddle.float32: "<f4",
     paddle.float16: "<f2",
     paddle.bfloat16: "<i2",
+    paddle.uint8: "|u1",
     paddle.int32: "<i4",
     paddle.int64: "<i8",
 }

@@ -27,7 +27,8 @@ def capacity(simulating: Simulating, scheduling: Scheduling, lengths: Sequence[i
     attended = sum(context(0, length) for length in lengths) / max(1, sum(lengths))  # By a token.
 
     def seconds(tokens: int) -> float:
-        headers = [StepHeader(tokens=tokens, context=round(tokens * attended))] * ranks
+        header = StepHeader(tokens=tokens, context=round(tokens * attended))
+        headers = dict.fromkeys(range(ranks), header)
         return simulating.seconds(measure(headers, 1, simulating.expert_share))
 
     longest = (scheduling.target_step_ms or scheduling.max_step_ms) / 1e3

@@ -14,7 +14,7 @@ from headway.common.network.settings import Links
 from headway.common.service.probes import Probes
 from headway.common.service.process import report
 from headway.common.steps.cost import StepCost
-from headway.engine.settings import Compute
+from headway.engine.settings import Compute, check_exchange
 from headway.worker.settings import Storing, WorkerPlace
 from headway.worker.worker import Worker
 
@@ -28,6 +28,7 @@ def run(
 ) -> None:
     if place.cpus is not None:
         numa.confine(place.cpus)
+    check_exchange(compute, links)
     network = rpc.Network(links)
     worker = Worker(place, compute, network)
     network.check_host(place.host)

@@ -7,6 +7,7 @@ from headway.common.options import Role, option
 from headway.common.steps.limits import MAX_RANKS
 
 DEFAULT_PORT = 50200
+EXCHANGE_PORT_OFFSET = 100
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,13 @@ class WorkerPlace:
     host: str = option(LOOPBACK, "The address to listen on.")
     grpc_port: int | None = option(
         None, "The port to listen on. Default: its own in --peers, or 50200.", min=1, max=65535
+    )
+    exchange_port: int | None = option(
+        None,
+        "The port for the network carrier's rows and KV blocks. "
+        f"Default: the gRPC port + {EXCHANGE_PORT_OFFSET}, or on loopback a free one.",
+        min=1,
+        max=65535,
     )
     http_port: int = option(
         0, "The port for probes and metrics; 0 picks a free one.", min=0, max=65535

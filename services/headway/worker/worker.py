@@ -6,7 +6,9 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from headway.common.errors import HeadwayError
 from headway.common.network import rpc
+from headway.common.network.addresses import is_loopback, reserve
 from headway.common.network.protocol import PROTOCOL_VERSION
 from headway.common.service.process import DETAIL, report
 from headway.common.steps.cost import StepCost
@@ -32,7 +34,8 @@ from headway.worker.loader import Loader
 from headway.worker.metrics import WorkerMetrics
 from headway.worker.scheduler_link import SchedulerLink
 from headway.worker.service import WorkerService
-from headway.worker.settings import Storing, WorkerPlace
+from headway.worker.settings import EXCHANGE_PORT_OFFSET, Storing, WorkerPlace
+from headway.worker.sockets import Sockets
 from headway.worker.steps import Steps, connect_next_epoch
 from headway.worker.threads import Threads
 from headway.worker.watchdog import Watchdog
@@ -51,6 +54,7 @@ class Worker:
         self._compute = compute
         self._network = network
         self._addresses = place.addresses()
+        self._port = place.grpc_port or int(self._addresses[place.rank].rpartition(":")[2])
         self._scheduler = SchedulerLink()
         self._traffic = Traffic()
         ends = Ends(
@@ -83,9 +87,10 @@ class Worker:
             http_address=f"{address.rpartition(':')[0]}:{http_port}",
             has_store=bool(storing.kv_cache_dir),
         )
-        sharing = Sharing(self._scheduler, info, storing, self._network, self.metrics.kv_transfer)
+        sockets, seconds = self._open_sockets(), self.metrics.kv_transfer
+        sharing = Sharing(self._scheduler, info, storing, self._network, sockets, seconds)
         service = WorkerService(self.shared, self._scheduler, sharing, self.threads)
-        self._listen(info, service, sharing)
+        self._listen(info, service, sharing, sockets)
         engine = startup.load(self._on_layer_loaded)
         self.metrics.engine = engine
         sharing.attach(engine.kv)
@@ -99,7 +104,26 @@ class Worker:
         with suppress(TimeoutError):
             self.shared.wait_for(lambda: member.may_exit, seconds)
 
-    def _listen(self, info: WorkerInfo, service: WorkerService, sharing: Sharing) -> None:
+    def _open_sockets(self) -> Sockets | None:
+        """Sockets are not encrypted, so under mutual TLS it neither takes nor makes any."""
+        place, exchange, network = self._place, self._compute.exchange, self._network
+        if exchange == "grpc" or network.identity:
+            return None
+        usual = 0 if is_loopback(place.host) else self._port + EXCHANGE_PORT_OFFSET
+        try:
+            if usual > 65535 and not place.exchange_port:
+                raise HeadwayError(f"there is no port {usual}")
+            listener = reserve(place.host, place.exchange_port or usual)
+        except HeadwayError as error:
+            if place.exchange_port or exchange == "network":
+                raise HeadwayError(f"{error}: choose another --exchange-port") from None
+            log.warning("rows go by grpc, which is slower: %s (--exchange-port)", error)
+            return None
+        return Sockets(listener, network.liveness_seconds, self.threads)
+
+    def _listen(
+        self, info: WorkerInfo, service: WorkerService, sharing: Sharing, sockets: Sockets | None
+    ) -> None:
         place, network = self._place, self._network
         hello = Hello(
             protocol_version=PROTOCOL_VERSION,
@@ -108,12 +132,15 @@ class Worker:
                 "group size": str(len(self._addresses)),
                 "--role": place.role or "unset",
                 "--exchange": self._compute.exchange,
+                "--share-rows": self._compute.share_rows,
                 "--redundant-experts": str(self._compute.redundant_experts),
             },
             fingerprint=info.fingerprint,
             max_step_tokens=info.capacity.max_step_tokens,
         )
-        peers = Peers(self.shared, self._traffic, hello, network, self._addresses, self.threads)
+        peers = Peers(
+            self.shared, self._traffic, hello, network, sockets, self._addresses, self.threads
+        )
         calls = len(self._addresses) + MAX_FETCH_CALLS + MAX_FIND_CALLS + SPARE_CALLS
         self._server = server = network.server(calls)  # It would stop if it were dropped.
         add_WorkerServicer_to_server(service, server)
@@ -121,8 +148,7 @@ class Worker:
         add_TransferServicer_to_server(sharing.lending, server)
         health = rpc.Health(server, [f"headway.v1.{n}" for n in ("Worker", "Exchange", "Transfer")])
         self.shared.watchers.append(lambda member: health.set(serving=not member.own_cause))
-        port = place.grpc_port or int(info.address.rpartition(":")[2])
-        log.log(DETAIL, "listening on %s", network.listen(server, place.host, port))
+        log.log(DETAIL, "listening on %s", network.listen(server, place.host, self._port))
         server.start()
         peers.dial_lower_ranks()
 

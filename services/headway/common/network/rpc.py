@@ -69,6 +69,7 @@ class Network:
 
     def __init__(self, links: Links) -> None:
         # Pings are answered by gRPC's own threads: a busy process passes, a frozen one fails.
+        self.liveness_seconds = links.liveness_seconds
         liveness_ms = round(1000 * links.liveness_seconds)
         shared: Options = [
             *_keepalive(liveness_ms // 2, liveness_ms // 2),

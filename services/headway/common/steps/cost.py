@@ -1,10 +1,11 @@
 """How long a step takes. Schedulers learn its costs; simulated ranks are given them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from headway.common.options import option
+from headway.common.steps.deals import Deal
 from headway.v1.batch_pb2 import Work
 from headway.v1.exchange_pb2 import StepHeader
 
@@ -33,7 +34,8 @@ class StepCost:
     def seconds(self, work: Work) -> float:
         tokens_us = self.token_us * work.most_tokens + self.shared_token_us * work.mean_tokens
         steps_ms = self.step_ms * work.layers + self.experts_ms * work.experts
-        return steps_ms / 1e3 + tokens_us / 1e6 + self.context_ns * work.context / 1e9
+        computing = steps_ms / 1e3 + tokens_us / 1e6 + self.context_ns * work.context / 1e9
+        return computing + work.handing_seconds
 
 
 def context(start: int, tokens: int) -> int:
@@ -45,28 +47,48 @@ def experts_read(tokens: float, expert_share: float) -> float:
     return 1 - float((1 - expert_share) ** tokens)
 
 
-def stretches(headers: Iterable[StepHeader], layers: int) -> list[range]:
-    """The layers, cut wherever a slice begins or ends."""
+def stretches(
+    headers: Iterable[StepHeader], layers: int, deals: Sequence[Deal] = ()
+) -> list[range]:
+    """The layers, cut wherever a slice begins or ends, or rows change hands."""
     slices = [header.slice for header in headers if header.slice.tokens]
     cuts = {0, layers, *(one.first_layer for one in slices), *(one.end_layer for one in slices)}
+    for deal in deals:
+        cuts |= deal.layers ^ {layer + 1 for layer in deal.layers}
     return [range(first, end) for first, end in pairwise(sorted(cuts))]
 
 
-def has_slice_in(header: StepHeader, layer: int) -> bool:
-    return header.slice.first_layer <= layer < header.slice.end_layer
+def loads_in(
+    headers: Mapping[int, StepHeader], layer: int, deals: Sequence[Deal] = ()
+) -> tuple[dict[int, int], dict[int, int]]:
+    """The rows that each rank has in this layer, and the positions that they attend to."""
+    rows, contexts = {}, {}
+    for rank, one in headers.items():
+        is_sliced = one.slice.first_layer <= layer < one.slice.end_layer
+        rows[rank] = one.tokens + one.slice.tokens * is_sliced
+        contexts[rank] = one.context + one.slice.context * is_sliced
+    for deal in deals:
+        for helper in deal.members[1:] if layer in deal.layers else ():
+            runs = deal.runs_of(helper)
+            rows[helper] = sum(map(len, runs))
+            contexts[helper] = sum(context(run.start, len(run)) for run in runs)
+            rows[deal.owner] -= rows[helper]
+            contexts[deal.owner] -= contexts[helper]
+    return rows, contexts
 
 
-def measure(headers: Sequence[StepHeader], layers: int, expert_share: float) -> Work:
+def measure(
+    headers: Mapping[int, StepHeader], layers: int, expert_share: float, deals: Sequence[Deal] = ()
+) -> Work:
     """`headers` has one for each rank of the group. In every layer, all wait for the slowest."""
-    work = Work()
-    for stretch in stretches(headers, layers):
+    work = Work(handing_seconds=max((deal.seconds for deal in deals), default=0))
+    for stretch in stretches(headers.values(), layers, deals):
         share = len(stretch) / layers
-        sliced = [has_slice_in(header, stretch.start) for header in headers]
-        parts = list(zip(headers, sliced, strict=True))
-        tokens = [one.tokens + one.slice.tokens * is_in for one, is_in in parts]
-        work.layers += share * any(tokens)
-        work.most_tokens += share * max(tokens)
-        work.mean_tokens += share * sum(tokens) / len(tokens)
-        work.context += share * max(one.context + one.slice.context * is_in for one, is_in in parts)
-        work.experts += share * experts_read(sum(tokens), expert_share)
+        rows, contexts = loads_in(headers, stretch.start, deals)
+        tokens = sum(rows.values())
+        work.layers += share * bool(tokens)
+        work.most_tokens += share * max(rows.values())
+        work.mean_tokens += share * tokens / len(rows)
+        work.context += share * max(contexts.values())
+        work.experts += share * experts_read(tokens, expert_share)
     return work

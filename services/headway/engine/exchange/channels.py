@@ -1,7 +1,11 @@
-"""The queues that carry one epoch's expert traffic between a worker and its peers."""
+"""What carries one epoch's traffic between a worker and its peers."""
 
+from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from queue import SimpleQueue
+from typing import Any
+
+from numpy.typing import NDArray
 
 from headway.v1.exchange_pb2 import PeerMessage
 
@@ -14,27 +18,45 @@ class GroupBrokenError(Exception):
 
 
 class PeerChannels:
-    def __init__(self, epoch: int, outboxes: dict[int, PeerOutbox]) -> None:
+    """Messages go by gRPC. Rows go by each peer's Link (kernels/cpu/carriers/link.h), whose waits
+    raise ConnectionAbortedError once the epoch has ended, and ConnectionError for a wrong frame."""
+
+    def __init__(
+        self, epoch: int, outboxes: Mapping[int, PeerOutbox], links: Mapping[int, Any] | None = None
+    ) -> None:
         self.epoch = epoch
+        self.links = dict(links or {})
         self._outboxes = dict(outboxes)
-        self._inboxes: dict[int, SimpleQueue[PeerMessage | str]] = {
-            peer: SimpleQueue() for peer in outboxes
-        }
+        self._inboxes = {peer: SimpleQueue[PeerMessage | str]() for peer in outboxes}
         self.ended = Future[str]()  # Gives the cause, once the epoch is over.
-        self.is_waiting = False  # Whether the step waits for a peer, and so has not hung.
+        self.waits_elsewhere = False  # Than on a link.
+        for link in self.links.values():
+            link.set_epoch(epoch)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the step waits for a peer, and so has not hung. It waits for as long as every
+        peer answers pings: a slow step is not a dead one."""
+        return self.waits_elsewhere or any(link.is_waiting for link in self.links.values())
 
     def send(self, peer: int, message: PeerMessage) -> None:
         message.epoch = self.epoch
         self._outboxes[peer].put(message)
 
     def receive(self, peer: int) -> PeerMessage:
-        """Waits for as long as every peer answers pings: a slow step is not a dead one."""
-        self.is_waiting = True
+        self.waits_elsewhere = True
         message = self._inboxes[peer].get()
-        self.is_waiting = False
+        self.waits_elsewhere = False
         if isinstance(message, str):
             raise GroupBrokenError(message)
         return message
+
+    def send_array(self, peer: int, array: NDArray[Any]) -> None:
+        self.links[peer].send(self.epoch, array)
+
+    def receive_array(self, peer: int, into: NDArray[Any]) -> NDArray[Any]:
+        self.links[peer].receive(self.epoch, into)
+        return into
 
     def check(self) -> None:
         """Raises GroupBrokenError if the epoch has ended."""
@@ -43,16 +65,19 @@ class PeerChannels:
 
     def sleep(self, seconds: float) -> None:
         """Raises GroupBrokenError as soon as the epoch ends."""
-        self.is_waiting = True
+        self.waits_elsewhere = True
         wait([self.ended], seconds)
-        self.is_waiting = False
+        self.waits_elsewhere = False
         self.check()
 
     def deliver(self, peer: int, message: PeerMessage) -> None:
         self._inboxes[peer].put(message)
 
     def close(self, cause: str) -> None:
-        if not self.ended.done():
-            self.ended.set_result(cause)
+        if self.ended.done():
+            return
+        self.ended.set_result(cause)
         for inbox in self._inboxes.values():
             inbox.put(cause)
+        for link in self.links.values():
+            link.set_epoch(0)

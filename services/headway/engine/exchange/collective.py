@@ -14,14 +14,18 @@ from paddle import Tensor
 from headway.engine.exchange.channels import PeerChannels
 from headway.engine.exchange.communicator import Communicator
 from headway.engine.step import Step
-from headway.models.exchange import OWN_TURN, PEERS_TURN, Exchange, Tokens
+from headway.models.exchange import Exchange, Tokens
 from headway.models.spec import ModelSpec
 from headway.ops.interface import Copies
+from headway.ops.weights import Packed
 from headway.ops.workspace import Workspace
+
+OWN_TURN, PEERS_TURN = 0, 1
 
 
 class CollectiveExchange:
     turns = (OWN_TURN, PEERS_TURN)
+    pools_cores = False
 
     def __init__(
         self, spec: ModelSpec, rank: int, ranks: int, communicator: Communicator, copies: Copies
@@ -58,14 +62,14 @@ class CollectiveExchange:
     def end(self, *, completed: bool) -> None:
         self._communicator.end()
 
-    def send(self, layer: int, own: Tokens) -> None:
+    def send(self, reader: Packed, own: Tokens) -> None:
         # Expert ids ride as more columns. The last layer may have fewer rows than the header said.
         packet = paddle.concat([own.x, own.ids.astype("float32")], axis=1)
         if len(packet) < self._rows:
             packet = paddle.concat([packet, self._padding(self._rows - len(packet))])
         self._send(packet)
 
-    def gather(self, layer: int, turn: int, own: Tokens | None) -> Tokens | None:
+    def gather(self, reader: Packed, turn: int, own: Tokens | None) -> Tokens | None:
         if turn == OWN_TURN:
             if own is None:
                 self._send(self._padding(1))
@@ -77,11 +81,11 @@ class CollectiveExchange:
         x, ids = self._arrived.split([width, top_k], axis=1)
         return Tokens(x.contiguous(), ids.astype("int32").contiguous(), self._out)
 
-    def give_back(self, layer: int, turn: int, own: Tokens | None) -> None:
+    def give_back(self, turn: int) -> None:
         if turn == PEERS_TURN:
             self._results = self._communicator.all_to_all(self._out.flatten(1), self._traffic.T)
 
-    def collect(self, layer: int, own: Tokens) -> Tensor:
+    def collect(self, own: Tokens) -> Tensor:
         peer = paddle.index_select(self._peer_of, own.ids.flatten().clip(min=0))  # For each choice.
         slots = peer.clip(min=0) * (self._rows * self._spec.top_k) + paddle.arange(len(peer))
         theirs = paddle.index_select(self._results.reshape([-1, self._spec.hidden_size]), slots)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from paddle import Tensor
 
 from headway.models.exchange import Exchange, Tokens
+from headway.ops.weights import Packed
 
 
 class Meter:
@@ -22,24 +23,24 @@ class Meter:
         self.turns = self._exchange.turns
         self.seconds += time.perf_counter() - started
 
-    def send(self, layer: int, own: Tokens) -> None:
+    def send(self, reader: Packed, own: Tokens) -> None:
         started = time.perf_counter()
-        self._exchange.send(layer, own)
+        self._exchange.send(reader, own)
         self.seconds += time.perf_counter() - started
 
-    def gather(self, layer: int, turn: int, own: Tokens | None) -> Tokens | None:
+    def gather(self, reader: Packed, turn: int, own: Tokens | None) -> Tokens | None:
         started = time.perf_counter()
-        tokens = self._exchange.gather(layer, turn, own)
+        tokens = self._exchange.gather(reader, turn, own)
         self.seconds += time.perf_counter() - started
         return tokens
 
-    def give_back(self, layer: int, turn: int, own: Tokens | None) -> None:
+    def give_back(self, turn: int) -> None:
         started = time.perf_counter()
-        self._exchange.give_back(layer, turn, own)
+        self._exchange.give_back(turn)
         self.seconds += time.perf_counter() - started
 
-    def collect(self, layer: int, own: Tokens) -> Tensor:
+    def collect(self, own: Tokens) -> Tensor:
         started = time.perf_counter()
-        outputs = self._exchange.collect(layer, own)
+        outputs = self._exchange.collect(own)
         self.seconds += time.perf_counter() - started
         return outputs

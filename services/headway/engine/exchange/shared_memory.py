@@ -1,6 +1,7 @@
-"""The `shm` expert exchange: shared memory between the ranks of a host, and gRPC to the others.
+"""The `shm` expert exchange: shared memory between the ranks of a host, and links to the others.
 
-kernels/cpu/segment.h does a layer's work. This plans each step, and shows the segment as tensors.
+kernels/cpu/carriers/segment.h does a layer's work. This plans each step, and shows the segment as
+tensors. For a model with no experts, a segment only lets the ranks lend one another their cores.
 """
 
 import logging
@@ -18,12 +19,13 @@ from headway.common.errors import HeadwayError
 from headway.common.host.resources import cpu_quota
 from headway.common.steps.limits import SEGMENT_ROWS
 from headway.engine.exchange.channels import GroupBrokenError, PeerChannels
-from headway.engine.exchange.grpc_exchange import GrpcExchange
+from headway.engine.exchange.linked import LinkedExchange
 from headway.engine.exchange.meeting import Meeting, meet
 from headway.engine.step import Step
-from headway.models.exchange import PEERS_TURN, Exchange, Tokens
+from headway.models.exchange import Exchange, Tokens
 from headway.models.spec import ModelSpec
 from headway.ops.native import NativeOps
+from headway.ops.weights import Packed
 from headway.v1.exchange_pb2 import SegmentOffer, StepId
 
 log = logging.getLogger(__name__)
@@ -55,9 +57,10 @@ class SharedExchange:
         self._segment: Any = None  # If a peer shares it.
         self._rows: Any = None  # Gives a range of its rows as `Tokens`.
         self._channels: PeerChannels | None = None  # Only in a step, once the ranks have met.
-        self._remote = GrpcExchange(spec, rank)
+        self._remote = LinkedExchange(spec, rank)
         self._said = ""
         self.turns = range(0)
+        self.pools_cores = False  # Whether this rank can borrow the cores of all its peers.
 
     def begin(self, step: Step, channels: PeerChannels) -> Exchange:
         if channels.epoch != self._epoch:
@@ -73,6 +76,9 @@ class SharedExchange:
         return self
 
     def enter(self, token_counts: Mapping[int, int]) -> None:
+        if not self._spec.sparse_layers:
+            self._segment.begin(first_row=0, rows=0, senders=0)
+            return
         if self._local_turns:
             self._wait_until_unused()
         self._remote.enter(token_counts)
@@ -95,13 +101,13 @@ class SharedExchange:
         if self._segment is not None:
             self._segment.end()
 
-    def send(self, layer: int, own: Tokens) -> None:
+    def send(self, reader: Packed, own: Tokens) -> None:
         self._segment.send(x=own.x, ids=own.ids, turn=0)
-        self._remote.send(layer, own)
+        self._remote.send(reader, own)
 
-    def gather(self, layer: int, turn: int, own: Tokens | None) -> Tokens | None:
+    def gather(self, reader: Packed, turn: int, own: Tokens | None) -> Tokens | None:
         if turn >= self._local_turns:
-            return self._remote.gather(layer, PEERS_TURN, None)
+            return self._remote.gather(reader, turn - self._local_turns, None)
         if own is not None and turn:
             self._wait(self._segment.collect)
             self._segment.copy_results(out=own.out, turn=turn - 1)
@@ -109,19 +115,19 @@ class SharedExchange:
         self._wait(self._segment.gather)
         return self._batch
 
-    def give_back(self, layer: int, turn: int, own: Tokens | None) -> None:
+    def give_back(self, turn: int) -> None:
         if turn >= self._local_turns:
-            self._remote.give_back(layer, PEERS_TURN, None)
+            self._remote.give_back(turn - self._local_turns)
         else:
             self._segment.give_back()
 
-    def collect(self, layer: int, own: Tokens) -> Tensor:
+    def collect(self, own: Tokens) -> Tensor:
         self._wait(self._segment.collect)
         if self._local_turns == 1:  # The results can stay where they are.
             own = self._rows(self._first_row, self._first_row + len(own.x))
         else:
             self._segment.copy_results(out=own.out, turn=self._local_turns - 1)
-        return self._remote.collect(layer, own)
+        return self._remote.collect(own)
 
     def _wait_until_unused(self) -> None:
         """Rows may change hands only when no member reads them. Between steps, the headers see to
@@ -133,9 +139,9 @@ class SharedExchange:
 
     def _wait(self, wait: Callable[[], bool]) -> None:
         assert self._channels is not None
-        self._channels.is_waiting = True
+        self._channels.waits_elsewhere = True
         has_arrived = wait()
-        self._channels.is_waiting = False
+        self._channels.waits_elsewhere = False
         if not has_arrived:
             raise GroupBrokenError("a rank of this host has left the step")
 
@@ -146,7 +152,8 @@ class SharedExchange:
 
     def _meet(self, channels: PeerChannels, ranks: list[int]) -> None:
         spec, module = self._spec, self._ops.module
-        shape = module.SegmentShape(rows=SEGMENT_ROWS, width=spec.hidden_size, top_k=spec.top_k)
+        rows = SEGMENT_ROWS if spec.sparse_layers else 0
+        shape = module.SegmentShape(rows=rows, width=spec.hidden_size, top_k=spec.top_k)
         completed = self._completed if ranks == self._ranks else None
         offer = SegmentOffer(threads=self._threads, completed=completed)
         with meet(channels, self._rank, ranks, shape.bytes, offer) as meeting:
@@ -165,6 +172,7 @@ class SharedExchange:
             self._members = [self._rank]
         if len(self._members) > 1:
             self._open(meeting, shape)
+        self.pools_cores = self._members == ranks and self._threads < _all_threads(meeting)
         self._log_choice(ranks, cause)
 
     def _open(self, meeting: Meeting, shape: Any) -> None:
@@ -175,9 +183,11 @@ class SharedExchange:
             member=self._member,
             members=len(meeting.members),
             own_threads=self._threads,
-            total_threads=min(meeting.threads, cpu_quota()),
-            kernels=self._ops.kernels,
+            total_threads=_all_threads(meeting),
+            pool=self._ops.kernels.pool,
         )
+        if not shape.rows:
+            return
         tensors = _map_tensors(meeting.fd, shape)
         self._rows = lru_cache(VIEWS_KEPT)(
             lambda start, stop: Tokens(*(tensor[start:stop] for tensor in tensors))
@@ -187,11 +197,15 @@ class SharedExchange:
         local = [peer for peer in self._members if peer != self._rank]
         remote = [peer for peer in ranks if peer not in self._members]
         parts = [f"shm with ranks {local}, which are on this host"] if local else []
-        parts += [f"grpc with ranks {remote}, because {cause}"] if remote else []
+        parts += [f"its links with ranks {remote}, because {cause}"] if remote else []
         choice = "; ".join(parts)
         if choice and choice != self._said:
             log.info("the expert exchange uses %s", choice)
             self._said = choice
+
+
+def _all_threads(meeting: Meeting) -> int:
+    return min(meeting.threads, cpu_quota())
 
 
 def _close_unused_mappings() -> None:
@@ -210,7 +224,7 @@ def _map_tensors(fd: int, shape: Any) -> Tokens:
         array = np.ndarray((shape.rows, *axes), dtype, whole, offset)
         view = paddle.from_dlpack(array)
         if view.data_ptr() != array.ctypes.data:
-            raise HeadwayError("this Paddle copies shared memory: use --exchange grpc")
+            raise HeadwayError("this Paddle copies shared memory: use --exchange network")
         return view
 
     return Tokens(

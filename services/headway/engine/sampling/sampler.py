@@ -1,6 +1,7 @@
 """Turns a step's hidden states into tokens and log-probabilities."""
 
 import time
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from headway.engine.sampling.penalties import Penalties
 from headway.engine.sampling.sequence import Sequence
 from headway.engine.settings import LOGIT_ROWS
 from headway.models.decoder import Decoder
+from headway.models.exchange import Products
 from headway.ops.draws import FILTERS, Drawn, Draws, Ints, noise
 from headway.ops.interface import Ops
 from headway.v1.batch_pb2 import ForwardComplete, Outcome
@@ -83,17 +85,24 @@ class _Outcomes:
         return outcome
 
 
-def sample(model: Decoder, hidden: Tensor, picks: list[Pick], result: ForwardComplete) -> None:
-    """`hidden` has a row for each pick. Fills `result`, and appends drawn tokens to sequences.
+def logits_of(
+    model: Decoder, hidden: Tensor, picks: list[Pick], products: Products
+) -> Iterator[tuple[list[Pick], Tensor]]:
+    """`hidden` has a row for each pick. Each part's logits are valid until the next."""
+    for start in range(0, len(picks), LOGIT_ROWS):
+        part = picks[start : start + LOGIT_ROWS]
+        rows = hidden if len(part) == len(picks) else hidden[start : start + LOGIT_ROWS]
+        yield part, model.logits(rows, products)
+
+
+def sample(ops: Ops, parts: Iterable[tuple[list[Pick], Tensor]], result: ForwardComplete) -> None:
+    """Fills `result`, and appends drawn tokens to sequences.
 
     A row that follows a draft is drawn only once that very token has been. So it gets the penalties
     and the mask that it would get in a step of its own.
     """
     outcomes = _Outcomes(result)
-    for start in range(0, len(picks), LOGIT_ROWS):
-        part = picks[start : start + LOGIT_ROWS]
-        rows = hidden if len(part) == len(picks) else hidden[start : start + LOGIT_ROWS]
-        logits = model.logits(rows)
+    for part, logits in parts:
         deadline = time.monotonic() + MASK_WAIT_SECONDS
         by_depth: dict[int, list[int]] = {}
         for row, pick in enumerate(part):
@@ -104,7 +113,7 @@ def sample(model: Decoder, hidden: Tensor, picks: list[Pick], result: ForwardCom
                 deferred = {
                     pick.row for pick in own if pick.grammar and not pick.grammar.wait(deadline)
                 }
-                _draw(model.ops, _take_rows(logits, due), own, deferred, outcomes)
+                _draw(ops, _take_rows(logits, due), own, deferred, outcomes)
 
 
 def find_picks(ran: list[Sequence], counts: list[int], drafts: list[list[int]]) -> list[Pick]:

@@ -45,6 +45,9 @@ class Sequence:
         scoring = sampling.HasField("prompt_logprobs")
         self.to_score = range(admission.scored, length - 1 if scoring else 0)
 
+    def blocks_for(self, window: int) -> "array[int]":
+        return self.window_blocks if window else self.blocks
+
     def append(self, token: int) -> None:
         self.tokens.append(token)
         if self.penalties.follow_output:

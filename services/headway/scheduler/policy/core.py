@@ -156,6 +156,8 @@ class Scheduler:
         self.queue.announce(batch)
         batch.sequence_ids.extend([request.id for request in self.in_flight])
         batch.token_counts.extend(self.in_flight.values())
+        is_midway = 0 < batch.slice.end_layer < self._capacity.layers
+        demand.continuing_ranks = int(is_midway or any(map(_goes_on, self.in_flight)))
         if self.blocks.states is not None:
             self.blocks.states.plan(self.in_flight, batch)
         return batch
@@ -224,11 +226,23 @@ class Scheduler:
         self.in_flight |= {request: request.chunk for request in prompts}
         self.budget = demand.decoding + max(min(plan.tokens, room), sum(r.chunk for r in prompts))
         demand.prefilling_ranks = int(bool(prompts))
+        self._offer(batch, prompts)
         if batch.slice.end_layer < self._capacity.layers:
             del prompts[len(prompts) - batch.slice.sequences :]
         demand.prefill_tokens -= min(demand.prefill_tokens, sum(one.chunk for one in prompts))
         pending = len(self.waiting) + len(self.running) - demand.decoding
         demand.prompts = pending - sum(one.chunk == one.remaining for one in prompts)
+
+    def _offer(self, batch: Batch, prompts: list[Request]) -> None:
+        """The largest of them, for idle ranks to take rows of. They are the batch's last."""
+        unscored = [one for one in prompts if not one.sampling.HasField("prompt_logprobs")]
+        if (request := max(unscored, key=lambda one: one.chunk, default=None)) is None:
+            return
+        offer, from_end = batch.offer, len(prompts) - prompts.index(request)
+        offer.sequence = len(self.in_flight) - from_end
+        offer.sliced = from_end <= batch.slice.sequences
+        offer.start, offer.tokens = request.computed, request.chunk
+        offer.seconds = self.model.own_seconds(request.computed, request.chunk)
 
     def _add_drafts(self, batch: Batch, budget: int) -> None:
         if self._drafts is None:
@@ -275,3 +289,10 @@ class Scheduler:
         self.transfers.save_output(request)
         if request not in self.in_flight:  # Otherwise the worker is still writing to its blocks.
             self.blocks.release(request)
+
+
+def _goes_on(request: Request) -> bool:
+    """Whether it will be in a later batch than the one that has it, unless it stops early."""
+    if 0 < request.chunk < request.remaining:
+        return True
+    return request.lease is None and len(request.tokens) + 1 < request.max_length

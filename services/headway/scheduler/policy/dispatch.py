@@ -14,7 +14,8 @@ from headway.v1.worker_pb2 import AttachResponse
 
 class Dispatcher:
     """Keeps at most one batch in flight, and forms the next on forward-complete, when work turns
-    up while the worker is idle, or when a peer opens a step. Only that last batch can be empty.
+    up while the worker is idle, or when a peer opens a step. A batch is empty only then, or when
+    the last step's headers said that a peer goes on: that step need not wait for the rank to wake.
 
     Under `eager`, the new requests of step n + 1 are fixed when step n begins, or at the first
     arrival after that if none was waiting. Later ones are held until step n + 1 has been formed.
@@ -125,6 +126,8 @@ class Dispatcher:
             request.step_wait = now - request.arrived
         progress = self.scheduler.complete(result)
         self.advance(now)
+        if not self._in_flight and self.scheduler.model.peers.continuing_ranks:
+            self._form_batch(now, even_empty=True, follows=True)
         return progress
 
     def advance(self, now: float) -> None:
@@ -136,13 +139,13 @@ class Dispatcher:
         if self._in_flight:
             self.scheduler.queue.start_fetches(self._last_step + 1, now)
 
-    def _form_batch(self, now: float, *, even_empty: bool = False) -> bool:
+    def _form_batch(self, now: float, *, even_empty: bool = False, follows: bool = False) -> bool:
         batch = self.scheduler.form_batch(self._last_step + 1, now, even_empty=even_empty)
         if batch is None:
             return False
         self._last_step = batch.step
         self._in_flight = True
-        batch.session = self.session
+        batch.session, batch.follows = self.session, follows
         self._send(batch)
         self._let_held_in()
         self._next_is_fixed = self._eager and bool(self.scheduler.waiting)

@@ -178,7 +178,8 @@ class Member:
         if self.batch is None or self._step is not None or self.is_connecting:
             return None
         # A rank whose chunk waits for its peers' slices opens the step too.
-        if self.batch.sequence_ids or self.batch.demand.prefill_tokens or self.lockstep.opened:
+        opens = self.batch.sequence_ids or self.batch.demand.prefill_tokens or self.batch.follows
+        if opens or self.lockstep.opened:
             self._step = self.lockstep.take_step(self.batch)
         else:  # The step that it was formed for has gone, with its epoch.
             self._step = Step(self.batch, {self._rank: header_of(self.batch)})

@@ -6,18 +6,21 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import BinaryIO
 
 import grpc
 
 from headway.common.network import rpc
 from headway.v1.fingerprint_pb2 import Fingerprint
-from headway.v1.transfer_pb2 import FetchRequest, Find, FindRequest, Found
+from headway.v1.transfer_pb2 import FetchRequest, Find, FindRequest, Found, Invitation
 from headway.v1.transfer_pb2_grpc import TransferStub
 from headway.v1.worker_pb2 import AttachResponse
 from headway.worker.kv.disk import Disk
 from headway.worker.kv.lending import ANSWER_SECONDS, WAIT_SECONDS
-from headway.worker.kv.transfers import Transfer, TransferClosedError
+from headway.worker.kv.transfers import CHUNK_BYTES, Transfer, TransferClosedError
 from headway.worker.scheduler_link import SchedulerLink
+from headway.worker.sockets import Sockets, hang_up
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +28,7 @@ MAX_FETCHES = 4  # At once from peers, and as many from the disk. The others que
 MAX_FINDS = 256  # At once. The others find nothing.
 CALL_SECONDS = 120.0  # For a fetch from another worker, once its turn has come.
 OVERTAKEN_SECONDS = 0.1  # A question can reach a peer before the request that it is about.
+BLOCKED_SECONDS = 600.0  # After a socket could not be made, fetches go by gRPC for this long.
 
 
 class Fetching:
@@ -34,6 +38,7 @@ class Fetching:
         disk: Disk | None,
         fingerprint: Fingerprint,
         network: rpc.Network,
+        sockets: Sockets | None,
     ) -> None:
         self._scheduler = scheduler
         self._disk = disk
@@ -43,6 +48,8 @@ class Fetching:
         self._from_peers = ThreadPoolExecutor(MAX_FETCHES)
         self._from_disk = ThreadPoolExecutor(MAX_FETCHES)  # A disk that hangs holds up no hand-off.
         self._network = network
+        self._sockets = sockets
+        self._blocked: dict[str, float] = {}  # Until when, by address.
 
     def find(self, session: int, find: Find) -> None:
         if self._finds.acquire(blocking=False):
@@ -99,14 +106,57 @@ class Fetching:
         return blocks
 
     def _receive(self, transfer: Transfer) -> None:
-        order = transfer.order
+        """A socket costs two round trips, which one chunk would not make up for."""
+        order, address = transfer.order, _address(transfer)
+        is_open = self._sockets is not None and self._blocked.get(address, 0) < time.monotonic()
         request = FetchRequest(
-            fingerprint=self._fingerprint, hashes=order.hashes, fetch=order.fetch
+            fingerprint=self._fingerprint,
+            hashes=order.hashes,
+            fetch=order.fetch,
+            takes_socket=is_open and transfer.size > CHUNK_BYTES,
         )
-        call = self._peer(_address(transfer)).Fetch(request, timeout=CALL_SECONDS)
+        call = self._peer(address).Fetch(request, timeout=CALL_SECONDS)
         transfer.when_closed(call.cancel)
-        for chunk in call:
-            transfer.write(chunk.pool, [*chunk.layers])
+        with ExitStack() as stack:
+            stream = None
+            for chunk in call:
+                if chunk.HasField("invitation"):
+                    stream = self._follow(chunk.invitation, transfer, stack)
+                elif stream is not None and chunk.blocks:
+                    _read_blocks(stream, transfer, chunk.pool, chunk.blocks)
+                else:
+                    transfer.write(chunk.pool, [*chunk.layers])
+
+    def _follow(
+        self, invitation: Invitation, transfer: Transfer, stack: ExitStack
+    ) -> BinaryIO | None:
+        assert self._sockets is not None
+        address = _address(transfer)
+        try:
+            connection = stack.enter_context(self._sockets.dial(address, invitation))
+        except OSError as error:
+            log.warning(
+                "KV blocks from %s go by grpc, which is slower: "
+                "its port %d (--exchange-port) cannot be reached: %s",
+                *(address, invitation.port, error.strerror or error),
+            )
+            now = time.monotonic()
+            blocked = {one: until for one, until in [*self._blocked.items()] if until > now}
+            self._blocked = blocked | {address: now + BLOCKED_SECONDS}
+            return None
+        transfer.when_closed(lambda: hang_up(connection))
+        return stack.enter_context(connection.makefile("rb"))
+
+
+def _read_blocks(stream: BinaryIO, transfer: Transfer, pool: str, blocks: int) -> None:
+    if blocks > len(transfer.blocks.get(pool, ())):
+        raise ValueError("other blocks came than were asked for")
+    for chunk in transfer.chunks(pool, blocks):
+        sizes = [len(chunk) * size for size in transfer.pools[pool].layer_bytes]
+        layers = [*map(stream.read, sizes)]
+        if [*map(len, layers)] != sizes:
+            raise ConnectionError("its socket closed early")
+        transfer.write(pool, layers)
 
 
 def _fill(transfer: Transfer, source: Callable[[Transfer], None]) -> None:
@@ -117,7 +167,7 @@ def _fill(transfer: Transfer, source: Callable[[Transfer], None]) -> None:
             _fail(transfer, "part of the prefix has been evicted")
     except grpc.RpcError as error:
         _fail(transfer, error.details())
-    except (TransferClosedError, ValueError) as error:
+    except (TransferClosedError, ValueError, OSError) as error:
         _fail(transfer, error)
     finally:
         transfer.close()

@@ -1,9 +1,12 @@
 """Hands out a worker's blocks to other workers: those under a lease, and cached prefixes."""
 
 import itertools
+import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
 
 import grpc
 
@@ -14,8 +17,8 @@ from headway.v1.transfer_pb2_grpc import TransferServicer
 from headway.v1.worker_pb2 import AttachResponse
 from headway.worker.kv.transfers import Transfer, TransferClosedError
 from headway.worker.scheduler_link import SchedulerLink
+from headway.worker.sockets import DIAL_SECONDS, Sockets, hang_up
 
-CHUNK_BYTES = 1 << 20
 MAX_FETCH_CALLS = 64  # At once.
 MAX_FIND_CALLS = 64  # At once. They are counted apart, since they can wait for long.
 MAX_UNFETCHED = 4096
@@ -30,8 +33,11 @@ class Lending(TransferServicer):
     """Every call waits for the scheduler's *answer*, which is a count of blocks or a transfer. A
     lease is an answer that has come before its call."""
 
-    def __init__(self, scheduler: SchedulerLink, fingerprint: Fingerprint) -> None:
+    def __init__(
+        self, scheduler: SchedulerLink, fingerprint: Fingerprint, sockets: Sockets | None
+    ) -> None:
         self._scheduler = scheduler
+        self._sockets = sockets
         self._fingerprint = fingerprint
         self._changed = threading.Condition()
         self._inquiry_ids = itertools.count(1)
@@ -61,14 +67,19 @@ class Lending(TransferServicer):
             context.abort(grpc.StatusCode.NOT_FOUND, gone)
         _after_call(context, transfer.close)
         del transfer.blocks["full"][: request.fetch.skipped_blocks]
+        connection = None
+        if request.takes_socket and self._sockets is not None:
+            with self._sockets.invite() as (invitation, arrival):
+                yield FetchResponse(invitation=invitation)
+                if connection := arrival(DIAL_SECONDS):
+                    _after_call(context, partial(hang_up, connection))
         try:
-            for pool, blocks in transfer.blocks.items():
-                count = max(1, CHUNK_BYTES // max(1, transfer.pools[pool].block_bytes))
-                for start in range(0, len(blocks), count):
-                    layers = transfer.read(pool, blocks[start : start + count])
-                    yield FetchResponse(pool=pool, layers=layers)
+            with connection or nullcontext():
+                yield from _send(transfer, connection)
         except TransferClosedError:
             context.abort(grpc.StatusCode.NOT_FOUND, gone)
+        except OSError as error:
+            context.abort(grpc.StatusCode.UNAVAILABLE, f"its socket failed: {error}")
 
     def lease(self, transfer: Transfer) -> None:
         key = transfer.order.lease
@@ -120,6 +131,18 @@ class Lending(TransferServicer):
         with self._changed:
             for key in self._answers:
                 self.answer(key, 0)
+
+
+def _send(transfer: Transfer, connection: socket.socket | None) -> Iterator[FetchResponse]:
+    for pool, blocks in transfer.blocks.items():
+        if connection and blocks:
+            yield FetchResponse(pool=pool, blocks=len(blocks))
+        for chunk in transfer.chunks(pool, len(blocks)):
+            layers = transfer.read(pool, blocks[chunk.start : chunk.stop])
+            if connection:
+                connection.sendall(b"".join(layers))
+            else:
+                yield FetchResponse(pool=pool, layers=layers)
 
 
 def _after_call(context: grpc.ServicerContext, callback: Callable[[], object]) -> None:

@@ -16,6 +16,7 @@ from headway.worker.kv.store import Store
 from headway.worker.kv.transfers import Cache, Transfer
 from headway.worker.scheduler_link import SchedulerLink
 from headway.worker.settings import Storing
+from headway.worker.sockets import Sockets
 
 
 class Sharing:
@@ -25,6 +26,7 @@ class Sharing:
         info: WorkerInfo,
         storing: Storing,
         network: rpc.Network,
+        sockets: Sockets | None,
         seconds: Histogram,
     ) -> None:
         self._scheduler = scheduler
@@ -35,8 +37,8 @@ class Sharing:
         if storing.kv_cache_dir:
             store = Store(Path(storing.kv_cache_dir), int(storing.kv_cache_gib * 2**30))
             self._disk = Disk(store, scheduler, info)
-        self._fetching = Fetching(scheduler, self._disk, info.fingerprint, network)
-        self.lending = Lending(scheduler, info.fingerprint)
+        self._fetching = Fetching(scheduler, self._disk, info.fingerprint, network, sockets)
+        self.lending = Lending(scheduler, info.fingerprint, sockets)
         scheduler.watchers.append(self._close_all)
 
     def attach(self, kv: Cache) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from headway.engine.kv_cache import KvCache
 
 Cache: TypeAlias = "KvCache | EmptyCache"
+
+CHUNK_BYTES = 1 << 20
 
 
 class TransferClosedError(Exception):
@@ -35,6 +37,16 @@ class Transfer:
         self._lock = lock
         self._started = time.monotonic()
         self._closed = Future[None]()
+
+    def chunks(self, pool: str, blocks: int) -> Iterator[range]:
+        """How so many of a pool's blocks go from one worker to another."""
+        count = max(1, CHUNK_BYTES // max(1, self.pools[pool].block_bytes))
+        return (range(blocks)[start : start + count] for start in range(0, blocks, count))
+
+    @property
+    def size(self) -> int:
+        """The bytes of the blocks that it has yet to copy."""
+        return sum(len(ids) * self.pools[pool].block_bytes for pool, ids in self.blocks.items())
 
     def read(self, pool: str, blocks: Sequence[int]) -> list[bytes]:
         """Gives those blocks of each layer."""

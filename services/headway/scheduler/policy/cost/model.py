@@ -1,6 +1,6 @@
 """The cost model, by which a scheduler chooses its chunks, slices, drafts and fetches."""
 
-from headway.common.steps.cost import StepCost, experts_read
+from headway.common.steps.cost import StepCost, context, experts_read
 from headway.scheduler.policy.cost.fit import Fit
 from headway.v1.batch_pb2 import Demand, ForwardComplete, Work
 
@@ -28,7 +28,8 @@ class CostModel:
             # Until ranks have run side by side, they are not taken to slow one another.
             beside = max(0.0, round(work.mean_tokens - work.most_tokens / result.ranks, 6))
             amounts = work.layers, work.most_tokens, beside, work.context, work.experts
-            self._fit.observe(amounts, result.seconds)
+            seconds = max(result.seconds - work.handing_seconds, result.seconds / 2)
+            self._fit.observe(amounts, seconds)
             self.most_tokens = max(self.most_tokens, work.most_tokens)
             self.most_context = max(self.most_context, work.context)
             if self.latest.group_demand.prefill_tokens:  # Otherwise the group may have been idle.
@@ -38,21 +39,27 @@ class CostModel:
         self.peers = Demand(
             decoding=max(0, group.decoding - own.decoding),
             prefill_tokens=max(0, group.prefill_tokens - own.prefill_tokens),
+            continuing_ranks=max(0, group.continuing_ranks - own.continuing_ranks),
             prefilling_ranks=max(0, group.prefilling_ranks - own.prefilling_ranks),
         )
 
     def cost(self) -> StepCost:
-        step, alone, beside, context, experts = self._fit.costs() or UNTIMED
+        step, alone, beside, position, experts = self._fit.costs() or UNTIMED
         alone = max(alone, LEAST_TOKEN_SECONDS)
         mean = min(beside, alone * self.latest.ranks)
         most = max(0.0, alone - mean / self.latest.ranks)
-        return StepCost(1e3 * step, 1e6 * most, 1e6 * mean, 1e9 * context, 1e3 * experts)
+        return StepCost(1e3 * step, 1e6 * most, 1e6 * mean, 1e9 * position, 1e3 * experts)
 
     @property
     def are_ranks_apart(self) -> bool:
         """Whether their prompts take far longer one after another than side by side."""
         cost = self.cost()
         return cost.token_us * (self.latest.ranks - 1) > cost.shared_token_us
+
+    def own_seconds(self, start: int, tokens: int) -> float:
+        """The part of so many tokens' time that more ranks would divide, if they took the rows."""
+        work = Work(most_tokens=tokens, context=context(start, tokens))
+        return self.cost().seconds(work) if self.most_tokens else 0.0
 
     def work(self, tokens: int, context: int = 0, peers_tokens: int = 0) -> Work:
         """Of a step in which this rank's tokens, and its peers', go through all the layers."""

@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include "pool.h"
+#include "../pool.h"
 
 namespace headway {
 
