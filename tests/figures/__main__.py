@@ -111,7 +111,7 @@ def main() -> None:
         type=int,
         choices=range(1, 100),
         metavar="N",
-        help="of defaults, ceilings, 16-bit, int8, int4, hosts and behind; the seeds of grid and parts",
+        help="of defaults, ceilings, the formats, hosts and behind; the seeds of grid and parts",
     )
     parser.add_argument(
         "--only",

@@ -13,6 +13,7 @@ from headway.common.errors import HeadwayError
 from headway.common.model import model_files
 from headway.models.spec import ModelSpec
 from tests.figures.formats import INT8, UNQUANTISED, Format
+from tests.figures.loads import at_once
 from tests.figures.report import AtLeast, Figure, Figures, ratios
 from tests.figures.turns import WARM_UP, decode_rate, prefill_rate, take_turns, throughput, turn
 from tests.support.cluster import Cluster, Front
@@ -21,6 +22,7 @@ from tests.support.lab import Lab, can_make_hosts
 ROUNDS = 5
 LONG_ROUNDS = 3
 ALONE, PAIR = ["one"], ["left", "right"]
+POOL = ("--kv-blocks", 272)  # The warm-up uses it all, as a server that has run a while would.
 OPEN = ("--host", "0.0.0.0", "--trusted-network")
 # Each has a rate and a delay, as tc takes them.
 LINKS = {"unshaped": (None, None), "10gbit": ("10gbit", "100us"), "1gbit": ("1gbit", None)}
@@ -33,7 +35,7 @@ def hosts(
     if not can_make_hosts() or len(os.sched_getaffinity(0)) < 2:
         raise HeadwayError("the benchmark `hosts` needs root, iproute2 and two cores")
     weights, links, carriers = ([w for w in words if w in only] for words in CHOICES)
-    folder = model_files.fetch(model)
+    folder = model_files.fetch(model, weights=True)
     for format in (INT8, UNQUANTISED):
         if format.name in (weights or CHOICES[0]):
             for carrier in carriers or ["network"]:
@@ -50,7 +52,7 @@ def _against_one(
         stack.enter_context(lab.visiting("routers"))
         flags = [*format.flags, "--exchange", carrier]
         targets = [_start(lab, cluster, model, names, flags) for names in (ALONE, PAIR)]
-        seeds = count(0, 100)
+        seeds = count(0, 10)
         for link in links:
             name = _shape(lab, link)
             for load, rate, least, usual in (
@@ -81,7 +83,7 @@ def _start(lab: Lab, cluster: Cluster, model: Path, names: list[str], flags: lis
         host = lab.on(name, "taskset", "--cpu-list", str(core))
         place = ("--rank", rank, *OPEN)
         cluster.start(
-            "worker", model, *place, "--peers", peers, "--kv-blocks", 2048, *flags, **host
+            "worker", model, *place, "--peers", peers, *POOL, *flags, **host
         )
         cluster.start("scheduler", *place, "--speculate", "off", **host)
     schedulers = ",".join(f"{lab.addresses[name]}:50100" for name in names)
@@ -89,5 +91,7 @@ def _start(lab: Lab, cluster: Cluster, model: Path, names: list[str], flags: lis
     router = cluster.start("router", model, "--schedulers", schedulers, *ports, **lab.on("routers"))
     front = Front(router).wait_ready(len(names))
     front.client.close()
-    turn(target := Target(url=front.url, label=f"{len(names)} ranks"), WARM_UP)
+    target = Target(url=front.url, label=f"{len(names)} ranks")
+    for traffic in WARM_UP, at_once(len(names), 4000, 1, 1001), at_once(1, 1000, 1, 1002):
+        turn(target, traffic)
     return target

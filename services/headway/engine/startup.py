@@ -80,6 +80,7 @@ class Startup:
             layers=spec.layers,
             expert_share=spec.top_k / spec.experts if spec.sparse_layers else 1,
             position_share=spec.position_share,
+            own_share=spec.layer_weights(0) / spec.layer_weights(spec.top_k),
         )
 
     def load(self, on_layer: Callable[[int, int], None] = lambda done, total: None) -> "Engine":

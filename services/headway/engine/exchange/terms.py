@@ -7,6 +7,7 @@ import numpy as np
 from headway.common.steps.deals import Terms
 from headway.engine.exchange.channels import PeerChannels
 from headway.engine.step import Step
+from headway.v1.exchange_pb2 import StepHeader
 
 PROBE_BYTES = 256 << 10  # From each rank, to all its peers together.
 TRIES = 2  # The better one counts, since a rank may lose its core in the other.
@@ -17,23 +18,35 @@ STEP_SECONDS = 0.001  # The least work that a step counts as.
 class Negotiation:
     """It goes only by what every rank knows, so all time their links in the same steps."""
 
-    def __init__(self, rank: int, own: Terms) -> None:
+    def __init__(self, rank: int, layers: int, own: Terms) -> None:
         """`own` lacks only what the links cost."""
         self._rank = rank
-        self._own = self._terms = own
+        self._layers = layers
+        self._own = self._terms = self._latest = own
         self._epoch = 0
         self._due_in = 0.0
 
     def terms(self, step: Step, channels: PeerChannels, *, pooled: bool) -> Terms:
-        if not self._terms.pooled:
-            self._due_in -= max(header.offer.seconds for header in step.running.values())
+        """A link counts as slow only once it has been so twice running, since ranks can stall."""
         self._due_in -= STEP_SECONDS
+        if not self._terms.pooled:
+            self._due_in -= max(self._offered(header) for header in step.running.values())
         if channels.epoch != self._epoch or self._due_in <= 0:
             peers = [peer for peer in step.headers if peer != self._rank]
-            self._terms = terms = self._agree(channels, peers, self._own._replace(pooled=pooled))
-            took = TRIES * (4 * terms.message_seconds + PROBE_BYTES * terms.byte_seconds)
-            self._epoch, self._due_in = channels.epoch, WORK_PER_PROBE * took
+            now = self._agree(channels, peers, self._own._replace(pooled=pooled))
+            before = self._latest if channels.epoch == self._epoch else now
+            message = min(now.message_seconds, before.message_seconds)
+            byte = min(now.byte_seconds, before.byte_seconds)
+            self._terms = now._replace(message_seconds=message, byte_seconds=byte)
+            took = TRIES * (4 * message + PROBE_BYTES * byte)
+            # A first timing has no other to correct it, so the second comes soon.
+            self._due_in = WORK_PER_PROBE * (took if before is not now else min(took, STEP_SECONDS))
+            self._epoch, self._latest = channels.epoch, now
         return self._terms
+
+    def _offered(self, header: StepHeader) -> float:
+        layers = header.slice.end_layer - header.slice.first_layer
+        return header.offer.seconds * (layers / self._layers if header.offer.sliced else 1)
 
     def _agree(self, channels: PeerChannels, peers: list[int], own: Terms) -> Terms:
         def seconds_each(rounds: int, size: int) -> float:

@@ -242,7 +242,7 @@ class Scheduler:
         offer.sequence = len(self.in_flight) - from_end
         offer.sliced = from_end <= batch.slice.sequences
         offer.start, offer.tokens = request.computed, request.chunk
-        offer.seconds = self.model.own_seconds(request.computed, request.chunk)
+        offer.seconds = self.model.own_seconds(request.computed, request.chunk, self._capacity)
 
     def _add_drafts(self, batch: Batch, budget: int) -> None:
         if self._drafts is None:

@@ -2,7 +2,7 @@
 
 from headway.common.steps.cost import StepCost, context, experts_read
 from headway.scheduler.policy.cost.fit import Fit
-from headway.v1.batch_pb2 import Demand, ForwardComplete, Work
+from headway.v1.batch_pb2 import Capacity, Demand, ForwardComplete, Work
 
 UNTIMED = [0.1, 5e-3, 0.0, 1e-6, 0.0]  # A slow rank's costs, until a step has been timed.
 LEAST_TOKEN_SECONDS = 1e-6  # Noise can hide what a token costs, and sizes are divided by that.
@@ -56,10 +56,16 @@ class CostModel:
         cost = self.cost()
         return cost.token_us * (self.latest.ranks - 1) > cost.shared_token_us
 
-    def own_seconds(self, start: int, tokens: int) -> float:
-        """The part of so many tokens' time that more ranks would divide, if they took the rows."""
-        work = Work(most_tokens=tokens, context=context(start, tokens))
-        return self.cost().seconds(work) if self.most_tokens else 0.0
+    def own_seconds(self, start: int, tokens: int, model: Capacity) -> float:
+        """The part of so many tokens' time that more ranks would divide, if they took the rows.
+        Steps that were all shared do not show that part, but it is at least its arithmetic's."""
+        if not self.most_tokens:
+            return 0.0
+        cost = self.cost()
+        whole_us = cost.token_us + cost.shared_token_us / self.latest.ranks
+        token_us = max(cost.token_us, whole_us * model.own_share)
+        position_us = max(cost.context_ns / 1e3, whole_us * model.position_share)
+        return (token_us * tokens + position_us * context(start, tokens)) / 1e6
 
     def work(self, tokens: int, context: int = 0, peers_tokens: int = 0) -> Work:
         """Of a step in which this rank's tokens, and its peers', go through all the layers."""
