@@ -69,7 +69,7 @@ def benchmarks(
         "divergence": partial(divergence.divergence, files=logits),
         "layer": instruction_sets.layer,
         "families": families.families,
-        "ranks": ranks.ranks,
+        "ranks": partial(ranks.ranks, only=only),
         "hosts": partial(hosts.hosts, only=only, rounds=rounds),
         "behind": partial(behind.behind, only=only, rounds=rounds),
         "fairness": fairness.fairness,
@@ -118,7 +118,7 @@ def main() -> None:
         nargs="+",
         default=[],
         choices=sorted({word for words in (*behind.CHOICES, *hosts.CHOICES) for word in words}),
-        help="these weights, sizes or parts of behind; weights, links or carriers of hosts",
+        help="these weights, sizes, parts, links or carriers of behind, ranks and hosts",
     )
     for flag, (weights, slots) in PEER_FLAGS.items():
         purpose = f"a llama-server with the model in {weights}, and --parallel {slots}"

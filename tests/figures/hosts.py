@@ -82,16 +82,14 @@ def _start(lab: Lab, cluster: Cluster, model: Path, names: list[str], flags: lis
     for rank, (name, core) in enumerate(zip(names, sorted(os.sched_getaffinity(0)), strict=False)):
         host = lab.on(name, "taskset", "--cpu-list", str(core))
         place = ("--rank", rank, *OPEN)
-        cluster.start(
-            "worker", model, *place, "--peers", peers, *POOL, *flags, **host
-        )
+        cluster.start("worker", model, *place, "--peers", peers, *POOL, *flags, **host)
         cluster.start("scheduler", *place, "--speculate", "off", **host)
     schedulers = ",".join(f"{lab.addresses[name]}:50100" for name in names)
-    ports = ("--grpc-port", 50050 + len(names), "--http-port", 8000 + len(names))
+    ports = ("--grpc-port", cluster.port(), "--http-port", cluster.port())
     router = cluster.start("router", model, "--schedulers", schedulers, *ports, **lab.on("routers"))
     front = Front(router).wait_ready(len(names))
     front.client.close()
-    target = Target(url=front.url, label=f"{len(names)} ranks")
+    target = Target(url=front.url, label=names[0])
     for traffic in WARM_UP, at_once(len(names), 4000, 1, 1001), at_once(1, 1000, 1, 1002):
         turn(target, traffic)
     return target

@@ -154,8 +154,11 @@ class Cluster(contextlib.AbstractContextManager):
     def __init__(self, folder):
         self.folder, self._ports, self._services, self._fronts = folder, Ports(), [], []
 
+    def port(self):
+        return self._ports.take()
+
     def address(self):
-        return f"127.0.0.1:{self._ports.take()}"
+        return f"127.0.0.1:{self.port()}"
 
     def start(self, *arguments, **options):
         log = self.folder / f"{len(self._services)}-{arguments[0]}.log"

@@ -35,7 +35,7 @@ class Teamwork:
         if ranks > 1 and isinstance(ops, CpuOps):
             self._divided = DividedProducts(ops, rank, always=self._always)
             own = own._replace(weight_seconds=_time_weights(model))
-        self._negotiation = Negotiation(rank, spec.layers, own)
+        self._negotiation = Negotiation(rank, spec, own)
         self._helper = Helper(model, compute, own)
         self._terms: Terms | None = None  # None in a step that shares nothing.
 

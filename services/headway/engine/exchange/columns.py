@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from paddle import Tensor
 
-from headway.common.steps.deals import MARGIN, Terms
+from headway.common.steps.deals import Terms
 from headway.common.steps.limits import FEW_TOKENS
 from headway.engine.exchange.channels import PeerChannels
 from headway.engine.exchange.linked import narrow_rows
@@ -85,7 +85,7 @@ class DividedProducts:
             saved = terms.weight_seconds * weight.bytes * theirs
             each_row = peers * narrow_rows(weight).row_bytes + theirs * 4 * weight.columns
             cost = 2 * terms.message_seconds + self._most_rows * each_row * terms.byte_seconds
-            pays = self._pays[shape] = self._always or saved > MARGIN * cost
+            pays = self._pays[shape] = self._always or saved > cost
         return pays
 
     def _multiply(

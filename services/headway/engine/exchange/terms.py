@@ -1,54 +1,56 @@
 """How the ranks of a group time their links, and agree on what sharing work costs."""
 
 import time
+from collections import deque
 
 import numpy as np
 
 from headway.common.steps.deals import Terms
 from headway.engine.exchange.channels import PeerChannels
 from headway.engine.step import Step
+from headway.models.spec import ModelSpec
 from headway.v1.exchange_pb2 import StepHeader
 
 PROBE_BYTES = 256 << 10  # From each rank, to all its peers together.
-TRIES = 2  # The better one counts, since a rank may lose its core in the other.
-WORK_PER_PROBE = 100  # Links are timed again after this many times the time that takes.
-STEP_SECONDS = 0.001  # The least work that a step counts as.
+TRIES = 2  # Within a probe. The better one counts,
+PROBES_KEPT = 3  # and then the best of the latest probes, since a rank may lose its core for long.
+WORK_PER_PROBE = 200  # The next is due after so many times the time that one takes.
+LEAST_SECONDS = 0.001  # That a probe takes, and a step.
 
 
 class Negotiation:
-    """It goes only by what every rank knows, so all time their links in the same steps."""
+    """It goes only by what every rank knows, so all probe their links in the same steps."""
 
-    def __init__(self, rank: int, layers: int, own: Terms) -> None:
+    def __init__(self, rank: int, spec: ModelSpec, own: Terms) -> None:
         """`own` lacks only what the links cost."""
         self._rank = rank
-        self._layers = layers
-        self._own = self._terms = self._latest = own
+        self._layers = spec.layers
+        self._step_bytes = spec.weight_bytes(spec.top_k, 1)  # About the least that a step reads.
+        self._own = self._terms = own
+        self._probes = deque[Terms](maxlen=PROBES_KEPT)
         self._epoch = 0
         self._due_in = 0.0
 
     def terms(self, step: Step, channels: PeerChannels, *, pooled: bool) -> Terms:
-        """A link counts as slow only once it has been so twice running, since ranks can stall."""
-        self._due_in -= STEP_SECONDS
-        if not self._terms.pooled:
-            self._due_in -= max(self._offered(header) for header in step.running.values())
-        if channels.epoch != self._epoch or self._due_in <= 0:
+        if channels.epoch != self._epoch:
+            self._probes.clear()
+        offered = max(map(self._offered, step.running.values()))
+        self._due_in -= max(LEAST_SECONDS, offered, self._terms.weight_seconds * self._step_bytes)
+        if len(self._probes) < PROBES_KEPT or self._due_in <= 0:
             peers = [peer for peer in step.headers if peer != self._rank]
-            now = self._agree(channels, peers, self._own._replace(pooled=pooled))
-            before = self._latest if channels.epoch == self._epoch else now
-            message = min(now.message_seconds, before.message_seconds)
-            byte = min(now.byte_seconds, before.byte_seconds)
-            self._terms = now._replace(message_seconds=message, byte_seconds=byte)
-            took = TRIES * (4 * message + PROBE_BYTES * byte)
-            # A first timing has no other to correct it, so the second comes soon.
-            self._due_in = WORK_PER_PROBE * (took if before is not now else min(took, STEP_SECONDS))
-            self._epoch, self._latest = channels.epoch, now
+            self._probes.append(self._probe(channels, peers, self._own._replace(pooled=pooled)))
+            message = min(one.message_seconds for one in self._probes)
+            byte = min(one.byte_seconds for one in self._probes)
+            self._terms = self._probes[-1]._replace(message_seconds=message, byte_seconds=byte)
+            took = LEAST_SECONDS + TRIES * (4 * message + PROBE_BYTES * byte)
+            self._epoch, self._due_in = channels.epoch, WORK_PER_PROBE * took
         return self._terms
 
     def _offered(self, header: StepHeader) -> float:
         layers = header.slice.end_layer - header.slice.first_layer
         return header.offer.seconds * (layers / self._layers if header.offer.sliced else 1)
 
-    def _agree(self, channels: PeerChannels, peers: list[int], own: Terms) -> Terms:
+    def _probe(self, channels: PeerChannels, peers: list[int], own: Terms) -> Terms:
         def seconds_each(rounds: int, size: int) -> float:
             sent, arrived = np.zeros((2, size // len(peers)), np.uint8)
             started = time.perf_counter()
