@@ -218,7 +218,7 @@ class Group:
     @property
     def deals(self):
         """Of the last step."""
-        steps = [getattr(engine._teamwork, "_step", None) for engine in self.engines]
+        steps = [getattr(engine.teamwork, "_step", None) for engine in self.engines]
         return next((step.deals for step in steps if step and step.headers is self._headers), ())
 
     def change_epoch(self):

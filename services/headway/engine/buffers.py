@@ -2,7 +2,7 @@
 largest step, with every token scored, and all of them choosing this rank's experts."""
 
 from headway.common.host.resources import cpu_quota
-from headway.common.steps.limits import BUDGET_CEILING, FEW_TOKENS, MAX_STEP_TOKENS, SEGMENT_ROWS
+from headway.common.steps.limits import BUDGET_CEILING, MAX_STEP_TOKENS, SEGMENT_ROWS
 from headway.engine.settings import LOGIT_ROWS, Compute
 from headway.models.spec import ModelSpec
 
@@ -42,7 +42,7 @@ class Buffers:
         tokens = BUDGET_CEILING
         while tokens > GPU_MIN_STEP_TOKENS and (
             self._pass(tokens) > GPU_PASS_BYTES
-            or _bucket((self._ranks - 1) * tokens) * self._spec.top_k > MAX_CHOICES
+            or _bucket(self._ranks * tokens) * self._spec.top_k > MAX_CHOICES
         ):
             tokens //= 2
         return range(tokens, tokens + 1)
@@ -71,10 +71,8 @@ class Buffers:
         own = self._kept(tokens) * FLOAT * activation_width(spec) + self._token_scratch(tokens)
         if not spec.sparse_layers:
             return own
-        # One call of the experts has the rank's tokens or its peers'. They join only in a small
-        # step, or in the segment.
-        joint = min(ranks * tokens, max(SEGMENT_ROWS, FEW_TOKENS * spec.experts // spec.top_k))
-        rows = max(tokens, (ranks - 1) * tokens, joint)
+        # One call of the experts has the tokens of the whole group.
+        rows = ranks * tokens
         return own + self._expert_scratch(rows) + (self._exchange(tokens, rows) if ranks > 1 else 0)
 
     def _token_scratch(self, tokens: int) -> int:
@@ -105,15 +103,15 @@ class Buffers:
                 return gathered + 2 * (peers * (2 * token + results) + own)
             # Gloo gathers what every rank sends, in two copies.
             return gathered + (2 * ranks + 3) * peers * (token + results) + own
-        if self._on_gpu:  # One peer's results, on their way to the host.
-            return gathered + self._kept(tokens * top_k) * FLOAT * hidden
-        # Tokens as sent, and in three forms as they arrive. Results as read, sent and received.
-        by_grpc = gathered + (4 * peers + tokens) * token + (peers + 2 * tokens) * results
-        if self._compute.exchange == "grpc":
-            return by_grpc
+        if self._on_gpu:  # The peers' results, on their way to the host.
+            return gathered + self._kept(peers * top_k) * FLOAT * hidden
+        # What links have yet to send, and what they have received.
+        by_links = gathered + 2 * peers * token + (peers + tokens) * results
+        if self._compute.exchange in ("network", "grpc"):
+            return by_links
         # A segment is reserved whole, among two ranks or more. Each maps the rows in use twice.
         segment_rows = max(SEGMENT_ROWS // 2, 2 * min(SEGMENT_ROWS, ranks * tokens))
-        return by_grpc + segment_rows * (token + results)
+        return by_links + segment_rows * (token + results)
 
     def _fixed_scratch(self) -> int:
         """The kernels', for products, attention and draws."""

@@ -30,7 +30,7 @@ class EmulatedEngine:
 
     room = ExpertRoom(0, 0, range(0), 0)
     moves_experts = False
-    connect = None
+    connect = teamwork = None
     exchange_seconds = 0.0
     tokens_by_expert = np.zeros((0, 0), np.int64)
     tokens_by_rank = np.zeros(0, np.int64)

@@ -4,13 +4,14 @@ The owner hands out hidden rows before some layers, and takes them back after. I
 layers the members swap keys and values, as whole blocks. Only the owner keeps any.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from paddle import Tensor
 
-from headway.common.steps.deals import Deal, Terms, first_seen
+from headway.common.steps.deals import COPIES, Deal, Terms, first_seen
 from headway.engine.exchange.channels import PeerChannels
 from headway.engine.kv_cache import locate, new_cache
 from headway.engine.settings import Compute
@@ -49,27 +50,53 @@ class Team:
             self._copies.write_rows(hidden, piece, values)
 
     def swap(self, tables: dict[int, Ints], layer: int, cache: Tensor) -> None:
-        """Once this rank's rows are in `cache`. `tables` has the sequence's blocks, by window."""
-        kind, compute, copies = self._spec.caches[layer], self._compute, self._copies
+        """Once this rank's rows are in `cache`. `tables` has the sequence's blocks, by window.
+
+        Each helper gets a stripe of the blocks before the deal, and passes it on to the others. So
+        no rank sends more than all the blocks once, however many helpers there are.
+        """
+        kind, compute, rank = self._spec.caches[layer], self._compute, self._rank
         size = compute.block_size * kind.bytes_per_token(compute.kv_dtype)
-        members, edges, table = self.deal.members, self.deal.edges, tables[kind.window]
-        starts = [edge // compute.block_size for edge in edges]
-        starts[0] = first_seen(edges[0], kind.window) // compute.block_size
-        copies.wait()
-        # Nobody attends to the last run. A member needs those before its own second one.
-        for sends in (True, False):
-            for run in range(len(edges) - 2):
-                holder = members[min(run, len(edges) - 2 - run)]
-                readers = [one for one in members[: len(edges) - 2 - run] if one != holder]
-                for piece in _pieces(table[starts[run] : starts[run + 1]], size):
-                    if sends and holder == self._rank:
-                        blocks = copies.read_blocks(cache, piece, size)
-                        for reader in readers:
-                            self._channels.send_array(reader, blocks)
-                    elif not sends and self._rank in readers:
-                        blocks = np.empty((len(piece), size), np.uint8)
-                        self._channels.receive_array(holder, blocks)
-                        copies.write_blocks(cache, piece, blocks)
+        (owner, *helpers), table = self.deal.members, tables[kind.window]
+        first = first_seen(self.deal.edges[0], kind.window) // compute.block_size
+        starts = [edge // compute.block_size for edge in self.deal.edges]
+        past = np.array_split(table[first : starts[0]], len(helpers))
+        stripes = dict(zip(helpers, past, strict=True))
+        # Nobody else attends to the last run. A member needs those before its own second one.
+        last = len(starts) - 2
+        runs = [
+            (self.deal.members[min(run, last - run)], self.deal.members[: last - run], blocks)
+            for run, blocks in enumerate(table[a:b] for a, b in pairwise(starts[:-1]))
+        ]
+
+        def send(blocks: Ints, readers: Iterable[int]) -> None:
+            for piece in _pieces(blocks, size) if (others := {*readers} - {rank}) else ():
+                data = self._copies.read_blocks(cache, piece, size)
+                for reader in others:
+                    self._channels.send_array(reader, data)
+
+        def receive(blocks: Ints, sender: int, readers: Iterable[int] = ()) -> None:
+            for piece in _pieces(blocks, size):
+                data = self._channels.receive_array(sender, np.empty((len(piece), size), np.uint8))
+                for reader in {*readers} - {rank}:
+                    self._channels.send_array(reader, data)
+                self._copies.write_blocks(cache, piece, data)
+
+        self._copies.wait()
+        if rank == owner:
+            for helper, stripe in stripes.items():
+                send(stripe, [helper])
+        else:
+            receive(stripes.pop(rank), owner, helpers)
+        for holder, readers, blocks in runs:
+            if holder == rank:
+                send(blocks, readers)
+        if rank != owner:
+            for helper, stripe in stripes.items():
+                receive(stripe, helper)
+        for holder, readers, blocks in runs:
+            if holder != rank and rank in readers:
+                receive(blocks, holder)
 
 
 class Helper:
@@ -85,7 +112,9 @@ class Helper:
     def _scratch(self) -> Tensor:
         size, dtype = self._compute.block_size, self._compute.kv_dtype
         kind = next(one for one in self._model.spec.caches if one.bytes_per_token(dtype))
-        positions = min(self._terms.positions, self._terms.room / 2 / kind.bytes_per_token(dtype))
+        positions = min(
+            self._terms.positions, self._terms.room / COPIES / kind.bytes_per_token(dtype)
+        )
         return new_cache(self._model.ops, kind, int(positions) // size + 2, size, dtype)
 
     def run(self, team: Team, rank: int, layers: range, forward: Callable[..., object]) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from headway.common.errors import HeadwayError
 from headway.common.host.resources import available_memory, format_bytes
+from headway.common.steps.deals import COPIES
 from headway.common.steps.limits import BUDGET_CEILING, MAX_RANKS, SLOTS_PER_REQUEST
 from headway.engine.buffers import Buffers
 from headway.engine.settings import Compute
@@ -81,7 +82,7 @@ def plan_memory(
     if ranks > 1 and compute.share_rows != "off":
         positions = min(spec.context_length, blocks * compute.block_size)
         layer = positions * max(one.bytes_per_token(compute.kv_dtype) for one in spec.caches)
-        helping = min(ranks * layer, (spare - pool) * HELPING_PERCENT // 100)
+        helping = min(COPIES * layer, (spare - pool) * HELPING_PERCENT // 100)
 
     # Steps give way to the experts of one lost rank, and further experts give way to steps.
     buffers, room = Buffers(spec, ranks, compute, on_gpu), memory - needs.weights - pool - helping

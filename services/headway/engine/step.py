@@ -106,6 +106,7 @@ class Step:
             group_demand=_add_up([header.demand for header in self.headers.values()]),
             ranks=len(self.headers),
             work=measure(self.running, model.layers, model.expert_share, self.deals),
+            helpers=max((len(deal.members) - 1 for deal in self.deals), default=0),
             slice_put_off=self.puts_off_slices,
             leading_slice=self._leading_slice(model.layers),
         )

@@ -38,6 +38,7 @@ class Teamwork:
         self._negotiation = Negotiation(rank, spec, own)
         self._helper = Helper(model, compute, own)
         self._terms: Terms | None = None  # None in a step that shares nothing.
+        self.helped_tokens = 0.0  # So far: rows of other ranks, as a mean over the layers.
 
     def begin(self, step: Step, channels: PeerChannels, *, pooled: bool) -> Step:
         """Gives the step with its deals."""
@@ -57,6 +58,8 @@ class Teamwork:
 
     def help(self, team: Team, layers: range, forward: Callable[..., object]) -> None:
         self._helper.run(team, self._rank, layers, forward)
+        rows = sum(map(len, team.deal.runs_of(self._rank)))
+        self.helped_tokens += rows * len(layers) / self._model.spec.layers
 
     def products_for(self, token_counts: Mapping[int, int]) -> Products:
         """For layers in which the ranks have so many rows."""

@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Callable, Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
+from headway.common.steps.deals import make_deals
 from headway.engine.step import Step
 from headway.engine.token_counter import TokenCounter
 from headway.simulator.clock import Clock
@@ -39,6 +40,7 @@ class SimulatedGroup:
         self._simulating = simulating
         self._size = size
         self._model = simulating.capacity
+        self._sharing = simulating.sharing
         self._delay = simulating.message_ms / 1e3
         self._experts = SimulatedExperts(simulating, size)
         self._cost_of = lru_cache(1)(self._experts.cost)
@@ -144,6 +146,8 @@ class SimulatedGroup:
         taken.append((worker, step))
         if len(taken) == len(step.headers):  # The first exchange waits for the last member.
             del self._stepping[worker.epoch, step.number]
+            if self._sharing:
+                step = replace(step, deals=make_deals(step.running, *self._sharing))
             outline = step.new_result(self._model)
             outline.seconds = self._cost_of(step.placement).seconds(outline.work)
             outline.gap_seconds = self._clock.now - self._ended if step.number > 1 else 0.0

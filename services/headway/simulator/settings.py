@@ -4,6 +4,7 @@ from typing import Literal
 from headway.common.errors import HeadwayError
 from headway.common.options import Role, option
 from headway.common.steps.cost import StepCost
+from headway.common.steps.deals import Sizes, Terms
 from headway.v1.batch_pb2 import Capacity
 
 DEFAULT_RANKS = 8
@@ -39,6 +40,20 @@ class Simulating(StepCost):
         20.0, "Cost: of each token's keys and values, from the disk.", min=0, max=1e7
     )
     message_ms: float = option(0.2, "Cost: of a message between two services.", min=0, max=1e4)
+    link_gbits: float | None = option(
+        None,
+        "Idle ranks take rows of a prompt, if that pays over links of this speed. "
+        "Default: they take none.",
+        min=0.001,
+        max=1e6,
+    )
+    link_us: float = option(50.0, "With --link-gbits: the cost of a message.", min=0, max=1e7)
+    kv_bytes: int = option(
+        2048, "With --link-gbits: a token's keys and values in one layer.", min=1, max=1 << 24
+    )
+    row_bytes: int = option(
+        8192, "With --link-gbits: a token's hidden state, in float32.", min=1, max=1 << 24
+    )
 
     experts: int = option(256, "With a skew or a loss: the experts of a layer.", min=1, max=4096)
     expert_skew: float = option(
@@ -97,6 +112,14 @@ class Simulating(StepCost):
         return Capacity(
             kv_blocks=self.kv_blocks, layers=self.layers, expert_share=self.expert_share
         )
+
+    @property
+    def sharing(self) -> tuple[Terms, Sizes] | None:
+        """What a group's ranks would agree on, if they share rows."""
+        if self.link_gbits is None:
+            return None
+        sizes = Sizes(self.block_size, self.row_bytes, [(self.kv_bytes, 0)] * self.layers)
+        return Terms(self.link_us / 1e6, 8e-9 / self.link_gbits), sizes
 
     @property
     def shape(self) -> list[tuple[Role, int]]:

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from headway.common.service.probes import new_registry, seconds_buckets
 from headway.v1.batch_pb2 import Batch, ForwardComplete
 from headway.worker.group.member import Member
+from headway.worker.group.traffic import Traffic
 from headway.worker.settings import WorkerPlace
 
 if TYPE_CHECKING:
@@ -20,8 +21,9 @@ _LABELS = ["group", "rank"]
 
 
 class WorkerMetrics(Collector):
-    def __init__(self, place: WorkerPlace, member: Member) -> None:
+    def __init__(self, place: WorkerPlace, member: Member, traffic: Traffic) -> None:
         self._member = member
+        self._traffic = traffic
         self.engine: Engine | EmulatedEngine | None = None  # Once it has loaded.
         self.registry = new_registry()
         self._labels = [place.group, str(place.rank)]
@@ -61,6 +63,21 @@ class WorkerMetrics(Collector):
             "owner",
             self.engine.tokens_by_rank.tolist() if self.engine else [],
         )
+        teamwork = self.engine.teamwork if self.engine else None
+        helped = CounterMetricFamily(
+            "headway_worker_helped_tokens",
+            "Tokens of other ranks' prompts that this rank computed.",
+            labels=_LABELS,
+        )
+        helped.add_metric(self._labels, teamwork.helped_tokens if teamwork else 0)
+        yield helped
+        links = GaugeMetricFamily(
+            "headway_worker_links", "Linked peers, by carrier.", labels=[*_LABELS, "carrier"]
+        )
+        carriers = [carrier.name for carrier in [*self._traffic.carriers.values()]]
+        for name in ("network", "grpc"):
+            links.add_metric([*self._labels, name], carriers.count(name))
+        yield links
         holdings, plan = self._member.holdings, self._member.plan
         imbalance = plan.imbalance if plan else 1.0
         for name, help, value in (

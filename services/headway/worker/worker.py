@@ -66,7 +66,7 @@ class Worker:
         self.shared.watchers += [self._traffic.follow_epoch, GroupLog().follow]
         self.threads = Threads()
         self.watchdog = Watchdog(compute.stall_seconds)
-        self.metrics = WorkerMetrics(place, self.shared.member)
+        self.metrics = WorkerMetrics(place, self.shared.member, self._traffic)
 
     def start(self, model: str, storing: Storing, cost: StepCost, http_port: int) -> None:
         """Checks the model, meets the peers, loads, and then lets a scheduler in."""

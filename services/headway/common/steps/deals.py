@@ -8,6 +8,7 @@ from headway.v1.batch_pb2 import Offer
 from headway.v1.exchange_pb2 import StepHeader
 
 MARGIN = 2  # Rows change hands only to save this many times what that costs.
+COPIES = 3  # Of a layer's keys and values at a helper: its own, and those on its links either way.
 
 
 class Terms(NamedTuple):
@@ -92,10 +93,9 @@ class _Options:
         past = [(size, start - first_seen(start, window)) for size, window in shared.values()]
         self._past_bytes = sum(size * seen for size, seen in past)
         self._blocks = range(start // sizes.block_size, -(-end // sizes.block_size))
-        self.most_helpers = 0
-        if shared and end <= terms.positions:
-            largest = max(size * (seen + end - start) for size, seen in past)
-            self.most_helpers = int(min(len(self._blocks) // 2, terms.room / largest)) - 1
+        largest = max((size * (seen + end - start) for size, seen in past), default=math.inf)
+        fits = shared and end <= terms.positions and COPIES * largest <= terms.room
+        self.most_helpers = len(self._blocks) // 2 - 1 if fits else 0
 
     def gain(self, helpers: int) -> float:
         seconds = self._offer.seconds * len(self._layers) / len(self._sizes.layers)
@@ -110,9 +110,9 @@ class _Options:
         return Deal(members, edges, self._layers, self._cost(len(members) - 1))
 
     def _cost(self, helpers: int) -> float:
-        """The owner's link is the busiest: it sends each helper the keys and values so far."""
+        """The keys and values so far go to one helper directly, and to several in two hops."""
         rows = self._offer.tokens * helpers / (helpers + 1)
         each_row = self._token_bytes + 2 * self._handovers * self._sizes.row_bytes
-        size = helpers * self._past_bytes + rows * each_row
-        messages = 2 * (len(self._layers) + self._handovers)
+        size = min(helpers, 2) * self._past_bytes + rows * each_row
+        messages = (1 + helpers) * (len(self._layers) + self._handovers)
         return size * self._terms.byte_seconds + messages * self._terms.message_seconds

@@ -17,6 +17,7 @@ class Carrier:
 
     def __init__(self, connection: socket.socket | None, outbox: PeerOutbox) -> None:
         self._outbox = outbox
+        self.name = "network" if connection else "grpc"
         self._relay = None
         if connection is None:
             connection, self._relay = socket.socketpair()

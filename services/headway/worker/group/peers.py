@@ -159,9 +159,9 @@ class Peers(ExchangeServicer):
             if peer in self._traffic.outboxes:
                 return None
             carrier.start(self._threads, end_stream)
-            self._traffic.outboxes[peer], self._traffic.links[peer] = outbox, carrier.link
+            self._traffic.outboxes[peer], self._traffic.carriers[peer] = outbox, carrier
             member.peer_linked(peer, theirs.max_step_tokens)
-        log.log(DETAIL, "linked to rank %d by %s", peer, "network" if connection else "grpc")
+        log.log(DETAIL, "linked to rank %d by %s", peer, carrier.name)
         return carrier
 
     def _read(
@@ -182,7 +182,7 @@ class Peers(ExchangeServicer):
             outbox.put(None)
             where = f"rank {peer} at {self._addresses[peer]}"
             with self._shared as member:
-                del self._traffic.outboxes[peer], self._traffic.links[peer]
+                del self._traffic.outboxes[peer], self._traffic.carriers[peer]
                 member.peer_lost(peer, f"the worker of {where} died or stopped answering")
             carrier.close()
 

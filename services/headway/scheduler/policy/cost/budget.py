@@ -67,7 +67,12 @@ class Budget:
         streams = cost.seconds(work)
         reading = cost.seconds(Work(layers=1 - work.layers, experts=1 - work.experts))
         sharers = 1 + (model.peers.prefilling_ranks if group.prefill_tokens else 0)
-        per_token = (cost.token_us + cost.shared_token_us * sharers / model.latest.ranks) / 1e6
+        # Helpers need the keys and values anew for each chunk, so a lone prompt's chunks grow with
+        # them. In company they do not, since a helper may get work of its own at any time.
+        has_company = bool(streams) or self.traffic.has_had_a_short_prompt(now)
+        team = 1 if has_company else 1 + model.latest.helpers
+        token_us = cost.token_us / team + cost.shared_token_us * sharers / model.latest.ranks
+        per_token = token_us / 1e6
         longest = (settings.target_step_ms or settings.max_step_ms) / 1e3 - model.gap - streams
         longest = max(longest, 1e-6)
         is_contested = bool(own.contested_ranks or group.contested_ranks)
@@ -75,7 +80,7 @@ class Budget:
         # Until longer contexts have been timed, their arithmetic says what they cost at least.
         untimed = min(aim, longest) / (GROWTH * model.most_context + 1)
         least = min(untimed, per_token * capacity.position_share)
-        per_position = max(cost.context_ns / 1e9, least)
+        per_position = max(cost.context_ns / 1e9 / team, least)
 
         known = max(START, model.most_tokens) * (GROWTH if model.most_tokens else 1)
         ceiling, seconds = BUDGET_CEILING - own.decoding, longest - reading
