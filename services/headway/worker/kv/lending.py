@@ -72,7 +72,7 @@ class Lending(TransferServicer):
             with self._sockets.invite() as (invitation, arrival):
                 yield FetchResponse(invitation=invitation)
                 if connection := arrival(DIAL_SECONDS):
-                    _after_call(context, partial(hang_up, connection))
+                    transfer.when_closed(partial(hang_up, connection))
         try:
             with connection or nullcontext():
                 yield from _send(transfer, connection)
