@@ -1,6 +1,7 @@
 """Services on separate hosts: network namespaces on a private bridge. Needs root and iproute2."""
 
 import json
+import secrets
 import socket
 import sys
 from contextlib import ExitStack
@@ -8,7 +9,10 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from tests.support.cluster import PATIENCE, Cluster, Front, wait_until
+from tests.support import tiny
+from tests.support.cluster import PATIENCE, Cluster, Front, bits, wait_until
+from tests.support.group import HOSTS as PRETENDING
+from tests.support.group import LabGroup
 from tests.support.lab import Lab
 
 pytestmark = pytest.mark.interop
@@ -16,6 +20,8 @@ pytestmark = pytest.mark.interop
 HOSTS = {"router": "198.18.0.1", "a0": "198.18.0.2", "a1": "198.18.0.3", "b0": "198.18.0.4"}
 QUICK = ("--host", "0.0.0.0", "--liveness-seconds", 3)
 LONG = {"max_tokens": 500, "seed": 7, "logprobs": 1, "ignore_eos": True}
+DENSE = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+DENSE |= {"num_hidden_layers": 4, "hidden_size": 192, "intermediate_size": 8192}
 
 
 def test_groups_join_and_leave_by_dns_and_a_cut_link_heals(
@@ -85,6 +91,44 @@ def test_groups_join_and_leave_by_dns_and_a_cut_link_heals(
         with lab.visiting("router"):
             scenario()
         assert [worker.output.count("loaded") for worker in workers.values()] == [1, 1, 1]
+
+
+def test_auto_follows_what_the_network_allows(cluster):
+    """The model has much arithmetic for each byte of a row, so on a fast link sharing pays."""
+    model = tiny.write(cluster.folder / "dense", weights={}, **DENSE)
+    with ExitStack() as stack:
+        lab = Lab(stack, cluster.folder / "hosts", ["router", "left", "right"])
+        env = [PRETENDING | {"PRETENDED_HOST": name} for name in ("left", "right")]
+        flags, quick = ("--load-format", "dummy"), ("--liveness-seconds", 5)
+        group = LabGroup(cluster, lab, model, *flags, link_flags=quick, env=env)
+        results = []
+
+        def shares_a_prompt():
+            before, salt = group.total("helped_tokens_total"), secrets.token_hex()
+            options = {"max_tokens": 1, "seed": 1, "logprobs": 1, "timeout": PATIENCE}
+            results.append(
+                bits(group.front.client.complete("ab" * 256, cache_salt=salt, **options))
+            )
+            return group.total("helped_tokens_total") > before
+
+        assert group.links() == [(1, 0)] * 2
+        with lab.visiting("router"):
+            for name in group.hosts:
+                socket.create_connection((lab.addresses[name], 50300), PATIENCE).close()
+        wait_until(lambda: all(shares_a_prompt() for _ in range(3)), "sharing to begin")
+
+        assert all(lab.shape(name, "8mbit") for name in group.hosts)
+        wait_until(lambda: not any(shares_a_prompt() for _ in range(3)), "sharing to end")
+        assert group.links() == [(1, 0)] * 2
+        group.wait_size(2)
+        assert all(lab.shape(name) for name in group.hosts)
+
+        with lab.dropping("left", "right", 50300):
+            wait_until(lambda: group.links() == [(0, 1)] * 2, "a link by gRPC")
+            group.wait_whole()
+            wait_until(shares_a_prompt, "sharing by gRPC")
+        assert "its port 50300 (--exchange-port) cannot be reached" in group.workers[1].output
+        assert results == [results[0]] * len(results)
 
 
 STORES = """

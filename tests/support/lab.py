@@ -7,6 +7,8 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.support.relay import Relay
+
 
 def can_make_hosts():
     return bool(shutil.which("ip")) and os.geteuid() == 0
@@ -18,6 +20,7 @@ class Lab:
     def __init__(self, stack, hosts_file, names):
         assert can_make_hosts(), "this needs root and iproute2"
         self._prefix, self._hosts_file = f"headway{os.getpid()}-", hosts_file
+        self._stack = stack
         self.addresses = {name: f"198.18.0.{number}" for number, name in enumerate(names, 1)}
         self.publish()
         for name in ("switch", *names):
@@ -25,10 +28,8 @@ class Lab:
             stack.callback(subprocess.run, ["ip", "netns", "delete", self._prefix + name])
         self.ip("switch", "link add br0 up type bridge")
         for name, address in self.addresses.items():
-            self.ip(
-                "switch",
-                f"link add {name} master br0 up type veth peer eth0 netns {self._prefix}{name}",
-            )
+            far_end = f"peer eth0 netns {self._prefix}{name}"
+            self.ip("switch", f"link add name {name} master br0 up type veth {far_end}")
             for command in (
                 f"address add {address}/24 dev eth0",
                 "link set eth0 up",
@@ -38,6 +39,41 @@ class Lab:
 
     def ip(self, name, command):
         subprocess.run(["ip", "-n", self._prefix + name, *command.split()], check=True)
+
+    @contextmanager
+    def unplugged(self, name):
+        """Takes that host off the bridge. Nobody is told."""
+        self.ip("switch", f"link set dev {name} nomaster")
+        try:
+            yield
+        finally:
+            self.ip("switch", f"link set dev {name} master br0")
+
+    @contextmanager
+    def dropping(self, name, to, port=None):
+        """What one host sends to another is lost; with `port`, only what is from it or for it."""
+        ends = [f"ipproto tcp {end} {port}" for end in ("sport", "dport")] if port else [""]
+        rules = [f"to {self.addresses[to]} {end} blackhole" for end in ends]
+        for rule in rules:
+            self.ip(name, f"rule add {rule}")
+        try:
+            yield
+        finally:
+            for rule in rules:
+                self.ip(name, f"rule delete {rule}")
+
+    def door(self, name, port):
+        """An address on the real host's loopback that leads to this port on that host's.
+
+        gRPC connects from threads of its own, which `visiting` does not move."""
+        visiting = self.visiting
+
+        class Door(Relay):
+            def _accept(self):
+                with visiting(name):
+                    super()._accept()
+
+        return self._stack.enter_context(Door(f"127.0.0.1:{port}")).address
 
     def shape(self, name, rate=None, delay=None):
         """What that host sends, as in "1gbit" and "100us". Returns whether the kernel can do it."""
