@@ -35,7 +35,7 @@ test-slow: .venv/.extra-test
 	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
 test-matrix: .venv/.extra-test
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m matrix tests/matrix $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m matrix tests/matrix tests/engine $(ARGS)
 
 test-chaos: .venv/.extra-test
 	$(BIN)/pytest -m chaos $(ARGS)

@@ -4,22 +4,17 @@ import time
 import weakref
 from queue import SimpleQueue
 
-import numpy as np
-import paddle
 import pytest
 
-from headway.engine.exchange import communicator, meeting, shared_memory
 from headway.engine.exchange.channels import GroupBrokenError
 from headway.engine.step import ProtocolError
 from headway.ops.paddle_backend import PaddleOps
 from headway.v1.batch_pb2 import Batch
-from headway.v1.exchange_pb2 import PeerMessage
 from headway.v1.worker_pb2 import CompileGrammar
 from tests.support import families, slicing, tiny
-from tests.support.slicing import EVENTS, Group, Request, load, unsliced
+from tests.support.slicing import Group, Request, load, unsliced
 
 LAYERS = 5
-IN_A_GROUP = EVENTS | {"unaligned", "beside an empty batch"}
 
 
 @pytest.fixture(scope="module")
@@ -48,54 +43,11 @@ def batch_of(whole=(), sliced=(), layers=range(0), **fields):
     return batch
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("family", families.EXPECTED)
-def test_slices_give_the_bits_of_none_in_every_family(tmp_path, family, ranks):
+def test_slices_give_the_bits_of_none_in_every_family(tmp_path, family):
     folder = families.write(tmp_path, family)
     alone = load(folder)
-    events = EVENTS if ranks == 1 else IN_A_GROUP
-    slicing.check(Group([alone]) if ranks == 1 else three(folder), unsliced(alone), events)
-
-
-class OverChannels:
-    """A communicator for ranks that share a process."""
-
-    def __init__(self, rank, addresses):
-        self._rank, self._peers = rank, [peer for peer in range(len(addresses)) if peer != rank]
-
-    def begin(self, channels):
-        self._channels = channels
-
-    def end(self):
-        pass
-
-    def all_to_all(self, sent, traffic):
-        assert len(sent) == traffic[self._rank].sum()
-        parts = np.split(sent.numpy(), traffic[self._rank].cumsum())
-        for peer in self._peers:
-            self._channels.send(peer, PeerMessage(frames=parts[peer].tobytes()))
-        arrived = b"".join(self._channels.receive(peer).frames for peer in self._peers)
-        shape = traffic[:, self._rank].sum(), sent.shape[1]
-        return paddle.to_tensor(np.frombuffer(arrived, np.float32).reshape(shape))
-
-
-@pytest.mark.parametrize("exchange", ["shm", "shm in turns", "shm and grpc", "grpc", "collective"])
-def test_slices_give_the_bits_of_none_by_every_exchange(deep, expected, monkeypatch, exchange):
-    def open_unless_rank_0s(offer, size):
-        if offer.threads == 1:
-            raise OSError(0, "it is on another host")
-        return open_segment(offer, size)
-
-    monkeypatch.setattr(communicator, "for_device", OverChannels)
-    if exchange == "shm in turns":
-        monkeypatch.setattr(shared_memory, "SEGMENT_ROWS", 16)
-    group = three(deep, exchange=exchange.split()[0])
-    if exchange == "shm and grpc":
-        open_segment = meeting.open_segment
-        monkeypatch.setattr(meeting, "open_segment", open_unless_rank_0s)
-        for engine in group.engines[1:]:
-            engine._transport._threads = 2
-    slicing.check(group, expected, IN_A_GROUP | {"beside drafts"})
+    slicing.check(Group([alone]), unsliced(alone))
 
 
 def test_a_rank_that_is_slow_to_read_its_results_keeps_them(deep, expected, monkeypatch):

@@ -114,7 +114,7 @@ def test_int8_activations_spare_the_logits_and_what_attention_reads(tiny_model):
     layer, experts = (
         model.weights.parts[name].matrices for name in ("layers.0", "layers.0.experts")
     )
-    spared = [model._head, layer["qkv"]]
+    spared = [model.head, layer["qkv"]]
     rounding = [layer["out"], experts["gate_up"], experts["down"]]
     assert [packed.rounds_inputs for packed in spared + rounding] == [False] * 2 + [True] * 3
 

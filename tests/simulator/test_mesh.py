@@ -1,6 +1,7 @@
 """Cases that can be worked out by hand, and what must hold for any run."""
 
 from dataclasses import replace
+from itertools import pairwise
 from statistics import fmean
 
 import pytest
@@ -252,3 +253,33 @@ def test_a_prefix_draws_its_requests_if_no_rank_would_fetch_it():
     simulating = Simulating(ranks=1, groups=4)
     samples = run(requests, simulating, replace(PINNED, prefix_fetch="never"))
     assert [sample.cached_tokens for sample in samples] == [0, *[1600] * 4]
+
+
+def test_idle_ranks_take_rows_of_a_prompt_unless_the_link_is_too_slow():
+    def second_ttft(**link):
+        flags = {"ranks": 4, "layers": 1, "link_us": 0, "kv_bytes": 1000, "row_bytes": 500} | link
+        # The first prompts teach each scheduler what a token costs.
+        first = [(2000 * index, tokens, 1) for index, tokens in enumerate([50, 900] * 4)]
+        return times([*first, (20_000, 640, 1)], **flags)[-1][0] - 20_000
+
+    assert second_ttft() == second_ttft(link_gbits=0.001) == 100 + 640
+    assert second_ttft(link_gbits=8) == pytest.approx(100 + 160 + 480 * 2000 / 1e6)
+
+
+def test_an_idle_ranks_header_adds_no_round_trip_to_a_streams_steps():
+    def gaps(ranks):
+        [stream] = times([(0, 10, 4)], ranks=ranks, message_ms=1)
+        return {round(b - a, 6) for a, b in pairwise(stream)}
+
+    assert gaps(1) == {101 + 2}  # To the scheduler, and back.
+    assert gaps(3) == {101 + 3}  # And the headers, which cross.
+
+
+def test_a_lone_prompts_chunks_grow_with_its_helpers():
+    """Otherwise sending them its keys and values for each chunk would cost all that they save."""
+    costs = {"ranks": 8, "layers": 24, "step_ms": 50, "token_us": 400, "context_ns": 600}
+    alone, shared = (
+        times([(0, 16_000, 1)], Scheduling(), **costs, **link)[0][0]
+        for link in ({}, {"link_gbits": 10})
+    )
+    assert alone / shared > 2.5

@@ -96,6 +96,8 @@ class MortalWorker(Worker):
         with self.shared.lock:  # It says no more while its links close, one after another.
             self._traffic.outboxes |= {peer: SimpleQueue() for peer in self._traffic.outboxes}
         self.network.kill()
+        if self.sockets:
+            self.sockets.close()
         with self.shared:  # An event, after which every wait ends.
             pass
 

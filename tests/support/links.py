@@ -9,6 +9,9 @@ from types import SimpleNamespace
 
 from headway.engine.exchange.channels import PeerChannels
 from headway.ops import cpu_modules
+from headway.v1.exchange_pb2 import PeerMessage
+from headway.worker.group.carrying import Carrier
+from headway.worker.threads import Threads
 
 
 def tcp_pair():
@@ -28,13 +31,31 @@ def link_on(connection, epoch=1):
     return link
 
 
+def relayed_links():
+    """Two ends whose frames go as the messages that gRPC would carry."""
+
+    def outbox(to):
+        def put(message):
+            ends[to].feed(PeerMessage.FromString(message.SerializeToString()).frames)
+
+        return SimpleNamespace(put=put)
+
+    ends = [Carrier(None, outbox(1)), Carrier(None, outbox(0))]
+    for end, other in zip(ends, ends[::-1], strict=True):
+        end.start(Threads(), lambda cause, other=other: other.close())
+    return [end.link for end in ends]
+
+
 class Wires:
     """Between every two of so many ranks, until it is dropped."""
 
-    def __init__(self, ranks, pair=tcp_pair):
+    def __init__(self, ranks, by_grpc=()):
+        """The links of the ranks in `by_grpc` have no socket."""
         self.links = [{} for _ in range(ranks)]
         for one, other in combinations(range(ranks), 2):
-            self.links[one][other], self.links[other][one] = map(link_on, pair())
+            is_relayed = one in by_grpc or other in by_grpc
+            ends = relayed_links() if is_relayed else map(link_on, tcp_pair())
+            self.links[one][other], self.links[other][one] = ends
             weakref.finalize(self, self.links[one][other].close)
 
     def channels(self, epoch):

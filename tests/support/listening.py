@@ -1,23 +1,12 @@
 """A worker's `Sockets` on loopback."""
 
 import socket
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
-from headway.worker.sockets import Sockets, hang_up
+from headway.worker.sockets import Sockets
 from headway.worker.threads import Threads
 
 LIVENESS_SECONDS = 600  # Longer than any test waits, so that it ends no wait of theirs.
-
-
-class StoppableThreads(Threads):
-    is_stopped = False
-
-    def repeat(self, task):
-        def run():
-            while not self.is_stopped:
-                task()
-
-        self.start(run)
 
 
 def bound_socket():
@@ -29,11 +18,7 @@ def bound_socket():
 
 @contextmanager
 def listening():
-    threads = StoppableThreads()
-    with bound_socket() as listener:
-        try:
-            yield Sockets(listener, LIVENESS_SECONDS, threads)
-        finally:
-            threads.is_stopped = True
-            hang_up(listener)
+    threads = Threads()
+    with closing(Sockets(bound_socket(), LIVENESS_SECONDS, threads)) as sockets:
+        yield sockets
     assert threads.ending.empty(), "a thread has failed, which would end a worker"

@@ -16,10 +16,12 @@ from headway.ops.cpu import CpuOps
 from headway.v1.batch_pb2 import Batch
 from tests.support.links import Wires
 
-BLOCK, BLOCKS_EACH, REQUESTS, DRAWS = 3, 11, 6, 4
+BLOCK, BLOCKS_EACH, REQUESTS, DRAWS = 3, 14, 6, 4
+LONGEST, PAST = 4, 11  # The request with 35 tokens, and how many of them leave 9 blocks.
 PATIENCE = 30  # Seconds. Only a failing test waits this long.
 # What a run must have had, for its test to mean anything.
 EVENTS = {"slices", "beside whole rows", "parked twice", "left", "put off", "run again"}
+IN_A_GROUP = EVENTS | {"unaligned", "beside an empty batch"}
 SHARING = {"a slice shared", "shared beside other rows", "shared and run again"}
 
 
@@ -47,7 +49,8 @@ class Request:
 
     def __post_init__(self):
         rng = random.Random(self.id)
-        self.prompt = [rng.randrange(256) for _ in range(rng.randrange(9, 28))]
+        length = 35 if self.id == LONGEST else rng.randrange(9, 28)
+        self.prompt = [rng.randrange(256) for _ in range(length)]
 
     @property
     def is_done(self):
@@ -292,6 +295,19 @@ def run_at_random(group, expected, seed, seen):
             else:
                 one.complete(result)
     return [one.scores for one in schedulers]
+
+
+def check_a_lone_prompt(group, expected, owner):
+    """Its second chunk is shared by all the ranks, with a past that ends within a block."""
+    request, batches = Request(LONGEST), [Batch(session=99) for _ in group.engines]
+    for count in (PAST, len(request.prompt) - PAST):
+        batches[owner] = batch = Batch(session=99)
+        request.join(batch, count)
+        batch.offer.start, batch.offer.tokens = request.computed, count
+        result = group.step(batches)[owner]
+        request.computed, request.chunks = count, 1
+    assert result.helpers == len(batches) - 1
+    assert scores_of(result.outcomes[0]) == expected[LONGEST][:1]
 
 
 def check(group, expected, events=EVENTS):

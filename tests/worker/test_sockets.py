@@ -126,19 +126,15 @@ def test_silent_connections_are_dropped(sockets, connect, monkeypatch, count):
         assert_gets_in(sockets, invitation, arrival)
 
 
-def test_only_so_many_silent_connections_are_kept_and_each_gives_its_place_back(sockets, connect):
-    kept = [connect() for _ in range(MAX_UNPROVEN)]
-    assert all(is_dropped(connect()) for _ in range(10))
+def test_a_flood_of_silent_connections_loses_its_oldest_and_keeps_nobody_out(sockets, connect):
+    oldest, kept = ([connect() for _ in range(count)] for count in (10, MAX_UNPROVEN - 1))
+    with sockets.invite() as invited:
+        assert_gets_in(sockets, *invited)
+    assert all(map(is_dropped, oldest))
     for connection in kept:
+        connection.setblocking(False)
         with pytest.raises(BlockingIOError):
-            connection.setblocking(False)
             connection.recv(1)
-        connection.settimeout(PATIENCE)
-        connection.shutdown(socket.SHUT_WR)
-    assert all(map(is_dropped, kept))
-    for _ in range(MAX_UNPROVEN + 1):
-        with sockets.invite() as invited:
-            assert_gets_in(sockets, *invited)
 
 
 def test_a_silent_connection_holds_up_no_other(sockets, connect):

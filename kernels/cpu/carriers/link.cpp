@@ -105,27 +105,29 @@ uint64_t Link::open_frame(uint64_t epoch, Kind kind, uint64_t least, uint64_t mo
     }
     header_bytes_ = 0;
     to_get_ = header_.size;
-    // What follows a wrong frame of this epoch cannot be told from noise.
     const bool is_due = header_.kind == uint64_t(kind) && least <= to_get_ && to_get_ <= most;
-    if (header_.epoch == epoch ? !is_due : to_get_ > kMaxQueuedBytes) {
-      const std::lock_guard lock(mutex_);
-      fail("it sent a frame of the wrong kind or size");
-      unread_.clear();
-      recycle(reading_);
-      throw BadFrame("a peer sent a frame of the wrong kind or size");
-    }
+    if (header_.epoch == epoch ? !is_due : to_get_ > kMaxQueuedBytes) refuse_frame();
   } while (header_.epoch != epoch);
   return to_get_;
 }
 
 void Link::get(void* data, size_t size) {
-  if (size > to_get_) throw BadFrame("a peer sent a frame that ends too soon");
+  if (size > to_get_) refuse_frame();
   for (auto* to = static_cast<char*>(data); size > 0;) {
     const size_t count = take(to, size);
     to += count;
     size -= count;
     to_get_ -= count;
   }
+}
+
+// What follows a wrong frame cannot be told from noise, so the link ends.
+void Link::refuse_frame() {
+  const std::lock_guard lock(mutex_);
+  fail("it sent a frame of the wrong kind or size");
+  unread_.clear();
+  recycle(reading_);
+  throw BadFrame("a peer sent a frame of the wrong kind or size");
 }
 
 // At least one byte. With no `data`, they are dropped.

@@ -76,6 +76,7 @@ class Link {
   };
 
   void flush();
+  [[noreturn]] void refuse_frame();
   size_t take(char* data, size_t most);
   void wait_for_bytes();
   void sleep(int wake_up, bool has_unsent) const;

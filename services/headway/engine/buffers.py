@@ -42,7 +42,7 @@ class Buffers:
         tokens = BUDGET_CEILING
         while tokens > GPU_MIN_STEP_TOKENS and (
             self._pass(tokens) > GPU_PASS_BYTES
-            or _bucket(self._ranks * tokens) * self._spec.top_k > MAX_CHOICES
+            or _bucket(self._expert_rows(tokens)) * self._spec.top_k > MAX_CHOICES
         ):
             tokens //= 2
         return range(tokens, tokens + 1)
@@ -71,9 +71,13 @@ class Buffers:
         own = self._kept(tokens) * FLOAT * activation_width(spec) + self._token_scratch(tokens)
         if not spec.sparse_layers:
             return own
-        # One call of the experts has the tokens of the whole group.
-        rows = ranks * tokens
+        rows = self._expert_rows(tokens)
         return own + self._expert_scratch(rows) + (self._exchange(tokens, rows) if ranks > 1 else 0)
+
+    def _expert_rows(self, tokens: int) -> int:
+        """In one call of the experts. A GPU or a collective takes its own apart from its peers'."""
+        is_apart = self._on_gpu or self._compute.exchange == "collective"
+        return max(1, self._ranks - is_apart) * tokens
 
     def _token_scratch(self, tokens: int) -> int:
         if not self._on_gpu:
@@ -103,8 +107,8 @@ class Buffers:
                 return gathered + 2 * (peers * (2 * token + results) + own)
             # Gloo gathers what every rank sends, in two copies.
             return gathered + (2 * ranks + 3) * peers * (token + results) + own
-        if self._on_gpu:  # The peers' results, on their way to the host.
-            return gathered + self._kept(peers * top_k) * FLOAT * hidden
+        if self._on_gpu:  # One peer's results, on their way to the host.
+            return gathered + self._kept(tokens * top_k) * FLOAT * hidden
         # What links have yet to send, and what they have received.
         by_links = gathered + 2 * peers * token + (peers + tokens) * results
         if self._compute.exchange in ("network", "grpc"):

@@ -24,14 +24,13 @@ class _FullPeers(LinkedExchange):
 
     def __init__(self, spec: ModelSpec, copies: Copies, rows: int) -> None:
         super().__init__(spec, 0)
-        self._dispatch = self._batch = None
         self.turns = range(2 if rows else 1)
         if rows:
-            self._all = self._room_for(rows)
-            copies.write(self._all.ids, np.full((rows, spec.top_k), -1, np.int32))
+            self._theirs = self._room_for(rows)
+            copies.write(self._theirs.ids, np.full((rows, spec.top_k), -1, np.int32))
 
     def gather(self, reader: Packed, turn: int, own: Tokens | None) -> Tokens | None:
-        return self._all if turn else own
+        return self._theirs if turn else own
 
 
 def warm_up(model: Decoder, kv: KvCache, tokens: int, ranks: int) -> None:
@@ -45,7 +44,7 @@ def warm_up(model: Decoder, kv: KvCache, tokens: int, ranks: int) -> None:
     ]
     states = StateSlots(starts, zeros - 1, zeros - 1) if spec.recurrent_layers else None
     try:
-        peers = _FullPeers(spec, copies, ranks * tokens if ranks > 1 and spec.sparse_layers else 0)
+        peers = _FullPeers(spec, copies, (ranks - 1) * tokens if spec.sparse_layers else 0)
         parked = model.ops.allocate([tokens, spec.hidden_size], "float32")  # As between slices.
         hidden, layers = model.new_hidden(tokens), range(spec.layers)
         model.embed(zeros, hidden)

@@ -15,7 +15,7 @@ from headway.worker.threads import Threads
 
 SECRET_BYTES = 32
 DIAL_SECONDS = 2.0  # For each of connecting, showing the secret and answering it.
-MAX_UNPROVEN = 64  # Connections that have yet to show a secret. Further ones are closed at once.
+MAX_UNPROVEN = 64  # Connections that have yet to show a secret. A further one ends the oldest.
 RETRY_SECONDS = 0.1  # After the system has had no room for a connection.
 
 # Waits so many seconds for the invited connection.
@@ -34,12 +34,13 @@ class Sockets:
         self._listener = listener
         self._liveness_seconds = liveness_seconds
         self._threads = threads
-        self._unproven = threading.Semaphore(MAX_UNPROVEN)
+        self._unproven: dict[socket.socket, None] = {}  # Oldest first.
+        self._is_closed = False
         self._lock = threading.Lock()
         self._invited: dict[bytes, tuple[bytes, SimpleQueue[socket.socket]]] = {}  # By secret.
         listener.listen()
         self.port: int = listener.getsockname()[1]
-        threads.repeat(self._accept)
+        threads.start(self._accept)
 
     @contextmanager
     def invite(self) -> Iterator[tuple[Invitation, Arrival]]:
@@ -76,16 +77,25 @@ class Sockets:
             raise
         return connection
 
+    def close(self) -> None:
+        """It takes no more connections."""
+        self._is_closed = True
+        hang_up(self._listener)
+
     def _accept(self) -> None:
-        try:
-            connection, _ = self._listener.accept()
-        except OSError:
-            time.sleep(RETRY_SECONDS)
-            return
-        if self._unproven.acquire(blocking=False):
-            self._threads.start(partial(self._let_in, connection))
-        else:
-            connection.close()
+        with self._listener:
+            while not self._is_closed:
+                try:
+                    connection, _ = self._listener.accept()
+                except OSError:
+                    time.sleep(0 if self._is_closed else RETRY_SECONDS)
+                    continue
+                with self._lock:
+                    self._unproven[connection] = None
+                    if len(self._unproven) > MAX_UNPROVEN:
+                        del self._unproven[oldest := next(iter(self._unproven))]
+                        hang_up(oldest)
+                self._threads.start(partial(self._let_in, connection))
 
     def _let_in(self, connection: socket.socket) -> None:
         """It reads once, so a caller cannot hold its place by sending slowly."""
@@ -93,14 +103,15 @@ class Sockets:
             connection.settimeout(DIAL_SECONDS)
             shown = connection.recv(SECRET_BYTES)
             with self._lock:
+                del self._unproven[connection]
                 answer, arrived = self._invited.pop(shown)
                 connection.sendall(answer)
                 self._prepare(connection)
                 arrived.put(connection)
         except (OSError, KeyError):
+            with self._lock:
+                self._unproven.pop(connection, None)
             connection.close()
-        finally:
-            self._unproven.release()
 
     def _prepare(self, connection: socket.socket) -> None:
         """It fails once the other host has acknowledged nothing for the liveness time."""

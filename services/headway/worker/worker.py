@@ -65,6 +65,7 @@ class Worker:
         self.shared = SharedMember(Member(place.rank, len(self._addresses), ends))
         self.shared.watchers += [self._traffic.follow_epoch, GroupLog().follow]
         self.threads = Threads()
+        self.sockets: Sockets | None = None
         self.watchdog = Watchdog(compute.stall_seconds)
         self.metrics = WorkerMetrics(place, self.shared.member, self._traffic)
 
@@ -87,10 +88,10 @@ class Worker:
             http_address=f"{address.rpartition(':')[0]}:{http_port}",
             has_store=bool(storing.kv_cache_dir),
         )
-        sockets, seconds = self._open_sockets(), self.metrics.kv_transfer
-        sharing = Sharing(self._scheduler, info, storing, self._network, sockets, seconds)
+        self.sockets, seconds = self._open_sockets(), self.metrics.kv_transfer
+        sharing = Sharing(self._scheduler, info, storing, self._network, self.sockets, seconds)
         service = WorkerService(self.shared, self._scheduler, sharing, self.threads)
-        self._listen(info, service, sharing, sockets)
+        self._listen(info, service, sharing)
         engine = startup.load(self._on_layer_loaded)
         self.metrics.engine = engine
         sharing.attach(engine.kv)
@@ -121,9 +122,7 @@ class Worker:
             return None
         return Sockets(listener, network.liveness_seconds, self.threads)
 
-    def _listen(
-        self, info: WorkerInfo, service: WorkerService, sharing: Sharing, sockets: Sockets | None
-    ) -> None:
+    def _listen(self, info: WorkerInfo, service: WorkerService, sharing: Sharing) -> None:
         place, network = self._place, self._network
         hello = Hello(
             protocol_version=PROTOCOL_VERSION,
@@ -139,7 +138,7 @@ class Worker:
             max_step_tokens=info.capacity.max_step_tokens,
         )
         peers = Peers(
-            self.shared, self._traffic, hello, network, sockets, self._addresses, self.threads
+            self.shared, self._traffic, hello, network, self.sockets, self._addresses, self.threads
         )
         calls = len(self._addresses) + MAX_FETCH_CALLS + MAX_FIND_CALLS + SPARE_CALLS
         self._server = server = network.server(calls)  # It would stop if it were dropped.

@@ -272,6 +272,14 @@ def test_a_link_is_waiting_until_its_frame_comes_even_if_its_epoch_is_set_again(
     assert not tap.link.is_waiting
 
 
+def test_a_frame_with_a_part_of_a_token_ends_the_link(tap):
+    dispatch, x = dispatch_on(tap.link, 1, own_rows=0, peer_rows=1), numbered(1, WIDTH)
+    tap.far.sendall(frame(x.tobytes(), kind=TOKENS))
+    with pytest.raises(ConnectionError, match="wrong kind or size"):
+        dispatch.gather(None, None, PLAIN, x)
+    assert "wrong kind or size" in tap.cause.result(PATIENCE)
+
+
 @pytest.mark.parametrize("places", [(4, 7), (5, 1), (0, 3)], ids=["both", "one", "neither"])
 def test_a_token_costs_one_frame_out_and_one_back_if_the_peer_has_an_expert_of_it(pair, places):
     x, ids = numbered(1, WIDTH), np.array([places], np.int32)

@@ -5,6 +5,7 @@ from headway.scheduler.policy.cache.blocks import BlockPool
 from headway.scheduler.policy.cache.feed import CacheFeed
 from headway.scheduler.policy.dispatch import Dispatcher
 from headway.scheduler.settings import Scheduling
+from headway.v1.batch_pb2 import ForwardComplete
 from headway.v1.scheduler_pb2 import Counters
 from headway.v1.transfer_pb2 import TransferEnded
 from tests.support.fake_worker import FakeWorker, expected_output, request, scheduler, slots_of
@@ -377,3 +378,33 @@ def test_a_router_that_is_more_than_a_pool_behind_gets_the_whole_cache():
         feed.take(quick)
     changes = feed.take(slow)
     assert (changes.cleared, len(changes.stored), len(changes.evicted)) == (True, 4, 0)
+
+
+@pytest.mark.parametrize(("peers_go_on", "steps"), [(0, 1), (1, 2)])
+def test_an_idle_rank_forms_its_empty_batch_unasked_while_a_peer_goes_on(peers_go_on, steps):
+    sent = []
+    dispatcher = Dispatcher(Rank().core, 1, sent.append)
+    dispatcher.wake(1, 0.0)
+    demand = {"decoding": 1, "continuing_ranks": peers_go_on}
+    dispatcher.complete(ForwardComplete(session=1, step=1, ranks=2, group_demand=demand), 0.0)
+    assert [batch.follows for batch in sent] == [False, True][:steps]
+
+
+def test_a_rank_says_that_it_goes_on_until_the_step_of_its_last_token():
+    rank, said = Rank(max_step_tokens=10), []
+    rank.add(0, [0] * 15, 2)
+    while batch := rank.core.form_batch(1, 0.0):
+        said.append(batch.demand.continuing_ranks)
+        rank.core.complete(rank.worker.run(batch))
+    assert said == [1, 1, 0]
+
+
+def test_a_batch_offers_its_largest_prompt_that_is_not_scored():
+    rank = Rank(max_step_tokens=64)
+    rank.add(0, [0] * 3, 9)
+    rank.step()
+    for id, length in (1, 5), (2, 12), (3, 20):
+        last = rank.add(id, [id] * length)
+    last.sampling.prompt_logprobs = 0
+    batch = rank.core.form_batch(1, 0.0)
+    assert (batch.sequence_ids[batch.offer.sequence], batch.offer.tokens) == (2, 12)

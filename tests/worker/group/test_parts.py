@@ -73,7 +73,7 @@ def test_the_engine_gets_only_its_own_epoch_and_an_invitation_that_came_before_i
     traffic.receive(0, invitation)
     for epoch in (1, 2):
         traffic.follow_epoch(SimpleNamespace(lockstep=SimpleNamespace(epoch=epoch)))
-    traffic.receive(0, PeerMessage(epoch=1, tokens={"step": 1}))
+    traffic.receive(0, PeerMessage(epoch=1, segment_choice=1))
     traffic.receive(0, choice)
     traffic.channels.close("there is no more")
     assert [traffic.channels.receive(0) for _ in range(2)] == [invitation, choice]

@@ -33,6 +33,8 @@ class LinkedExchange:
         self._rank = rank
         self._module = cpu_modules.load()
         self._space = Workspace()
+        self._dispatch: Any = None  # If it has peers.
+        self._batch: Tokens | None = None  # If they have rows.
         self.turns = range(0)
 
     def begin(self, step: Step, channels: PeerChannels, peers: list[int] | None = None) -> Exchange:
@@ -50,7 +52,7 @@ class LinkedExchange:
         turns = self._turns_for(token_counts)
         self.turns = range(turns if theirs else min(own_rows, 1))
         self._batch = self._room_for(own_rows + theirs) if theirs and spec.sparse_layers else None
-        self._dispatch: Any = None
+        self._dispatch = None
         if self._peers and spec.sparse_layers:
             self._dispatch = self._module.Dispatch(
                 epoch=channels.epoch,
@@ -111,40 +113,48 @@ class LinkedExchange:
 
 
 class StagedExchange(LinkedExchange):
-    """For tensors on a GPU, whose rows go through the host's memory."""
+    """For tensors on a GPU, whose rows go through the host's memory. A rank's own tokens take the
+    first turn, while those of its peers are on the way."""
 
     def __init__(self, spec: ModelSpec, rank: int, copies: Copies) -> None:
         super().__init__(spec, rank)
         self._copies = copies
 
+    def begin(self, step: Step, channels: PeerChannels, peers: list[int] | None = None) -> Exchange:
+        return super().begin(step, channels, [rank for rank in step.headers if rank != self._rank])
+
+    def enter(self, token_counts: Mapping[int, int]) -> None:
+        super().enter(token_counts)
+        self.turns = range(1 + len(self.turns))
+        self._piece = max(token_counts.values()) * self._spec.top_k  # The most slots in one copy.
+
     def send(self, reader: Packed, own: Tokens) -> None:
         if self._dispatch is not None:  # Reading would make the host wait for the device.
-            self._own = self._copies.read(own.x, np.float32), self._copies.read(own.ids, np.int32)
-            self._dispatch.send(*self._own, narrow_rows(reader))
+            x, ids = self._copies.read(own.x, np.float32), self._copies.read(own.ids, np.int32)
+            self._dispatch.send(x, ids, narrow_rows(reader))
 
     def gather(self, reader: Packed, turn: int, own: Tokens | None) -> Tokens | None:
-        if (batch := self._batch) is None:
+        if turn == 0 or (batch := self._batch) is None:
             return own
         x, ids = np.zeros(batch.x.shape, np.float32), np.empty(batch.ids.shape, np.int32)
-        self._dispatch.gather(*(self._own if own else (None, None)), narrow_rows(reader), x)
-        self._dispatch.choose(turn, ids)
+        self._dispatch.gather(None, None, narrow_rows(reader), x)
+        self._dispatch.choose(0, ids)
         self._copies.write(batch.x, x)
         self._copies.write(batch.ids, ids)
         return batch
 
     def give_back(self, turn: int) -> None:
-        if self._batch is not None and (slots := self._dispatch.filled()):
-            self._dispatch.give_back_packed(
-                self._copies.read_rows(self._batch.out, np.array(slots))
-            )
+        if turn and self._batch is not None and len(slots := np.array(self._dispatch.filled())):
+            pieces = np.split(slots, range(self._piece, len(slots), self._piece))
+            results = [self._copies.read_rows(self._batch.out, piece) for piece in pieces]
+            self._dispatch.give_back_packed(np.concatenate(results))
 
     def collect(self, own: Tokens) -> Tensor:
-        out = self._slots_of(own)
         if self._dispatch is not None and (slots := self._dispatch.awaited()):
             results = np.empty((len(slots), self._spec.hidden_size), np.float32)
             self._dispatch.collect_packed(results)
-            self._copies.write_rows(out, np.array(slots), results)
-        return out
+            self._copies.write_rows(own.out, np.array(slots), results)
+        return own.out
 
     def _turns_for(self, token_counts: Mapping[int, int]) -> int:
         return 1  # After each, the host would wait for the device.

@@ -28,7 +28,7 @@ MAX_FETCHES = 4  # At once from peers, and as many from the disk. The others que
 MAX_FINDS = 256  # At once. The others find nothing.
 CALL_SECONDS = 120.0  # For a fetch from another worker, once its turn has come.
 OVERTAKEN_SECONDS = 0.1  # A question can reach a peer before the request that it is about.
-BLOCKED_SECONDS = 600.0  # After a socket could not be made, fetches go by gRPC for this long.
+BLOCKED_SECONDS = 60.0  # After a socket could not be made, fetches go by gRPC for this long.
 
 
 class Fetching:
