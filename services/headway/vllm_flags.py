@@ -12,8 +12,8 @@ ADVICE = {
     ),
     "--tensor-parallel-size --pipeline-parallel-size --*context-parallel-size --tp-size --tp "
     "--pp-size -tp -pp -dcp -pcp": (
-        "Use `--ranks`, which spreads the experts. There is no tensor, pipeline or context "
-        "parallelism"
+        "Use `--ranks`, which spreads the experts and the rows of long prompts. There is no "
+        "tensor or pipeline parallelism"
     ),
     "--enable-expert-parallel -ep --enable-ep-moe --enable-dp-attention": (
         "No flag is needed: a group's ranks always share the experts, and each has its own requests"

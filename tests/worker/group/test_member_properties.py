@@ -41,6 +41,7 @@ class Rank:
 
     def __init__(self, group, rank):
         self.group, self.rank = group, rank
+        self.was_idle = 0  # The epoch of its last step, if that had no tokens.
         self.up, self.down = deque(), deque()
         ends = Ends(self.send, self.up.append, partial(next, group.numbers))
         self.member = Member(rank, group.size, ends)
@@ -97,9 +98,13 @@ class Rank:
             return
         self.step, self.epoch = step, self.member.lockstep.epoch
         assert step.token_counts[self.rank] == sum(step.batch.token_counts)
-        if not step.tokens:
-            assert list(step.token_counts) == [self.rank], "a shared step without work"
+        if not step.tokens and not step.placement.members:
             return
+        if not step.tokens:  # Only once, for requests that were to go on and have stopped.
+            assert not self.was_idle or self.epoch != self.was_idle, "a step without work"
+            SEEN["headers alone"] += 1
+        self.was_idle = 0 if step.tokens else self.epoch
+        SEEN["batches that follow"] += step.batch.follows
         first = self.group.steps.setdefault((self.epoch, step.number), step)
         assert (first.token_counts, first.placement) == (step.token_counts, step.placement)
         assert step.number == self.group.taken[self.epoch, self.rank] + 1, "skipped or doubled"
@@ -119,9 +124,10 @@ class Rank:
         step, self.step = self.step, None
         if step.batch.session != self.session:
             self.session, self.model = step.batch.session, FakeWorker(2)
-        self.member.end_step(
-            self.model.run(step.batch) if self.session else step.new_result(Capacity(layers=1))
-        )
+        outline = step.new_result(Capacity(layers=1))
+        result = self.model.run(step.batch) if self.session else outline
+        result.group_demand.continuing_ranks = outline.group_demand.continuing_ranks
+        self.member.end_step(result)
 
     def break_off(self):
         SEEN["broken steps with work"] += bool(self.step.batch.sequence_ids)
@@ -396,7 +402,7 @@ def test_group():
     Group.TestCase.settings = settings(max_examples=250, stateful_step_count=30)
     Group.TestCase().runTest()
     print(SEEN)
-    assert len(SEEN) == 13 and min(SEEN.values()) > 10, SEEN
+    assert len(SEEN) == 15 and min(SEEN.values()) > 10, SEEN
 
 
 @pytest.mark.parametrize("seed", range(4))

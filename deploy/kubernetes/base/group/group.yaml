@@ -67,6 +67,7 @@ spec:
               valueFrom: { fieldRef: { fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']" } }
           ports:
             - { name: worker, containerPort: 50200 }
+            - { name: exchange, containerPort: 50300 }
             - { name: worker-http, containerPort: 9200 }
           startupProbe:
             httpGet: { path: /started, port: worker-http }

@@ -27,7 +27,7 @@ spec:
     matchLabels: { app.kubernetes.io/name: headway, app.kubernetes.io/component: rank }
   policyTypes: [Ingress]
   ingress:
-    - from: # On any port: NCCL picks its own.
+    - from: # On any port: NCCL picks its own. Without it, 50200 and 50300 are enough.
         - podSelector:
             matchLabels: { app.kubernetes.io/name: headway, app.kubernetes.io/component: rank }
     - from:
