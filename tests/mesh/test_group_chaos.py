@@ -57,7 +57,8 @@ class Faults:
     def _is_back(self, rank):
         """A new worker gives up if a cut keeps it from an exchange port. Its supervisor retries."""
         if (worker := self._group.workers[rank]).process.poll() is not None:
-            assert "--exchange network needs a socket" in worker.output.splitlines()[-1]
+            assert worker.exit_status() == 1
+            assert "--exchange network needs a socket" in worker.output.rpartition("headway: ")[2]
             print(f"rank {rank} was refused a socket")
             worker.start()
         return self._group.front.series("rank_ready")[rank]
