@@ -41,9 +41,11 @@ nanobind::class_<Kernels> define_operations(nanobind::module_& m) {
       .def("swiglu", &Kernels::swiglu, "x"_a, "gate_up"_a, "out"_a, kNoGil)
       .def("gate", &Kernels::gate, "x"_a, "scores"_a, kNoGil)
       .def("attention", &Kernels::attention, "qkv"_a, "rotation"_a, "layout"_a, "cache"_a,
-           "scale"_a, "out"_a, nb::kw_only(), "sinks"_a.none() = nb::none(), "stages"_a = kBothStages, kNoGil)
+           "scale"_a, "out"_a, nb::kw_only(), "sinks"_a.none() = nb::none(),
+           "stages"_a = kBothStages, kNoGil)
       .def("latent_attention", &Kernels::latent_attention, "queries"_a, "latents"_a, "rotation"_a,
-           "layout"_a, "cache"_a, "key_up"_a, "value_up"_a, "scale"_a, "out"_a, nb::kw_only(), "stages"_a = kBothStages, kNoGil)
+           "layout"_a, "cache"_a, "key_up"_a, "value_up"_a, "scale"_a, "out"_a, nb::kw_only(),
+           "stages"_a = kBothStages, kNoGil)
       .def("gated_delta", &Kernels::gated_delta, "qkvz"_a, "ba"_a, "shape"_a, "weights"_a,
            "layout"_a, "states"_a, "epsilon"_a, "out"_a, kNoGil)
       .def("route", &Kernels::route, "scores"_a, "ids"_a, "shares"_a, nb::kw_only(),

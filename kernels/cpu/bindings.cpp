@@ -193,13 +193,15 @@ class Kernels {
       const KvCache<T> kv{cache.on_host<T>("cache", {kAny, 2, kv_heads, head_elements}), kv_heads,
                           layout.block_size, size};
       const Sequences& batch = layout.sequences;
-      if (stages & kCache) rotate_and_cache(pool_, inputs, heads, angles, shape.rotary_size, batch, kv);
+      if (stages & kCache)
+        rotate_and_cache(pool_, inputs, heads, angles, shape.rotary_size, batch, kv);
       if (stages & kAttend) attend(pool_, inputs, heads, scale, sink_logits, batch, kv, outputs);
     });
   }
 
   void latent_attention(In queries, In latents, In rotation, const Layout& layout, In cache,
-                        const Packed& key_up, const Packed& value_up, float scale, In out, int stages) {
+                        const Packed& key_up, const Packed& value_up, float scale, In out,
+                        int stages) {
     const int count = key_up.count, rank = key_up.columns, rotary_size = rotation.size(1);
     check_latent_attention(rotation, layout, cache, key_up, value_up, scale);
     const LatentHeads heads{
@@ -283,7 +285,7 @@ class Kernels {
     return headway::read_memory(pool_, data.on_host<float>("data", {kAny}), data.size(0), streams);
   }
 
- BoundPool& pool() { return pool_; }
+  BoundPool& pool() { return pool_; }
 
  private:
   BoundPool pool_;

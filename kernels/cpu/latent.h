@@ -31,6 +31,7 @@ struct LatentBatch {
 
 // `cache` is [blocks, block_size, width].
 template <class T>
-void attend_latent(Pool& pool, const LatentHeads& heads, const LatentBatch& batch, T* cache, int stages = kBothStages);
+void attend_latent(Pool& pool, const LatentHeads& heads, const LatentBatch& batch, T* cache,
+                   int stages = kBothStages);
 
 }  // namespace headway

@@ -188,7 +188,8 @@ class Kernels {
   }
 
   void latent_attention(In queries, In latents, In rotation, const Layout& layout, In cache,
-                        const Packed& key_up, const Packed& value_up, float scale, In out, int stages) {
+                        const Packed& key_up, const Packed& value_up, float scale, In out,
+                        int stages) {
     const int rows = layout.batch.rows, block_size = layout.checked.block_size;
     if (rows == 0) return;
     check_current(layout);
@@ -218,7 +219,8 @@ class Kernels {
                   {tile_rows, tiles, context_.scratch<Tile>("tiles", tiles),
                    context_.scratch<int32_t>("slots", row_heads),
                    operand("x", row_heads, std::max(rank, plain_size)),
-                   context_.scratch<float>("partials", partial_floats(latent.attention))}, stages & kAttend);
+                   context_.scratch<float>("partials", partial_floats(latent.attention))},
+                  stages & kAttend);
   }
 
   // Valid until the next one.

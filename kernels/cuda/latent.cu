@@ -79,7 +79,8 @@ Product by_head(const Weights& weights, const LatentScratch& scratch, float* out
 
 }  // namespace
 
-void attend_latent(cudaStream_t stream, const Latent& latent, const LatentScratch& scratch, bool attends) {
+void attend_latent(cudaStream_t stream, const Latent& latent, const LatentScratch& scratch,
+                   bool attends) {
   const Attention& a = latent.attention;
   const int rows = a.batch.rows, rank = a.cache.latent_rank;
   Launch{"group by head", stream, dim3(a.heads), kThreads}(group_kernel, rows, scratch);

@@ -29,6 +29,7 @@ struct LatentScratch {
 };
 
 // It always writes the cache, which can be done twice.
-void attend_latent(cudaStream_t stream, const Latent& latent, const LatentScratch& scratch, bool attends);
+void attend_latent(cudaStream_t stream, const Latent& latent, const LatentScratch& scratch,
+                   bool attends);
 
 }  // namespace headway

@@ -59,6 +59,13 @@ def test_a_link_that_turns_slow_ends_the_sharing_until_it_is_fast_again(tiny_mod
     assert helpers(group) == 1
 
 
+def test_after_a_surprising_step_one_slow_probe_is_believed(tiny_model, monkeypatch):
+    links, group = Links(monkeypatch), pair(tiny_model)
+    assert all(helpers(group) for _ in range(terms.PROBES_KEPT))
+    links.are_slow = True
+    assert group.step([offering(), Batch(demand={"surprised_ranks": 1})])[0].helpers == 0
+
+
 def test_a_probe_sees_a_slow_link(tiny_model, monkeypatch):
     def send_slowly(channels, peer, array, send=PeerChannels.send_array):
         time.sleep(array.nbytes * 1e-7)

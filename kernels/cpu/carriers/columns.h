@@ -1,5 +1,5 @@
-// One rank's side of a product that the ranks divide by columns. Each computes its part for the rows
-// of them all, so that the group reads each weight once.
+// One rank's side of a product that the ranks divide by columns. Each computes its part for the
+// rows of them all, so that the group reads each weight once.
 #pragma once
 
 #include "dispatch.h"
@@ -13,7 +13,8 @@ class Columns {
 
   // Sends `count` rows to every peer, and waits for theirs. `all` gets those, and then the peers'.
   // Returns how many that is.
-  int64_t spread(const float* x, int64_t count, int64_t depth, const NarrowRows& narrow, float* all);
+  int64_t spread(const float* x, int64_t count, int64_t depth, const NarrowRows& narrow,
+                 float* all);
   // `part` has this member's columns of those rows. Member m has those from edges[m] to the next.
   // Waits for the others, and does with `out` what a Product does.
   void join(const float* part, const std::vector<int64_t>& edges, float scale, bool accumulate,

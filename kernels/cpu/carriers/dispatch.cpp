@@ -59,7 +59,8 @@ void Dispatch::choose(int64_t turn, int32_t* ids) {
   }
   for (size_t p = 0; p < peers_.size(); ++p) {
     filled_[p].clear();
-    for (int64_t slot = first_rows_[p] * shape.top_k; slot < first_rows_[p + 1] * shape.top_k; ++slot) {
+    for (int64_t slot = first_rows_[p] * shape.top_k; slot < first_rows_[p + 1] * shape.top_k;
+         ++slot) {
       if (ids[slot] >= 0) filled_[p].push_back(slot);
     }
   }

@@ -1,8 +1,9 @@
 // One rank's side of the expert exchange over links.
 //
-// The rank has a batch like a segment's (segment.h), but to itself. A token is copied into the batch
-// of each peer that holds one of its experts, and the slots which that peer fills are copied back.
-// Summing them there would save traffic, but make a token's sum depend on the size of the group.
+// The rank has a batch like a segment's (segment.h), but to itself. A token is copied into the
+// batch of each peer that holds one of its experts, and the slots which that peer fills are copied
+// back. Summing them there would save traffic, but make a token's sum depend on the size of the
+// group.
 //
 // The experts run in *turns*, by their slot at the rank, so that one turn's results are on their
 // way during the next, and yet each expert is read once.

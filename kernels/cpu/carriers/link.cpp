@@ -164,7 +164,8 @@ void Link::wait_for_bytes() {
 }
 
 void Link::sleep(int wake_up, bool has_unsent) const {
-  pollfd watched[] = {{socket_, short(POLLIN | (has_unsent ? POLLOUT : 0)), 0}, {wake_up, POLLIN, 0}};
+  pollfd watched[] = {{socket_, short(POLLIN | (has_unsent ? POLLOUT : 0)), 0},
+                      {wake_up, POLLIN, 0}};
   eventfd_t count;
   if (poll(watched, 2, -1) > 0 && watched[1].revents) eventfd_read(wake_up, &count);
 }
@@ -205,7 +206,8 @@ bool Link::receive_some() {
     chunk.end += got;
     return true;
   }
-  if (got == 0 || errno != EAGAIN) fail(got ? std::generic_category().message(errno) : "it is closed");
+  if (got == 0 || errno != EAGAIN)
+    fail(got ? std::generic_category().message(errno) : "it is closed");
   if (chunk.size() == 0) {
     recycle(chunk);
     unread_.pop_back();

@@ -11,7 +11,10 @@ class NarrowRows {
  public:
   // Of the inputs of products with such weights.
   NarrowRows(Format format, bool rounds_inputs, int64_t depth)
-      : depth_(depth), item_bytes_(!rounds_inputs ? 4 : format == Format::kBfloat16 ? 2 : 1) {}
+      : depth_(depth),
+        item_bytes_(!rounds_inputs                ? 4
+                    : format == Format::kBfloat16 ? 2
+                                                  : 1) {}
 
   int64_t row_bytes() const {
     return item_bytes_ == 1 ? ceil_div(depth_, kGroup) * sizeof(Levels) : depth_ * item_bytes_;

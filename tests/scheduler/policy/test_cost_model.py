@@ -68,3 +68,12 @@ def test_a_surge_after_a_quiet_night_soon_shows():
     for now in [*range(0, 40_000, 100), *(40_000 + at / 10 for at in range(32))]:
         traffic.add(step(COST, [5], arrivals=1, arrival_tokens=[5]), now)
     assert traffic.per_second == pytest.approx(10, rel=0.25)
+
+
+@pytest.mark.parametrize(("slowed", "is_surprised"), [(1.5, False), (4, True)])
+def test_a_step_that_takes_far_longer_than_predicted_is_a_surprise(slowed, is_surprised):
+    cost = StepCost()
+    model, result = taught_model(cost, ranks=2), step(cost, [500, 0])
+    result.seconds *= slowed
+    model.observe(result, Demand())
+    assert model.is_surprised == is_surprised

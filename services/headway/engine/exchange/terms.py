@@ -32,7 +32,8 @@ class Negotiation:
         self._due_in = 0.0
 
     def terms(self, step: Step, channels: PeerChannels, *, pooled: bool) -> Terms:
-        if channels.epoch != self._epoch:
+        is_doubted = any(header.demand.surprised_ranks for header in step.headers.values())
+        if channels.epoch != self._epoch or is_doubted:
             self._probes.clear()
         offered = max(map(self._offered, step.running.values()))
         self._due_in -= max(LEAST_SECONDS, offered, self._terms.weight_seconds * self._step_bytes)

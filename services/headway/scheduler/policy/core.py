@@ -158,6 +158,7 @@ class Scheduler:
         batch.token_counts.extend(self.in_flight.values())
         is_midway = 0 < batch.slice.end_layer < self._capacity.layers
         demand.continuing_ranks = int(is_midway or any(map(_goes_on, self.in_flight)))
+        demand.surprised_ranks = int(self.model.is_surprised)
         if self.blocks.states is not None:
             self.blocks.states.plan(self.in_flight, batch)
         return batch

@@ -53,6 +53,7 @@ class Peers(ExchangeServicer):
         self._hello = hello
         self._network = network
         self._sockets = sockets
+        self._failed: dict[int, bool] = {}  # Whether the last dial of a peer's socket did.
         self._addresses = addresses
         self._threads = threads
 
@@ -113,6 +114,9 @@ class Peers(ExchangeServicer):
             if theirs.rank != peer:
                 return f"it is rank {theirs.rank}, but --peers has it as rank {peer}"
             connection, obstacle = self._connect(theirs)
+            has_failed_before, self._failed[peer] = self._failed.get(peer), bool(obstacle)
+            if obstacle and not has_failed_before:  # It may pass, so the two begin again.
+                return ""
             if obstacle and self._hello.options["--exchange"] == "network":
                 return f"--exchange network needs a socket, but {obstacle}"
             if obstacle:

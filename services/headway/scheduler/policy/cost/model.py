@@ -1,11 +1,14 @@
 """The cost model, by which a scheduler chooses its chunks, slices, drafts and fetches."""
 
+import math
+
 from headway.common.steps.cost import StepCost, context, experts_read
 from headway.scheduler.policy.cost.fit import Fit
 from headway.v1.batch_pb2 import Capacity, Demand, ForwardComplete, Work
 
 UNTIMED = [0.1, 5e-3, 0.0, 1e-6, 0.0]  # A slow rank's costs, until a step has been timed.
 LEAST_TOKEN_SECONDS = 1e-6  # Noise can hide what a token costs, and sizes are divided by that.
+SURPRISE, SURPRISE_SECONDS = 2, 0.02  # A step takes so many times its prediction, and so much more.
 NEWEST_GAP_WEIGHT = 0.125
 GAP_GROWTH, USUAL_GAP_SECONDS = 4, 0.005  # A far longer gap was a cancelled prompt, or an outage.
 
@@ -20,11 +23,14 @@ class CostModel:
         self.most_tokens = self.most_context = 0.0  # In the work of any timed step.
         self.latest = ForwardComplete(ranks=1)
         self.peers = Demand()  # In that step.
+        self.is_surprised = False  # By how long a group's latest forward pass took.
 
     def observe(self, result: ForwardComplete, own: Demand) -> None:
         """`own` is this rank's part of the result's `group_demand`."""
         work, group = result.work, result.group_demand
         if result.seconds:  # Otherwise there was no forward pass.
+            expected = self.cost().seconds(work) if result.ranks > 1 else math.inf
+            self.is_surprised = result.seconds > SURPRISE * expected + SURPRISE_SECONDS
             # Until ranks have run side by side, they are not taken to slow one another.
             beside = max(0.0, round(work.mean_tokens - work.most_tokens / result.ranks, 6))
             amounts = work.layers, work.most_tokens, beside, work.context, work.experts
