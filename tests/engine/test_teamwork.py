@@ -1,6 +1,7 @@
 """When ranks share rows and columns by themselves, and what a lost helper costs."""
 
 import time
+from functools import partial
 
 import pytest
 
@@ -8,6 +9,8 @@ from headway.engine.exchange import terms
 from headway.engine.exchange.channels import GroupBrokenError, PeerChannels
 from headway.engine.exchange.columns import DividedProducts
 from headway.engine.step import ProtocolError
+from headway.ops import cpu_modules
+from headway.ops.cpu import CpuOps
 from headway.v1.batch_pb2 import Batch
 from tests.support import families
 from tests.support.slicing import LONGEST, Group, Request, load, unsliced
@@ -134,3 +137,10 @@ def test_with_no_experts_an_empty_batch_still_lasts_as_long_as_its_step(tmp_path
     group.engines[1].run = run_helper
     group.step([offering(), Batch()], hold_the_owner)
     assert helper_results and ended_early and not any(ended_early)
+
+
+def test_ranks_of_different_instruction_sets_weigh_a_matrix_alike(tiny_model):
+    """Otherwise one could divide a product that the other computes whole, and wait for ever."""
+    sets = cpu_modules.instruction_sets()
+    heads = [load(tiny_model, make_ops=partial(CpuOps, 1, isa)).model.head for isa in sets]
+    assert {head.bytes for head in heads} == {2 * heads[0].rows * heads[0].depth}

@@ -2,13 +2,16 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
+from headway.common.errors import HeadwayError
+from headway.common.network.addresses import join_address, reserve
 from headway.v1.transfer_pb2 import Invitation
 from headway.worker import sockets as sockets_module
-from headway.worker.sockets import MAX_UNPROVEN, SECRET_BYTES
+from headway.worker.sockets import MAX_UNPROVEN, SECRET_BYTES, Sockets
+from headway.worker.threads import Threads
 from tests.support.listening import LIVENESS_SECONDS, bound_socket, listening
 
 ADDRESS = "127.0.0.1:0"  # Of gRPC. Only its host counts.
@@ -173,3 +176,17 @@ def test_a_listener_that_never_answers_is_given_up(sockets, monkeypatch):
     with bound_socket() as listener, pytest.raises(TimeoutError):
         listener.listen()
         sockets.dial(ADDRESS, Invitation(port=listener.getsockname()[1], secret=b"s"))
+
+
+def test_a_wildcard_port_takes_callers_of_every_family_that_grpc_does():
+    hosts = ["127.0.0.1"]
+    with suppress(HeadwayError, OSError), reserve("::1", 0):  # Not every machine has IPv6.
+        hosts.append("::1")
+    with closing(Sockets(reserve("0.0.0.0", 0, like_grpc=True), PATIENCE, Threads())) as sockets:
+        for host in hosts:
+            with (
+                sockets.invite() as (invitation, arrival),
+                sockets.dial(join_address(host, 1), invitation),
+                arrival(PATIENCE) as arrived,
+            ):
+                assert arrived.getpeername()[0].endswith(host)

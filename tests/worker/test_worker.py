@@ -103,6 +103,6 @@ def test_a_refusal_by_a_peer_that_states_no_version_is_put_down_to_that():
     once = SimpleNamespace(repeat=lambda dial: dial())
     try:
         with pytest.raises(HeadwayError, match="rank 0 has protocol version 0,"):
-            Peers(shared, None, Hello(rank=1), network, [address], once).dial_lower_ranks()
+            Peers(shared, None, Hello(rank=1), network, None, [address], once).dial_lower_ranks()
     finally:
         server.stop(None).wait()

@@ -133,12 +133,12 @@ class BoundDispatch : public Dispatch {
     Dispatch::send(rows_of(x, count, narrow), ids_of(ids, count), count, narrow);
   }
 
-  void gather(const Buffer* own_x, const Buffer* own_ids, const BoundRows& narrow, In x) {
+  int64_t gather(const Buffer* own_x, const Buffer* own_ids, const BoundRows& narrow, In x) {
     const int64_t count = own_x && own_ids ? own_x->size(0) : 0;
     require(count <= shape.own_rows, "the batch has no room for these rows");
-    Dispatch::gather(count ? rows_of(*own_x, count, narrow) : nullptr,
-                     count ? ids_of(*own_ids, count) : nullptr, count, narrow,
-                     rows_of(x, rows(), narrow));
+    return Dispatch::gather(count ? rows_of(*own_x, count, narrow) : nullptr,
+                            count ? ids_of(*own_ids, count) : nullptr, count, narrow,
+                            rows_of(x, rows(), narrow));
   }
 
   void choose(int turn, In ids) {

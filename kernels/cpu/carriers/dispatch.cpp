@@ -6,11 +6,12 @@ Dispatch::Dispatch(uint64_t epoch, Shape shape, std::vector<Peer> peers)
     : shape(shape),
       epoch_(epoch),
       peers_(std::move(peers)),
-      first_rows_{shape.own_rows},
+      first_rows_(peers_.size() + 1, shape.own_rows),
       filled_(peers_.size()),
       awaited_(shape.turns * peers_.size()) {
-  for (const Peer& peer : peers_) first_rows_.push_back(first_rows_.back() + peer.rows);
-  ids_.resize(rows() * shape.top_k, -1);
+  int64_t rows = shape.own_rows;
+  for (const Peer& peer : peers_) rows += peer.rows;
+  ids_.resize(rows * shape.top_k, -1);
 }
 
 // A token is its `top_k` places and then its row.
@@ -36,21 +37,24 @@ void Dispatch::send(const float* x, const int32_t* ids, int64_t count, const Nar
   }
 }
 
-void Dispatch::gather(const float* own_x, const int32_t* own_ids, int64_t own_count,
-                      const NarrowRows& narrow, float* x) {
+int64_t Dispatch::gather(const float* own_x, const int32_t* own_ids, int64_t own_count,
+                         const NarrowRows& narrow, float* x) {
   const int64_t top_k = shape.top_k, token_bytes = 4 * top_k + narrow.row_bytes();
   std::fill(ids_.begin(), ids_.end(), -1);
   std::copy_n(own_ids, own_count * top_k, ids_.data());
   std::copy_n(own_x, own_count * shape.width, x);
   for (size_t p = 0; p < peers_.size(); ++p) {
+    first_rows_[p + 1] = first_rows_[p];
     if (peers_[p].rows == 0) continue;
     Link& link = *peers_[p].link;
     const int64_t size = link.open_frame(epoch_, Kind::kTokens, 0, peers_[p].rows * token_bytes);
-    for (int64_t row = first_rows_[p]; row < first_rows_[p] + ceil_div(size, token_bytes); ++row) {
+    first_rows_[p + 1] += ceil_div(size, token_bytes);
+    for (int64_t row = first_rows_[p]; row < first_rows_[p + 1]; ++row) {
       link.get(&ids_[row * top_k], 4 * top_k);
       narrow.get(link, x + row * shape.width);
     }
   }
+  return first_rows_.back();
 }
 
 void Dispatch::choose(int64_t turn, int32_t* ids) {

@@ -20,7 +20,8 @@ struct Peer {
 
 class Dispatch {
  public:
-  // A place is rank * experts + slot. The batch has `own_rows` for this rank, and then each peer's.
+  // A place is rank * experts + slot. The batch has `own_rows` for this rank, and then the
+  // peers' tokens as they arrive, with no gap.
   struct Shape {
     int64_t rank, experts, width, top_k, own_rows, turns;
   };
@@ -30,8 +31,9 @@ class Dispatch {
   // Every peer gets a frame, even with no token.
   void send(const float* x, const int32_t* ids, int64_t count, const NarrowRows& narrow);
   // Waits for the peers' tokens. `own_x` and `own_ids` have `own_count` rows, which join them.
-  void gather(const float* own_x, const int32_t* own_ids, int64_t own_count,
-              const NarrowRows& narrow, float* x);
+  // Returns how many of the batch's rows are in use.
+  int64_t gather(const float* own_x, const int32_t* own_ids, int64_t own_count,
+                 const NarrowRows& narrow, float* x);
   // Writes the batch's choices, with -1 for all but those of this rank's experts of the turn.
   void choose(int64_t turn, int32_t* ids);
   // `out` has every slot of the batch, or if `packed` only those of `filled`, in that order.
@@ -41,7 +43,7 @@ class Dispatch {
 
   std::vector<int32_t> filled() const { return joined(filled_); }
   std::vector<int32_t> awaited() const { return joined(awaited_); }
-  int64_t rows() const { return first_rows_.back(); }  // Of the batch.
+  int64_t rows() const { return ids_.size() / shape.top_k; }  // That the batch has room for.
   int64_t sent_rows() const { return sent_rows_; }
   const Shape shape;
 

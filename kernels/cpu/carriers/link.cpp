@@ -16,7 +16,7 @@ namespace headway {
 namespace {
 
 constexpr size_t kChunkBytes = 256 << 10;  // It stays in L2 between its two copies.
-constexpr size_t kSpareChunks = 32;
+constexpr size_t kSpareChunks = 16;        // engine/buffers.py counts them.
 constexpr size_t kMaxChunks = kMaxQueuedBytes / kChunkBytes;
 
 // Most waits of a decode step are shorter than this. They keep the core, but offer it to others.

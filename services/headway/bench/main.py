@@ -2,9 +2,7 @@
 
 import asyncio
 import re
-import resource
 import signal
-from contextlib import suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -15,6 +13,7 @@ from headway.bench.samples import Run, Sample
 from headway.bench.servers import Server, connect
 from headway.bench.settings import Reporting, Target, Traffic
 from headway.common.errors import HeadwayError
+from headway.common.host.resources import raise_file_limit
 from headway.terminal.addresses import grpc_hint, http_hint
 
 _BAD_ID = re.compile("token id|invalid token|vocab", re.IGNORECASE)
@@ -22,9 +21,7 @@ _BAD_ID = re.compile("token id|invalid token|vocab", re.IGNORECASE)
 
 def bench(traffic: Traffic, target: Target, reporting: Reporting) -> None:
     report.check(reporting, traffic.trace)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # A request over HTTP holds a socket.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * MAX_IN_FLIGHT)), hard))
+    raise_file_limit(2 * MAX_IN_FLIGHT)  # A request over HTTP holds a socket.
     stop = asyncio.Event()
 
     async def until_interrupted() -> list[Run]:

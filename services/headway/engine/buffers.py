@@ -2,7 +2,7 @@
 largest step, with every token scored, and all of them choosing this rank's experts."""
 
 from headway.common.host.resources import cpu_quota
-from headway.common.steps.limits import BUDGET_CEILING, MAX_STEP_TOKENS, SEGMENT_ROWS
+from headway.common.steps.limits import BUDGET_CEILING, FEW_TOKENS, MAX_STEP_TOKENS, SEGMENT_ROWS
 from headway.engine.settings import LOGIT_ROWS, Compute
 from headway.models.spec import ModelSpec
 
@@ -11,6 +11,7 @@ FLOAT = 4
 CPU_MIN_STEP_TOKENS = 32
 CPU_LIBRARY_BYTES = 400 << 20  # Python, Paddle and gRPC, which start at about 335 MiB.
 VOCABULARY_BYTES = 1700  # For each token of it: llguidance's tokenizer, as it is built.
+LINK_BYTES = 4 << 20  # The spare buffers of a link, as in kernels/cpu/carriers/link.cpp.
 OBJECT_BYTES = 2048  # For each token: its part of the batch, and its log-probabilities.
 SMALL_BUCKET_ROWS = 512  # Of the batch sizes that keep their own memory in a Workspace, together.
 # As in kernels/cpu: a thread's input rows of a product, and the scores of its attention.
@@ -54,7 +55,9 @@ class Buffers:
         # Logits, and a copy of the rows that are drawn together.
         sampling = (self._kept(rows) + rows) * FLOAT * (spec.vocab_size + spec.hidden_size)
         parked = self._kept(tokens) * FLOAT * spec.hidden_size  # Of chunks between their slices.
-        step = self._pass(tokens) + parked + sampling + self._fixed_scratch()
+        step = (
+            self._pass(tokens) + self._teamwork(tokens) + parked + sampling + self._fixed_scratch()
+        )
         rotation = FLOAT * spec.context_length * spec.rotary_size
         if self._on_gpu:
             return GPU_LIBRARY_BYTES + self.nccl_bytes + rotation + step
@@ -73,6 +76,19 @@ class Buffers:
             return own
         rows = self._expert_rows(tokens)
         return own + self._expert_scratch(rows) + (self._exchange(tokens, rows) if ranks > 1 else 0)
+
+    def _teamwork(self, tokens: int) -> int:
+        """A prompt's rows as its owner keeps them. On a CPU also as they wait on links, a part of
+        the logits as computed and as sent, and the links' own buffers."""
+        if self._ranks == 1:
+            return 0
+        spec, ranks = self._spec, self._ranks
+        kept = self._kept(tokens) * FLOAT * spec.hidden_size
+        if self._on_gpu:
+            return kept
+        rows = min(ranks * min(tokens, FEW_TOKENS), LOGIT_ROWS)
+        parts = (self._kept(rows) + rows) * FLOAT * (spec.vocab_size // ranks + spec.hidden_size)
+        return kept + tokens * FLOAT * spec.hidden_size + parts + (ranks - 1) * LINK_BYTES
 
     def _expert_rows(self, tokens: int) -> int:
         """In one call of the experts. A GPU or a collective takes its own apart from its peers'."""

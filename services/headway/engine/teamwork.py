@@ -43,7 +43,8 @@ class Teamwork:
     def begin(self, step: Step, channels: PeerChannels, *, pooled: bool) -> Step:
         """Gives the step with its deals."""
         self._channels, self._terms = channels, None
-        if len(step.headers) > 1 and self._compute.share_rows != "off":
+        could_share = self._divided or any(one.offer.tokens for one in step.running.values())
+        if could_share and len(step.headers) > 1 and self._compute.share_rows != "off":
             self._terms = self._negotiation.terms(step, channels, pooled=pooled)
             if deals := make_deals(step.running, self._terms, self._sizes, always=self._always):
                 step = replace(step, deals=deals)

@@ -7,13 +7,14 @@ import logging
 import grpc
 
 from headway.common.errors import HeadwayError
+from headway.common.host.resources import raise_file_limit
 from headway.common.model import model_files
 from headway.common.network import rpc, tls
 from headway.common.network.addresses import join_address, reserve, split_addresses
 from headway.common.network.settings import Links
 from headway.common.service.process import DETAIL, on_dismissal, on_sigterm, report, until_first
 from headway.common.service.tracing import Tracer
-from headway.router.api.connections import Connections, connection_limits, raise_file_limit
+from headway.router.api.connections import WANTED_FILES, Connections, connection_limits
 from headway.router.api.grpc_call import Gate
 from headway.router.api.grpc_services import SERVICES, add_services
 from headway.router.api.http_app import make_app
@@ -43,7 +44,7 @@ async def run(
     if not names:
         raise HeadwayError("--schedulers names no scheduler")
     served = presenting.names(model)
-    http_limit, grpc_limit = connection_limits(raise_file_limit())
+    http_limit, grpc_limit = connection_limits(raise_file_limit(WANTED_FILES))
     network, security = rpc.Network(links), Security(listening)
     http_socket = reserve(listening.host, listening.http_port)
     http_socket.listen(BACKLOG)

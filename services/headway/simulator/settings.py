@@ -47,7 +47,9 @@ class Simulating(StepCost):
         min=0.001,
         max=1e6,
     )
-    link_us: float = option(50.0, "With --link-gbits: the cost of a message.", min=0, max=1e7)
+    link_us: float = option(
+        50.0, "With --link-gbits: the cost of a round of messages.", min=0, max=1e7
+    )
     kv_bytes: int = option(
         2048, "With --link-gbits: a token's keys and values in one layer.", min=1, max=1 << 24
     )

@@ -8,6 +8,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from headway.common.host import numa
+from headway.common.host.resources import raise_file_limit
 from headway.common.network import mesh_secret, rpc, tls
 from headway.common.network.addresses import is_loopback
 from headway.common.network.settings import Links
@@ -21,6 +22,7 @@ from headway.worker.worker import Worker
 log = logging.getLogger(__name__)
 
 SIGNAL_SECONDS = 0.5
+WANTED_FILES = 8192  # Each peer takes five.
 
 
 def run(
@@ -28,6 +30,7 @@ def run(
 ) -> None:
     if place.cpus is not None:
         numa.confine(place.cpus)
+    raise_file_limit(WANTED_FILES)
     check_exchange(compute, links)
     network = rpc.Network(links)
     worker = Worker(place, compute, network)

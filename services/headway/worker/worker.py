@@ -108,13 +108,15 @@ class Worker:
     def _open_sockets(self) -> Sockets | None:
         """Sockets are not encrypted, so under mutual TLS it neither takes nor makes any."""
         place, exchange, network = self._place, self._compute.exchange, self._network
+        if network.identity and exchange != "grpc" and len(self._addresses) > 1:
+            log.info("rows between hosts go by grpc, because mutual TLS would not cover sockets")
         if exchange == "grpc" or network.identity:
             return None
         usual = 0 if is_loopback(place.host) else self._port + EXCHANGE_PORT_OFFSET
         try:
             if usual > 65535 and not place.exchange_port:
                 raise HeadwayError(f"there is no port {usual}")
-            listener = reserve(place.host, place.exchange_port or usual)
+            listener = reserve(place.host, place.exchange_port or usual, like_grpc=True)
         except HeadwayError as error:
             if place.exchange_port or exchange == "network":
                 raise HeadwayError(f"{error}: choose another --exchange-port") from None

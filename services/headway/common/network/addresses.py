@@ -57,15 +57,20 @@ def is_loopback(host: str) -> bool:
     return ipaddress.ip_address(_listening_address(host, 0)[1][0]).is_loopback
 
 
-def reserve(host: str, port: int) -> socket.socket:
+def reserve(host: str, port: int, *, like_grpc: bool = False) -> socket.socket:
     """Binds without listening; port 0 picks a free one.
 
     While the socket is open the system hands the port to nobody else, but a server that asks for
-    it by number can still listen on it.
+    it by number can still listen on it. `like_grpc`, a wildcard stands for IPv4 and IPv6 both.
     """
     family, address = _listening_address(host, port)
+    is_dual = like_grpc and address[0] in ("0.0.0.0", "::") and socket.has_dualstack_ipv6()
+    if is_dual:
+        family, address = socket.AF_INET6, ("::", port)
     held = socket.socket(family)
     try:
+        if is_dual:
+            held.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         held.bind(address)
     except OSError as error:

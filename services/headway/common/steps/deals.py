@@ -14,7 +14,7 @@ COPIES = 3  # Of a layer's keys and values at a helper: its own, and those on it
 class Terms(NamedTuple):
     """What the ranks of a group have agreed that sharing work costs, and has room for."""
 
-    message_seconds: float
+    message_seconds: float  # For every rank to send one to each of the others.
     byte_seconds: float  # Of all that one rank sends.
     weight_seconds: float = 0.0  # For one rank to read a byte of weights.
     pooled: bool = False  # Whether a rank that computes alone has the cores of them all.
@@ -114,5 +114,5 @@ class _Options:
         rows = self._offer.tokens * helpers / (helpers + 1)
         each_row = self._token_bytes + 2 * self._handovers * self._sizes.row_bytes
         size = min(helpers, 2) * self._past_bytes + rows * each_row
-        messages = (1 + helpers) * (len(self._layers) + self._handovers)
+        messages = 2 * (len(self._layers) + self._handovers)
         return size * self._terms.byte_seconds + messages * self._terms.message_seconds

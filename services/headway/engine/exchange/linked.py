@@ -134,13 +134,16 @@ class StagedExchange(LinkedExchange):
             self._dispatch.send(x, ids, narrow_rows(reader))
 
     def gather(self, reader: Packed, turn: int, own: Tokens | None) -> Tokens | None:
-        if turn == 0 or (batch := self._batch) is None:
+        if turn == 0 or (room := self._batch) is None:
             return own
-        x, ids = np.zeros(batch.x.shape, np.float32), np.empty(batch.ids.shape, np.int32)
-        self._dispatch.gather(None, None, narrow_rows(reader), x)
+        x, ids = np.empty(room.x.shape, np.float32), np.empty(room.ids.shape, np.int32)
+        rows = self._dispatch.gather(None, None, narrow_rows(reader), x)
         self._dispatch.choose(0, ids)
-        self._copies.write(batch.x, x)
-        self._copies.write(batch.ids, ids)
+        if not rows:
+            return None
+        batch = Tokens(*(tensor[:rows] for tensor in room))
+        self._copies.write(batch.x, x[:rows])
+        self._copies.write(batch.ids, ids[:rows])
         return batch
 
     def give_back(self, turn: int) -> None:

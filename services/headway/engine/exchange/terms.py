@@ -11,7 +11,8 @@ from headway.engine.step import Step
 from headway.models.spec import ModelSpec
 from headway.v1.exchange_pb2 import StepHeader
 
-PROBE_BYTES = 256 << 10  # From each rank, to all its peers together.
+PROBE_BYTES = 256 << 10  # From each rank, to all its peers together,
+LEAST_PEER_BYTES = 16 << 10  # but enough to each that its bytes count for more than its message.
 TRIES = 2  # Within a probe. The better one counts,
 PROBES_KEPT = 3  # and then the best of the latest probes, since a rank may lose its core for long.
 WORK_PER_PROBE = 200  # The next is due after so many times the time that one takes.
@@ -43,7 +44,7 @@ class Negotiation:
             message = min(one.message_seconds for one in self._probes)
             byte = min(one.byte_seconds for one in self._probes)
             self._terms = self._probes[-1]._replace(message_seconds=message, byte_seconds=byte)
-            took = LEAST_SECONDS + TRIES * (4 * message + PROBE_BYTES * byte)
+            took = LEAST_SECONDS + TRIES * (4 * message + _probe_bytes(peers) * byte)
             self._epoch, self._due_in = channels.epoch, WORK_PER_PROBE * took
         return self._terms
 
@@ -65,8 +66,8 @@ class Negotiation:
         seconds_each(1, 0)  # Ranks do not begin a step together.
         # Whoever is late for one round finds its messages there, and waits longer in the next.
         message = min(seconds_each(2, 0) for _ in range(TRIES))
-        bulk = min(seconds_each(1, PROBE_BYTES) for _ in range(TRIES))
-        byte = max(bulk - message, 0) / PROBE_BYTES
+        bulk = min(seconds_each(1, _probe_bytes(peers)) for _ in range(TRIES))
+        byte = max(bulk - message, 0) / _probe_bytes(peers)
         said = np.array(own._replace(message_seconds=message, byte_seconds=byte), np.float64)
         for peer in peers:
             channels.send_array(peer, said)
@@ -77,3 +78,7 @@ class Negotiation:
             byte_seconds=most.byte_seconds,
             pooled=bool(least.pooled),
         )
+
+
+def _probe_bytes(peers: list[int]) -> int:
+    return max(PROBE_BYTES, LEAST_PEER_BYTES * len(peers))

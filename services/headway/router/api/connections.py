@@ -1,6 +1,5 @@
 """How many connections the router takes, and which it closes to make room."""
 
-import resource
 from socket import socket
 
 from headway.common.network.rpc import MAX_CALLS
@@ -15,14 +14,6 @@ def connection_limits(files: int) -> tuple[int, int]:
     HTTP gets most of the rest, since a gRPC connection carries many calls."""
     public = max(files - max(files // 8, 64), 8)
     return min(public * 3 // 4, MAX_CALLS + SPARE_CONNECTIONS), min(public // 4, MAX_CALLS)
-
-
-def raise_file_limit() -> int:
-    """Raises the soft limit as far as is allowed and of use, and returns it."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    soft = max(soft, min(hard, WANTED_FILES))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    return soft
 
 
 class Connections:

@@ -68,9 +68,10 @@ class Budget:
         reading = cost.seconds(Work(layers=1 - work.layers, experts=1 - work.experts))
         sharers = 1 + (model.peers.prefilling_ranks if group.prefill_tokens else 0)
         # Helpers need the keys and values anew for each chunk, so a lone prompt's chunks grow with
-        # them. In company they do not, since a helper may get work of its own at any time.
+        # them. But not if they may get work of their own, or if some layers stay with the owner.
         has_company = bool(streams) or self.traffic.has_had_a_short_prompt(now)
-        team = 1 if has_company else 1 + model.latest.helpers
+        has_company |= bool(model.peers.prefilling_ranks)
+        team = 1 if has_company or capacity.state_slots else 1 + model.latest.helpers
         token_us = cost.token_us / team + cost.shared_token_us * sharers / model.latest.ranks
         per_token = token_us / 1e6
         longest = (settings.target_step_ms or settings.max_step_ms) / 1e3 - model.gap - streams
