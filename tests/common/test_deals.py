@@ -51,6 +51,12 @@ def test_a_slow_link_stops_the_sharing_once_the_context_is_long():
     assert members(long, ONE_GBIT, SIZES._replace(layers=[(KV, 128)] * 4)) == [(0, 1)]
 
 
+def test_sharing_pays_on_a_slow_link_if_it_spreads_the_experts_results():
+    headers = [prompt(256, seconds=0.01), StepHeader()]
+    assert members(headers, ONE_GBIT) == []
+    assert members(headers, ONE_GBIT, SIZES._replace(result_bytes=8 * 4096)) == [(0, 1)]
+
+
 def test_no_helper_gets_more_than_it_has_room_for():
     headers, needed = [prompt(256, 744), StepHeader()], COPIES * 1000 * KV
     assert members(headers, TEN_GBITS._replace(positions=1000, room=needed))

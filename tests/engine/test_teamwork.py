@@ -47,8 +47,14 @@ def helpers(group, seconds=WORTH_SECONDS):
     return group.step([offering(seconds), Batch()])[0].helpers
 
 
-def test_rows_are_shared_only_if_that_saves_more_than_it_costs(tiny_model):
-    group = pair(tiny_model)
+@pytest.fixture
+def dense(tmp_path):
+    """No results of experts cross its links, so sharing gains only what a batch offers."""
+    return families.write(tmp_path, "llama")
+
+
+def test_rows_are_shared_only_if_that_saves_more_than_it_costs(dense):
+    group = pair(dense)
     assert [helpers(group, seconds) for seconds in (1e-9, WORTH_SECONDS)] == [0, 1]
 
 
@@ -69,14 +75,14 @@ def test_after_a_surprising_step_one_slow_probe_is_believed(tiny_model, monkeypa
     assert group.step([offering(), Batch(demand={"surprised_ranks": 1})])[0].helpers == 0
 
 
-def test_a_probe_sees_a_slow_link(tiny_model, monkeypatch):
+def test_a_probe_sees_a_slow_link(dense, monkeypatch):
     def send_slowly(channels, peer, array, send=PeerChannels.send_array):
         time.sleep(array.nbytes * 1e-7)
         send(channels, peer, array)
 
     monkeypatch.setattr(PeerChannels, "send_array", send_slowly)
-    group = pair(tiny_model)
-    assert helpers(group, 1e-4) == 0
+    group = pair(dense)
+    assert helpers(group, 1e-6) == 0
     agreed = [engine.teamwork._terms for engine in group.engines]
     assert agreed[0] == agreed[1]
     assert agreed[0].message_seconds + terms.PROBE_BYTES * agreed[0].byte_seconds > 0.02
@@ -122,7 +128,7 @@ def test_rows_that_are_scored_cannot_be_handed_out(tiny_model):
         pair(tiny_model, share_rows="always").step([offering(id=5), Batch()])
 
 
-def test_with_no_experts_an_empty_batch_still_lasts_as_long_as_its_step(tmp_path):
+def test_with_no_experts_an_empty_batch_still_lasts_as_long_as_its_step(dense):
     def hold_the_owner(rank):
         if rank == 0:
             time.sleep(0.05)
@@ -132,7 +138,7 @@ def test_with_no_experts_an_empty_batch_still_lasts_as_long_as_its_step(tmp_path
         helper_results.append(run(*arguments))
         return helper_results[-1]
 
-    group = pair(families.write(tmp_path, "llama"), share_rows="off")
+    group = pair(dense, share_rows="off")
     run, helper_results, ended_early = group.engines[1].run, [], []
     group.engines[1].run = run_helper
     group.step([offering(), Batch()], hold_the_owner)

@@ -29,7 +29,9 @@ class Teamwork:
         self._always = compute.share_rows == "always"
         spec, ops = model.spec, model.ops
         layers = [(one.bytes_per_token(compute.kv_dtype), one.window) for one in spec.caches]
-        self._sizes = Sizes(compute.block_size, 4 * spec.hidden_size, layers)
+        row_bytes = 4 * spec.hidden_size
+        linked = 0 if compute.exchange == "collective" else len(spec.sparse_layers) / spec.layers
+        self._sizes = Sizes(compute.block_size, row_bytes, layers, linked * spec.top_k * row_bytes)
         self._divided = None
         own = Terms(0, 0, positions=model.rotation.shape[0], room=room)
         if ranks > 1 and isinstance(ops, CpuOps):

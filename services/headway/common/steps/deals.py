@@ -29,6 +29,7 @@ class Sizes(NamedTuple):
     row_bytes: int
     # Of each layer: the bytes that it caches for a token, or 0 if it is recurrent; and its window.
     layers: Sequence[tuple[int, int]]
+    result_bytes: float = 0  # Of a token's experts in the mean layer, if links carry those.
 
 
 class Deal(NamedTuple):
@@ -62,7 +63,7 @@ def make_deals(
     deals = []
     for index, owner in enumerate(owners):
         header, free = headers[owner], idle[: math.ceil(len(idle) / (len(owners) - index))]
-        options = _Options(header, terms, sizes)
+        options = _Options(header, terms, sizes, len(headers))
         counts = range(1, min(len(free), options.most_helpers) + 1)
         if helpers := len(counts) if always else max([0, *counts], key=options.gain):
             deals.append(options.deal((owner, *free[:helpers])))
@@ -78,7 +79,7 @@ def first_seen(position: int, window: int) -> int:
 class _Options:
     """For one offer, by the number of helpers."""
 
-    def __init__(self, header: StepHeader, terms: Terms, sizes: Sizes) -> None:
+    def __init__(self, header: StepHeader, terms: Terms, sizes: Sizes, ranks: int) -> None:
         self._offer: Offer = header.offer
         self._terms = terms
         self._sizes = sizes
@@ -88,6 +89,11 @@ class _Options:
             running = running[header.slice.first_layer : header.slice.end_layer]
         shared = {layer: sizes.layers[layer] for layer in running if sizes.layers[layer][0]}
         self._layers = frozenset(shared)
+        # Helpers also take their rows' results off the owner's link. Half of those would have
+        # travelled while the experts ran.
+        results = header.offer.tokens * len(shared) * sizes.result_bytes * (1 - 1 / ranks)
+        self._divisible = header.offer.seconds * len(shared) / len(sizes.layers)
+        self._divisible += results / 2 * terms.byte_seconds
         self._handovers = sum(layer - 1 not in shared for layer in shared)
         self._token_bytes = sum(size for size, _ in shared.values())
         past = [(size, start - first_seen(start, window)) for size, window in shared.values()]
@@ -98,8 +104,7 @@ class _Options:
         self.most_helpers = len(self._blocks) // 2 - 1 if fits else 0
 
     def gain(self, helpers: int) -> float:
-        seconds = self._offer.seconds * len(self._layers) / len(self._sizes.layers)
-        return helpers and seconds * helpers / (helpers + 1) - MARGIN * self._cost(helpers)
+        return helpers and self._divisible * helpers / (helpers + 1) - MARGIN * self._cost(helpers)
 
     def deal(self, members: tuple[int, ...]) -> Deal:
         offer, blocks, runs = self._offer, self._blocks, 2 * len(members)
