@@ -17,7 +17,7 @@ MAX_DEFAULT_BLOCKS = 1 << 17
 USABLE_PERCENT = 90  # Of what the weights leave, for the pool and for more experts together.
 # Up to this share, a GPU's pool gives way to a lost rank's experts, or else to a slot for moves.
 SLOTS_PERCENT = 25
-HELPING_PERCENT = 8  # Of what the pool leaves: the most for sharing the rows of a prompt.
+HELPING_PERCENT = 5  # Of what the pool leaves: the most for sharing the rows of a prompt.
 PLANNED_WINDOWS = 64  # Requests that the smallest default pool of window blocks has room for.
 PLANNED_STATES = 4  # Requests that the smallest default pool of state slots has room for.
 USEFUL_POOL_TOKENS = 4096  # What the advice in a refusal leaves room for.
