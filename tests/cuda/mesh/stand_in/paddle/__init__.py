@@ -1,4 +1,4 @@
-"""As much of Paddle as a worker uses with the CUDA kernels and the `grpc` exchange.
+"""As much of Paddle as a worker uses with the CUDA kernels and links.
 
 On the device "gpu", a tensor's memory is PyTorch's, or NumPy's for the emulator, and the host can
 reach it only by a copy. On "cpu", a tensor is a NumPy array, which the oracle can compute with.
@@ -16,7 +16,7 @@ from tests.cuda.mesh.environment import TENSORS
 __version__ = "stand-in"
 
 float32, float16, bfloat16 = "float32", "float16", "bfloat16"
-int32, int64 = "int32", "int64"
+uint8, int32, int64 = "uint8", "int32", "int64"
 
 _memory = None  # Of the GPU, once that is the device.
 
