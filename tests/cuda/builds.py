@@ -30,18 +30,18 @@ def missing_tools():
     return [tool for tool in ("nvcc", "cmake") if not shutil.which(tool, path=TOOLS_PATH)]
 
 
-def build(targets):
+def build(targets, source=ROOT / "tests/cuda/emulator", folder=FOLDER):
     import nanobind
 
     KEPT.mkdir(parents=True, exist_ok=True)
     configure = [
-        *("-S", ROOT / "tests/cuda/emulator", "-B", FOLDER, "-DCMAKE_BUILD_TYPE=Release"),
+        *("-S", source, "-B", folder, "-DCMAKE_BUILD_TYPE=Release"),
         f"-DCMAKE_CUDA_FLAGS=--keep --keep-dir={KEPT}",
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-Dnanobind_DIR={nanobind.cmake_dir()}",
     ]
     jobs = str(len(os.sched_getaffinity(0)))
-    for arguments in configure, ["--build", FOLDER, "-j", jobs, "--target", *targets]:
+    for arguments in configure, ["--build", folder, "-j", jobs, "--target", *targets]:
         done = subprocess.run(
             [shutil.which("cmake", path=TOOLS_PATH), *arguments],
             stdout=subprocess.PIPE,
@@ -50,7 +50,7 @@ def build(targets):
             timeout=1200,
         )
         if done.returncode:
-            sys.exit(f"{done.stdout}\nThe CUDA kernels did not build")
+            sys.exit(f"{done.stdout}\nThe kernels did not build")
 
 
 def sanitizer_environment():

@@ -16,7 +16,7 @@ SITE = builds.FOLDER.with_name(f"{builds.FOLDER.name}-site")
 
 
 def install(wheels):
-    """Into SITE, with neither pip nor the CPU kernels."""
+    """Into SITE, with no pip. Of the CPU modules, which have the links, it builds only one."""
     if not (found := sorted(wheels.glob("*.whl"))):
         sys.exit(
             f"Headway is not installed, and {wheels} has no wheels: "
@@ -28,6 +28,9 @@ def install(wheels):
             archive.extractall(SITE)
     generated = shutil.ignore_patterns("v1", "__pycache__")
     shutil.copytree(ROOT / "services/headway", SITE / "headway", ignore=generated)
+    folder = builds.FOLDER.with_name(f"{builds.FOLDER.name}-cpu")
+    builds.build(["_cpu_portable"], ROOT / "tests/isa/modules", folder)
+    shutil.copy(next(folder.glob("_cpu_portable.*")), SITE / "headway/ops")
     protos = [str(path) for path in (ROOT / "protos").rglob("*.proto")]
     outputs = [f"--python_out={SITE}", f"--grpc_python_out={SITE}"]
     command = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'protos'}", *outputs, *protos]
@@ -52,6 +55,8 @@ def plain():
 
 def with_kernels(tensors):
     """What the environment of a worker gains, or of any other process that loads the kernels."""
-    variables = plain() | {TENSORS: tensors}
+    variables = (
+        plain() | {TENSORS: tensors} | ({} if INSTALLED else {"HEADWAY_CPU_ISA": "portable"})
+    )
     variables["PYTHONPATH"] = f"{STAND_IN}{os.pathsep}{variables['PYTHONPATH']}"
     return variables | (builds.sanitizer_environment() if builds.emulated() else {})
