@@ -12,14 +12,13 @@ from headway.ops.precision import Precision
 from headway.ops.weights import (
     FP8_BLOCK,
     FP8_BYTES,
-    INT4_BYTES,
     INT8_BYTES,
     MXFP4_BLOCK,
     MXFP4_BYTES,
+    WEIGHT_BYTES,
 )
 
 _ITEM_BYTES = {"auto": 2, "float16": 2, "bfloat16": 2, "float32": 4}  # By `--kv-dtype`.
-_QUANTISED_BYTES = {"int8": INT8_BYTES, "int4": INT4_BYTES}
 _DEEP = 12  # Layers with experts. Among fewer, two at 8 bits would take too much of the memory.
 
 
@@ -291,8 +290,8 @@ class ModelSpec:
 
     def quantised_bytes(self, experts: int, precision: Precision) -> int:
         """As `weight_bytes`, with `--quantize`."""
-        usual = _QUANTISED_BYTES[precision.expert_format]
-        extra = _QUANTISED_BYTES[precision.sensitive_expert_format] - usual
+        usual = WEIGHT_BYTES[precision.expert_format]
+        extra = WEIGHT_BYTES[precision.sensitive_expert_format] - usual
         share = len(self.sensitive_layers) / max(1, len(self.sparse_layers))
         return self.weight_bytes(experts, INT8_BYTES, usual + share * extra)
 

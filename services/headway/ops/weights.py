@@ -19,8 +19,8 @@ MXFP4_BLOCK = 32  # The consecutive weights of a row that share a scale.
 MXFP4_BYTES = 1 / 2 + 1 / MXFP4_BLOCK  # For each weight.
 FP8_BLOCK = 128
 FP8_BYTES = 1 + 4 / 64  # The kernels keep a copy of the scale with every 64 weights.
-_WEIGHT_BYTES = {"bfloat16": 2, "int8": INT8_BYTES, "int4": INT4_BYTES}
-_WEIGHT_BYTES |= {"mxfp4": MXFP4_BYTES, "fp8": FP8_BYTES}
+WEIGHT_BYTES = {"bfloat16": 2, "int8": INT8_BYTES, "int4": INT4_BYTES}
+WEIGHT_BYTES |= {"mxfp4": MXFP4_BYTES, "fp8": FP8_BYTES}
 
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 _FP4_VALUES = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
@@ -95,7 +95,7 @@ class Packed:
     @property
     def bytes(self) -> int:
         """Of one matrix. Padding is left out, since it differs between instruction sets."""
-        return round(self.rows * self.depth * _WEIGHT_BYTES[self.format])
+        return round(self.rows * self.depth * WEIGHT_BYTES[self.format])
 
     def sensitive(self) -> Self:
         """For the logits and for what attention reads, where 8-bit inputs cost most accuracy."""
